@@ -1,0 +1,37 @@
+"""Train image classifiers from one YAML file.
+
+The names in `__all__` are the whole public interface. They load on first use, so that reading a
+config never imports TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from classifier.config.experiment import ExperimentConfig
+    from classifier.config.loading import load_config
+    from classifier.serving.export import export
+    from classifier.training.evaluate import evaluate
+    from classifier.training.trainer import train_and_eval
+
+__all__ = ["ExperimentConfig", "evaluate", "export", "load_config", "train_and_eval"]
+
+_MODULES = {
+    "ExperimentConfig": "config.experiment",
+    "load_config": "config.loading",
+    "train_and_eval": "training.trainer",
+    "evaluate": "training.evaluate",
+    "export": "serving.export",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'classifier' has no attribute {name!r}")
+    if not _MODULES[name].startswith("config."):
+        importlib.import_module("classifier.runtime.startup").import_tensorflow()
+    return getattr(importlib.import_module(f"classifier.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

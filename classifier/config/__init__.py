@@ -1,0 +1,1 @@
+"""ExperimentConfig and its YAML form. Nothing here imports TensorFlow."""

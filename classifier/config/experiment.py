@@ -1,0 +1,62 @@
+"""ExperimentConfig: all sections, and the checks that span more than one."""
+
+import os
+
+from classifier.config import values as v
+from classifier.config.dataset import EvalDataset, TrainDataset
+from classifier.config.model import Model
+from classifier.config.runtime import Runtime
+from classifier.config.section import ConfigError, Section, option, part
+from classifier.config.train import Evaluation, Export, Train
+
+
+class ExperimentConfig(Section):
+    """One experiment. Each section may be given as a dict; `docs/config.md` lists the keys."""
+
+    model_dir: v.Path | None = option(
+        None, "The run directory. Default: `runs/<name of the config, or of the data>`.", free=True
+    )
+    seed: v.Seed = option(0, "Decides the first weights, the order, augmentation and dropout.")
+    runtime: Runtime = part(Runtime, "Where to run.", free=True)
+    train_dataset: TrainDataset = part(TrainDataset, "The training data.")
+    validation_dataset: EvalDataset = part(
+        EvalDataset, "Default: a `val` split beside the training data, or else a held-out part."
+    )
+    test_dataset: EvalDataset = part(
+        EvalDataset, "Scored once, at the end. Default: a `test` split beside the training data."
+    )
+    model: Model = part(Model, "The model and how it is optimised.")
+    train: Train = part(Train, "How long to train, and what to write.")
+    evaluation: Evaluation = part(Evaluation, "When and how to score the validation data.")
+    export: Export = part(Export, "What to export when training finishes.", free=True)
+
+    @property
+    def run_path(self) -> str:
+        """`model_dir`, or its default."""
+        data = self.train_dataset
+        name = os.path.basename(os.path.abspath(data.data_dir)) if data.data_dir else data.builder
+        return self.model_dir or os.path.join("runs", "digits" if name == "auto" else name)
+
+    def check(self) -> None:
+        train = self.train_dataset
+        for name in ("validation_dataset", "test_dataset"):
+            dataset: EvalDataset = getattr(self, name)
+            try:
+                dataset.check_source(dataset.builder_beside(train))
+            except ConfigError as error:
+                raise error.under(name) from None
+            if dataset.image_size and train.image_size not in (None, dataset.image_size):
+                raise ConfigError(
+                    (name, "image_size"), "differs from train_dataset.image_size. Remove it."
+                )
+        if self.train.early_stopping.patience and self.evaluation.skip_eval:
+            raise ConfigError(
+                "train.early_stopping.patience",
+                "needs evaluations, but evaluation.skip_eval is true. Remove one.",
+            )
+        if self.model.sync_batch_norm and (self.train.accumulation_steps or 1) > 1:
+            raise ConfigError(
+                "train.accumulation_steps",
+                "contradicts model.sync_batch_norm, which needs the whole batch at once. "
+                "Remove one.",
+            )

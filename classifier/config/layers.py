@@ -1,0 +1,74 @@
+"""Merging a config over its base, and remembering where each key came from."""
+
+import dataclasses
+from typing import Any
+
+from classifier.config.dataset import AUGMENTERS
+from classifier.config.model import Model
+from classifier.config.optimizer import OPTIMIZERS, SCHEDULES
+from classifier.config.section import Key
+
+_COMPONENTS = {
+    ("model", "optimizer"): OPTIMIZERS,
+    ("model", "learning_rate"): SCHEDULES,
+    ("train_dataset", "augmenter"): AUGMENTERS,
+}
+
+
+@dataclasses.dataclass
+class Layer:
+    """The keys of one file, or of the command line."""
+
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    places: dict[Key, str] = dataclasses.field(default_factory=dict)
+    blanks: set[Key] = dataclasses.field(default_factory=set)
+
+    def over(self, base: "Layer") -> "Layer":
+        return Layer(self._merge(base.values, self.values, ()), base.places | self.places)
+
+    def place_of(self, key: Key) -> str | None:
+        """Where the key was written; for one that wasn't, where its section was."""
+        parents = (key[:length] for length in range(len(key), 0, -1))
+        return next((self.places[parent] for parent in parents if parent in self.places), None)
+
+    def _merge(self, old: Any, new: Any, key: Key) -> Any:
+        if key in self.blanks and (isinstance(old, dict) or key in _COMPONENTS):
+            return old  # a section whose lines are all commented out changes nothing
+        if key in _COMPONENTS:
+            new = as_component(new, key)
+            old_name = (old or {}).get("name") or _COMPONENTS[key].default
+            if new.get("name", old_name) != old_name:
+                old = {}
+        if not isinstance(new, dict):
+            return new
+        merged = dict(old) if isinstance(old, dict) else {}
+        if key == ("model",):
+            old_name = merged.get("name", Model.default("name"))
+            if new.get("name", old_name) != old_name:
+                merged.pop("model_params", None)
+        for name, value in new.items():
+            merged[name] = self._merge(merged.get(name), value, (*key, name))
+        return merged
+
+
+def as_component(value: Any, key: Key) -> dict[str, Any]:
+    """`adam` is short for `{name: adam}`; an augmenter of `None` or `off` is `none`."""
+    section = dict(value) if isinstance(value, dict) else {"name": value}
+    if key[-1] == "augmenter" and section.get("name", "") in (None, "off", "false", "no"):
+        section["name"] = "none"
+    return section
+
+
+def set_key(values: dict[str, Any], key: Key, value: Any) -> None:
+    """Sets a dotted key. A section is added to what is there, and anything else replaces it."""
+    for length, name in enumerate(key[:-1], 1):
+        if key[:length] in _COMPONENTS and name in values:
+            values[name] = as_component(values[name], key[:length])
+        if not isinstance(values.get(name), dict):
+            values[name] = {}
+        values = values[name]
+    if isinstance(value, dict) and isinstance(values.get(key[-1]), dict):
+        for name, item in value.items():
+            set_key(values, (key[-1], name), item)
+    else:
+        values[key[-1]] = value

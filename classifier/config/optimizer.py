@@ -1,0 +1,134 @@
+"""The `model.optimizer` and `model.learning_rate` sections."""
+
+import itertools
+from typing import ClassVar, Literal
+
+from classifier.config import values as v
+from classifier.config.section import Choice, ConfigError, Section, option
+
+_DECAY = "Weight decay. It spares biases and norms (all weights of one dimension)."
+
+
+class Optimizer(Section):
+    name: str = option("", "")
+    weight_decay: v.NonNegative = option(0.0, _DECAY)
+    global_clipnorm: v.Positive | None = option(None, "Scale the whole gradient down to this norm.")
+    clipvalue: v.Positive | None = option(None, "Limit each element of the gradient to this size.")
+    lookahead: bool = option(False, "Lookahead (Zhang et al. 2019).")
+    lookahead_steps: v.Count = option(6, "Steps between lookahead's synchronisations.")
+    lookahead_alpha: v.Share = option(0.5, "How far the slow weights move towards the fast ones.")
+    moving_average_decay: v.Fraction | None = option(
+        None, "Evaluate and export a moving average of the weights. 0 or null: off."
+    )
+
+    def check(self) -> None:
+        for key in ("lookahead_steps", "lookahead_alpha"):
+            if not self.lookahead and self.states(key):
+                raise ConfigError(key, "has no effect. Set lookahead: true, or remove the key.")
+
+
+class SGD(Optimizer):
+    name: Literal["sgd"] = option("sgd", "Gradient descent; decay is added to the gradient.")
+
+
+class Momentum(Optimizer):
+    name: Literal["momentum"] = option("momentum", "`sgd` with momentum.")
+    momentum: v.Fraction = option(0.9, "The share of the last update that is kept.")
+    nesterov: bool = option(False, "Use Nesterov's form.")
+
+
+class RMSprop(Optimizer):
+    name: Literal["rmsprop"] = option("rmsprop", "RMSprop; decay is added to the gradient.")
+    rho: v.Fraction = option(0.9, "Decay of the mean square.")
+    momentum: v.Fraction = option(0.0, "The share of the last update that is kept.")
+    epsilon: v.Positive = option(1e-7, "Added to the mean square, inside the root.")
+
+
+class Adam(Optimizer):
+    name: Literal["adam", "adamw", "lamb"] = option("adam", "Adam; decay is added to the gradient.")
+    beta_1: v.Fraction = option(0.9, "Decay of the mean gradient.")
+    beta_2: v.Fraction = option(0.999, "Decay of the mean square.")
+    epsilon: v.Positive = option(1e-7, "Added to the root of the mean square.")
+
+
+class AdamW(Adam):
+    name: Literal["adamw"] = option("adamw", "Adam; weights shrink by rate x decay each step.")
+    weight_decay: v.NonNegative = option(0.05, _DECAY)
+
+
+class LAMB(Adam):
+    name: Literal["lamb"] = option("lamb", "AdamW with a trust ratio a layer (You et al. 2020).")
+
+
+class LARS(Optimizer):
+    name: Literal["lars"] = option("lars", "Momentum with a trust ratio a layer (You et al. 2017).")
+    momentum: v.Fraction = option(0.9, "The share of the last update that is kept.")
+    trust_coefficient: v.Positive = option(0.001, "Scales the trust ratio.")
+
+
+OPTIMIZERS = Choice.of(SGD, Momentum, RMSprop, Adam, AdamW, LAMB, LARS, default="adamw")
+USUAL_RATES = {
+    "sgd": 0.1,
+    "momentum": 0.02,
+    "rmsprop": 1e-3,
+    "adam": 1e-3,
+    "adamw": 2e-3,
+    "lamb": 1e-2,
+    "lars": 2.0,
+}
+
+
+class Schedule(Section):
+    depends_on_epochs: ClassVar[bool] = False
+
+    name: str = option("", "")
+    initial_lr: v.NonNegative | None = option(
+        None,
+        "The peak rate. Default, by optimizer: "
+        + ", ".join(f"`{name}` {rate:g}" for name, rate in USUAL_RATES.items())
+        + ".",
+    )
+    warmup_epochs: v.NonNegative = option(0.0, "The rate rises from 0 over this many epochs.")
+    scale_by_batch_size: v.Positive | None = option(
+        None, "If set, the peak is `initial_lr` x this x the global batch."
+    )
+
+
+class Constant(Schedule):
+    name: Literal["constant"] = option("constant", "The peak rate throughout.")
+
+
+class Exponential(Schedule):
+    name: Literal["exponential"] = option("exponential", "peak x rate^(epoch / `decay_epochs`).")
+    decay_rate: v.Share = option(0.9, "The factor for each `decay_epochs`.")
+    decay_epochs: v.NonNegative | None = option(None, "0 or null: no decay.")
+    staircase: bool = option(False, "Decay in jumps, once each `decay_epochs`.")
+
+
+class Stepped(Schedule):
+    name: Literal["stepped"] = option("stepped", "peak x the multiplier of the current stretch.")
+    boundaries: v.Amounts = option((), "The epochs at which the multiplier changes.")
+    multipliers: v.Amounts = option((1.0,), "One more than `boundaries`. They don't compound.")
+
+    def check(self) -> None:
+        if any(a >= b for a, b in itertools.pairwise(self.boundaries)):
+            raise ConfigError("boundaries", "should rise. List each epoch once, earliest first.")
+        if len(self.multipliers) != len(self.boundaries) + 1:
+            raise ConfigError(
+                "multipliers",
+                f"should list {len(self.boundaries) + 1} values, one more than boundaries, not "
+                f"{len(self.multipliers)}. The first applies before the first boundary.",
+            )
+
+
+class Cosine(Schedule):
+    depends_on_epochs: ClassVar[bool] = True
+    name: Literal["cosine"] = option("cosine", "Half a cosine, from the peak to 0 at the end.")
+
+
+class Linear(Schedule):
+    depends_on_epochs: ClassVar[bool] = True
+    name: Literal["linear"] = option("linear", "A straight line, from the peak to 0 at the end.")
+
+
+SCHEDULES = Choice.of(Constant, Exponential, Stepped, Cosine, Linear, default="cosine")

@@ -1,0 +1,201 @@
+"""How a config section is declared and checked: a frozen dataclass whose fields are `option`s."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar, dataclass_transform
+
+import pydantic
+
+from classifier.errors import UserError, listing
+
+Key = tuple[str, ...]
+S = TypeVar("S", bound="Section")
+
+
+class ConfigError(UserError):
+    """A mistake at one key. Whoever read the key from a file adds the file and the line."""
+
+    def __init__(self, key: Key | str, problem: str) -> None:
+        self.key = tuple(key.split(".")) if isinstance(key, str) else key
+        self.problem = problem
+        super().__init__(f"{'.'.join(self.key)}: {problem}" if self.key else problem)
+
+    def under(self, *parents: str) -> "ConfigError":
+        return type(self)((*parents, *self.key), self.problem)
+
+
+class UnknownKeyError(ConfigError):
+    """A key that resembles none in its section, and may belong in another."""
+
+
+def option(default: Any, doc: str, *, free: bool = False) -> Any:
+    """A config key. A `free` one may change when a run is resumed."""
+    return dataclasses.field(default_factory=lambda: default, metadata={"doc": doc, "free": free})
+
+
+def part(kind: "type[Section] | Choice", doc: str, *, free: bool = False) -> Any:
+    """A nested section, or a component that is chosen by its `name`."""
+    metadata = {"doc": doc, "free": free, "kind": kind}
+    return dataclasses.field(default_factory=lambda: kind.parse(None), metadata=metadata)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Section:
+    """Subclasses are frozen dataclasses that check their values, however they are made."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    def __post_init__(self) -> None:
+        for name, field in self.fields().items():
+            try:
+                object.__setattr__(self, name, _checked(field, getattr(self, name)))
+            except ConfigError as error:
+                raise error.under(name) from None
+        self.check()
+
+    def check(self) -> None:
+        """Raises ConfigError for keys that contradict each other."""
+
+    @classmethod
+    def fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+
+    @classmethod
+    def default(cls, key: str) -> Any:
+        return cls.fields()[key].default_factory()  # type: ignore[misc]
+
+    def states(self, key: str) -> bool:
+        """Whether the key differs from its default."""
+        return bool(getattr(self, key) != self.default(key))
+
+    @classmethod
+    def parse(cls: type[S], value: Any) -> S:
+        if isinstance(value, cls):
+            return value
+        if value is None:
+            return cls()
+        known = cls.fields()
+        if not isinstance(value, Mapping):
+            keys = listing(known, 4)
+            raise ConfigError((), f"is a section, not {shown(value)}. Indent its keys: {keys}.")
+        for key in value:
+            if key in known:
+                continue
+            if guess := nearest(str(key), known):
+                raise ConfigError((str(key),), f"unknown key. Did you mean {guess}?")
+            raise UnknownKeyError((str(key),), f"unknown key. Use {listing(known, 20)}.")
+        return cls(**value)
+
+    def replace(self: S, **changes: Any) -> S:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain dicts, lists and scalars, which `parse` turns back into this section."""
+        return {name: _plain(getattr(self, name)) for name in self.fields()}
+
+    def leaves(self, free: bool = False) -> Iterator[tuple[str, Any, bool]]:
+        """Each key's dotted name, its value, and whether it is free to change on a resume."""
+        for name, field in self.fields().items():
+            value, is_free = getattr(self, name), free or field.metadata["free"]
+            if isinstance(value, Section):
+                yield from ((f"{name}.{key}", v, f) for key, v, f in value.leaves(is_free))
+            elif isinstance(value, dict):
+                yield from ((f"{name}.{key}", _plain(v), is_free) for key, v in value.items())
+            else:
+                yield name, _plain(value), is_free
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Sections that share a place, told apart by their `name`. A bare name is a short form."""
+
+    kinds: Mapping[str, type[Section]]
+    default: str
+
+    @classmethod
+    def of(cls, *kinds: type[Section], default: str) -> "Choice":
+        return cls({kind.default("name"): kind for kind in kinds}, default)
+
+    def parse(self, value: Any) -> Any:
+        if isinstance(value, tuple(self.kinds.values())):
+            return value
+        values = dict(value) if isinstance(value, Mapping) else {"name": value}
+        name = values["name"] = values.get("name") or self.default
+        if not isinstance(name, str) or name not in self.kinds:
+            raise ConfigError("name", not_one_of(name, self.kinds))
+        for key in values:
+            owners = [other for other, kind in self.kinds.items() if key in kind.fields()]
+            if owners and name not in owners:
+                raise ConfigError(
+                    (key,),
+                    f"{name} has no such option. Remove it, or set name to {' or '.join(owners)}.",
+                )
+        return self.kinds[name].parse(values)
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower()[:100], by_lower, n=1, cutoff=0.7)
+    return by_lower[close[0]] if close else None
+
+
+def not_one_of(value: Any, known: Iterable[str]) -> str:
+    guess = nearest(str(value), known)
+    fix = f"Did you mean {guess}?" if guess else f"Use one of {listing(known, 20)}."
+    return f"{shown(value)} is not known. {fix}"
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "a section"
+    text = "null" if value is None else repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+@functools.cache
+def adapter(field: dataclasses.Field[Any]) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(field.type)
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    if "kind" in field.metadata:
+        return field.metadata["kind"].parse(value)
+    if value is field.default_factory():  # type: ignore[misc]
+        return dict(value) if isinstance(value, dict) else value
+    try:
+        return adapter(field).validate_python(value)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+    if first["type"] == "literal_error":
+        known = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        raise ConfigError((), not_one_of(first["input"], known))
+    if value is None:
+        raise ConfigError((), "has no value. Give it one, or remove the key for its default.")
+    if first["type"] == "value_error":
+        wanted = str(first["ctx"]["error"])
+    else:
+        wanted = _WANTED.get(first["type"].split("_")[0]) or first["msg"].removeprefix("Input ")
+    raise ConfigError((), f"{wanted}, not {shown(first['input'])}.")
+
+
+_WANTED = {
+    "int": "should be a whole number",
+    "float": "should be a number, such as 0.01 or 1e-2",
+    "bool": "should be true or false",
+    "string": "should be text",
+    "tuple": "should be a list, such as [1, 2]",
+    "dict": "should be a section of `key: value` lines",
+}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section):
+        return value.to_dict()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value

@@ -1,0 +1,27 @@
+"""The one place where durations in epochs become steps."""
+
+import dataclasses
+import fractions
+import math
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    epochs: int
+    steps_per_epoch: int
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def steps(self, epochs: float) -> fractions.Fraction:
+        """Exact, so that 0.3 epochs of 10 steps is step 3 and not a hair after it."""
+        return fractions.Fraction(epochs).limit_denominator(10**6) * self.steps_per_epoch
+
+    def first_step_at(self, epochs: float) -> int:
+        return math.ceil(self.steps(epochs))
+
+    def epoch_at(self, step: int) -> float:
+        """Epochs finished after that many updates; a whole number at the end of an epoch."""
+        whole, rest = divmod(step, self.steps_per_epoch)
+        return round(step / self.steps_per_epoch, 6) if rest else whole

@@ -1,0 +1,143 @@
+"""The `train`, `evaluation` and `export` sections."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from classifier.config import values as v
+from classifier.config.section import ConfigError, Section, option, part
+
+Metric = Literal["accuracy", "top_5"]
+
+
+def _named_callback(value: Any) -> Any:
+    value = {"name": value} if isinstance(value, str) else value
+    if not isinstance(value, Mapping) or not v.is_import_path(str(value.get("name"))):
+        raise ValueError("should list package.module:Class, or {name: package.module:Class, ...}")
+    return value
+
+
+CallbackList = Annotated[
+    tuple[Annotated[dict[str, Any], BeforeValidator(_named_callback)], ...], v.Listed
+]
+
+
+class Callbacks(Section):
+    enable_checkpoint_and_export: bool = option(
+        True, "Write checkpoints and the export. Without them a run cannot be resumed."
+    )
+    enable_keep_best: bool = option(True, "Keep a checkpoint of the best evaluation.")
+    enable_tensorboard: bool = option(True, "Write `tensorboard/`.", free=True)
+    enable_time_history: bool = option(True, "Log speed and seconds.", free=True)
+    enable_metrics_log: bool = option(True, "Write `metrics.jsonl`.", free=True)
+    custom: CallbackList = option(
+        (),
+        "Your own Keras callbacks: each is `package.module:Class`, or a section with that as "
+        "its `name` and the keyword arguments beside it.",
+        free=True,
+    )
+
+
+class TimeHistory(Section):
+    log_steps: v.Count = option(100, "Steps between the log's train lines.")
+
+
+class TensorBoard(Section):
+    track_lr: bool = option(True, "Plot the learning rate.")
+    write_model_weights: bool = option(False, "Write histograms of the weights after each epoch.")
+    profile_steps: v.StepRange | None = option(None, "Profile the steps [first, last].")
+
+    def check(self) -> None:
+        if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
+            raise ConfigError("profile_steps", "ends before it starts. Write [first, last].")
+
+
+class Checkpoint(Section):
+    every_steps: v.Count | None = option(None, "Save at each multiple of this step.")
+    every_minutes: v.Positive | None = option(10.0, "Save when the last save is this old.")
+    at_steps: v.Counts | None = option(None, "Save at these steps, and keep them for good.")
+    keep: v.Count = option(3, "How many of the newest to keep, besides the best and `at_steps`.")
+
+
+class EarlyStopping(Section):
+    patience: v.Count | None = option(
+        None, "End after this many evaluations without improvement. null: never."
+    )
+    min_delta: v.NonNegative = option(0.0, "An improvement has to be larger than this.")
+
+    def check(self) -> None:
+        if self.min_delta and not self.patience:
+            raise ConfigError("min_delta", "has no effect. Set patience too, or remove the key.")
+
+
+class Train(Section):
+    epochs: v.Count | None = option(
+        None, "Default: enough for 1,500 steps, but from 10 to 100 epochs."
+    )
+    steps: v.Count | None = option(None, "Steps an epoch. Default: examples // global batch.")
+    steps_per_loop: v.Count | None = option(
+        None,
+        "The most steps that run on the device without a return to Python. It changes no "
+        "result. Default: 1, and 100 on a TPU.",
+        free=True,
+    )
+    accumulation_steps: v.Count | None = option(
+        None,
+        "Make each batch in this many parts, to save memory. Default: 1, or on a resume with "
+        "fewer devices, as many as keep the parts their size.",
+        free=True,
+    )
+    metrics: Annotated[tuple[Metric, ...], v.Listed] = option(
+        ("accuracy",), "What to log beside the loss. Accuracy is always logged.", free=True
+    )
+    max_minutes: v.Positive | None = option(
+        None, "Save and exit with status 75 after this long.", free=True
+    )
+    init_checkpoint: v.Path | None = option(
+        None, "A run or checkpoint to go on from, with its weights, optimizer and epoch."
+    )
+    freeze_lr: bool = option(
+        False, "Scale the rate by the batch of `init_checkpoint`, not by this run's."
+    )
+    checkpoint: Checkpoint = part(Checkpoint, "When to save. The end is always saved.", free=True)
+    early_stopping: EarlyStopping = part(EarlyStopping, "Judged on `evaluation.monitor`.")
+    callbacks: Callbacks = part(Callbacks, "What runs beside training.")
+    time_history: TimeHistory = part(TimeHistory, "How often to log.", free=True)
+    tensorboard: TensorBoard = part(TensorBoard, "What TensorBoard gets.", free=True)
+
+    def check(self) -> None:
+        if self.freeze_lr and not self.init_checkpoint:
+            raise ConfigError("freeze_lr", "needs train.init_checkpoint. Set it, or remove this.")
+        switches = {
+            "checkpoint": "enable_checkpoint_and_export",
+            "max_minutes": "enable_checkpoint_and_export",
+            "tensorboard": "enable_tensorboard",
+        }
+        for key, switch in switches.items():
+            if self.states(key) and not getattr(self.callbacks, switch):
+                raise ConfigError(
+                    key, f"has no effect while train.callbacks.{switch} is false. Remove one."
+                )
+
+
+class Evaluation(Section):
+    epochs_between_evals: v.Count = option(1, "Evaluate this often, and at the end.", free=True)
+    every_steps: v.Count | None = option(None, "Or at each multiple of this step.", free=True)
+    steps: v.Count | None = option(
+        None, "Score only this many validation batches; the result is then marked `partial`."
+    )
+    skip_eval: bool = option(False, "Score neither validation nor test data.", free=True)
+    monitor: Literal[Metric, "loss"] = option("accuracy", "What chooses the best model.")
+
+    def check(self) -> None:
+        if self.every_steps and self.states("epochs_between_evals"):
+            raise ConfigError("every_steps", "contradicts epochs_between_evals. Remove one.")
+
+
+class Export(Section):
+    checkpoint: v.Path = option(
+        "best",
+        "What is scored on the test set and exported: `best`, `latest` or a checkpoint's path. "
+        "A run without a best checkpoint uses its latest.",
+    )

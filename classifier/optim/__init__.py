@@ -1,0 +1,1 @@
+"""Learning-rate schedules, optimizers, and what acts on gradients and weights around them."""

@@ -1,0 +1,1 @@
+"""The process and its machine: devices, precision, signals, files and randomness."""
