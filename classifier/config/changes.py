@@ -20,7 +20,9 @@ def fixed_values(config: ExperimentConfig) -> dict[str, object]:
 
 def differences(before: dict[str, object], after: dict[str, object]) -> list[str]:
     def shown(values: dict[str, object], key: str) -> str:
-        return json.dumps(values[key], default=str, ensure_ascii=False) if key in values else "unset"
+        return (
+            json.dumps(values[key], default=str, ensure_ascii=False) if key in values else "unset"
+        )
 
     return [
         f"{key}: {shown(before, key)} -> {shown(after, key)}"

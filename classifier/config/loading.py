@@ -25,7 +25,7 @@ def load_config(
     return load(path, override_layer(overrides))
 
 
-def load(path: str | os.PathLike[str] | None, last: Layer) -> ExperimentConfig:
+def load(path: str | os.PathLike[str] | None, *later: Layer) -> ExperimentConfig:
     layer = Layer()
     if path is not None:
         file = find(os.fspath(path), Path())
@@ -34,12 +34,9 @@ def load(path: str | os.PathLike[str] | None, last: Layer) -> ExperimentConfig:
             layer.values["model_dir"] = str(file.parent)  # the run may have been moved
         elif layer.values.get("model_dir") is None:
             layer.values["model_dir"] = os.path.join("runs", file.stem)
-    return _build(last.over(layer))
-
-
-def parse_config(data: bytes, source: str) -> ExperimentConfig:
-    """A config that has no base, such as a run's `params.yaml`."""
-    return _build(_text_layer(data, source).over(Layer()))
+    for overrides in later:
+        layer = overrides.over(layer)
+    return _build(layer)
 
 
 def dump_config(config: ExperimentConfig) -> bytes:
@@ -85,7 +82,9 @@ def override_layer(overrides: Iterable[str]) -> Layer:
 def _text_layer(data: bytes, source: str) -> Layer:
     document = yaml_text.parse(yaml_text.decode(data, source), source)
     if not isinstance(document.value, dict | None):
-        raise UserError(f"{source}:1: should hold `key: value` lines, with a space after the colon.")
+        raise UserError(
+            f"{source}:1: should hold `key: value` lines, with a space after the colon."
+        )
     places = {key: f"{source}:{line}" for key, line in document.lines.items()}
     return Layer(document.value or {}, places, document.blanks)
 

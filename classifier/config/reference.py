@@ -87,7 +87,9 @@ def _field_schema(field: dataclasses.Field[Any]) -> dict[str, Any]:
     kind = field.metadata.get("kind")
     if isinstance(kind, Choice):
         # Without a name, the options are those of the base, which an editor cannot see.
-        options = {k: v for s in kind.kinds.values() for k, v in _section_schema(s)["properties"].items()}
+        options = {
+            k: v for s in kind.kinds.values() for k, v in _section_schema(s)["properties"].items()
+        }
         names = {"enum": [*kind.kinds, None]}
         section = {"type": "object", "additionalProperties": False}
         schema = {

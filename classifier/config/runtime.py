@@ -73,5 +73,6 @@ class Runtime(Section):
             raise ConfigError("worker_hosts", "lists an address twice. Give each its own port.")
         if len(hosts) > 1 and self.task_index not in range(len(hosts)):
             raise ConfigError(
-                "task_index", f"should be this worker's place in worker_hosts: 0 to {len(hosts) - 1}."
+                "task_index",
+                f"should be this worker's place in worker_hosts: 0 to {len(hosts) - 1}.",
             )

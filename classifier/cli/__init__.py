@@ -1,0 +1,73 @@
+"""The command line: flags in, exit status out. TensorFlow is imported only once it is needed."""
+
+import argparse
+import importlib.metadata
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from classifier.cli import evaluate, export, train
+from classifier.errors import RunError, UserError
+from classifier.runtime import signals
+from classifier.runtime.console import printable, show_logs
+
+_COMMANDS = {"train": train, "evaluate": evaluate, "export": export}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: object) -> None:
+        # An abbreviation that works today would break when a later flag shares it.
+        super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(UserError.exit_status, f"error: {message}. See {self.prog} --help.\n")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="classifier", description="Train image classifiers from one YAML file.")
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("classifier")
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_flags(command)
+        command.set_defaults(command=module.run)
+    return parser.parse_args(arguments or ["--help"])
+
+
+def execute(flags: argparse.Namespace) -> int:
+    show_logs()
+    try:
+        flags.command(flags)
+    except (UserError, RunError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return error.exit_status
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {printable(str(error.filename))}: {error.strerror}.", file=sys.stderr)
+        return RunError.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def run() -> NoReturn:
+    """The `classifier` command."""
+    _run_process(parse(sys.argv[1:]))
+
+
+def run_script() -> NoReturn:
+    """`python classifier/train.py`."""
+    parser = _Parser(description=train.__doc__)
+    train.add_flags(parser, with_mode=True)
+    parser.set_defaults(command=train.run)
+    _run_process(parser.parse_args())
+
+
+def _run_process(flags: argparse.Namespace) -> NoReturn:
+    if flags.command is train.run:
+        signals.take_over_process()
+    sys.exit(execute(flags))

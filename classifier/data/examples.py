@@ -1,0 +1,61 @@
+"""A set of labelled images: what every source returns, and all that the pipeline needs."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from classifier.errors import UserError, listing
+
+# `stamp` stands for a file's path, size and time: while that stays, the file isn't read again.
+FACTS = np.dtype(
+    [("stamp", "u8"), ("digest", "u8"), ("height", "u4"), ("width", "u4"), ("channels", "u1")]
+)
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big")
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    origin: str  # for messages
+    class_names: tuple[str, ...]
+    labels: np.ndarray  # int32 [N]
+    names: np.ndarray  # str [N]: the path within the data folder, or else the index
+    facts: np.ndarray  # FACTS [N]
+    images: np.ndarray  # uint8 [N, H, W, C], or the files' paths as bytes [N]
+
+    @classmethod
+    def from_pixels(cls, origin: str, pixels: np.ndarray, labels: np.ndarray) -> "Examples":
+        """Classes are the numbers up to the largest label, so that a class's id is its name."""
+        facts = np.zeros(len(pixels), FACTS)
+        facts["height"], facts["width"], facts["channels"] = pixels.shape[1:]
+        facts["digest"] = np.array([digest(image.tobytes()) for image in pixels], np.uint64)
+        class_names = tuple(map(str, range(int(labels.max()) + 1)))
+        names = np.array([str(index) for index in range(len(pixels))], object)
+        return cls(origin, class_names, labels.astype(np.int32), names, facts, pixels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def is_files(self) -> bool:
+        return self.images.ndim == 1
+
+    def subset(self, chosen: np.ndarray) -> "Examples":
+        columns = ("labels", "names", "facts", "images")
+        return dataclasses.replace(self, **{name: getattr(self, name)[chosen] for name in columns})
+
+    def labelled_as(self, class_names: Sequence[str]) -> "Examples":
+        """Labels go by name, so that a set which lacks a class shifts nothing."""
+        ids = {name: index for index, name in enumerate(class_names)}
+        present = [self.class_names[label] for label in np.unique(self.labels)]
+        if unknown := [name for name in present if name not in ids]:
+            raise UserError(
+                f"{self.origin}: has classes that the training data lacks: {listing(unknown)}. "
+                f"Rename or remove them. The known classes are {listing(class_names)}."
+            )
+        table = np.array([ids.get(name, -1) for name in self.class_names], np.int32)
+        return dataclasses.replace(self, class_names=tuple(class_names), labels=table[self.labels])

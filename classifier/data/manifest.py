@@ -1,0 +1,61 @@
+"""A record of which examples a run has, to tell whether and how they have changed."""
+
+import hashlib
+import io
+import json
+import zipfile
+
+import numpy as np
+
+from classifier.data.examples import FACTS, Examples
+from classifier.errors import listing
+
+
+def fingerprint(examples: Examples) -> str:
+    """Of names, labels and contents. It survives a move or a copy of the data."""
+    hasher = hashlib.sha256(json.dumps([examples.class_names, examples.names.tolist()]).encode())
+    hasher.update(examples.labels.astype("<i4").tobytes())
+    hasher.update(examples.facts["digest"].astype("<u8").tobytes())
+    return hasher.hexdigest()
+
+
+def encode(examples: Examples) -> bytes:
+    text = json.dumps([examples.class_names, examples.names.tolist()]).encode()
+    buffer = io.BytesIO()
+    np.savez(
+        buffer, text=np.frombuffer(text, np.uint8), labels=examples.labels, facts=examples.facts
+    )
+    return buffer.getvalue()
+
+
+def known_facts(manifests: list[bytes]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, FACTS), *(_decode(data)[2] for data in manifests)])
+
+
+def describe_change(manifest: bytes, examples: Examples) -> str:
+    names, classes, facts = _decode(manifest)
+    if not names:
+        return "it is not what the run began with"
+    before = dict(zip(names, zip(classes, facts["digest"].tolist(), strict=True), strict=True))
+    now = [examples.class_names[label] for label in examples.labels]
+    digests = examples.facts["digest"].tolist()
+    after = dict(zip(examples.names, zip(now, digests, strict=True), strict=True))
+    kinds = {
+        "added": [name for name in after if name not in before],
+        "removed": [name for name in before if name not in after],
+        "changed": [name for name in after if before.get(name, after[name]) != after[name]],
+    }
+    changes = [
+        f"{len(found):,} {how} ({listing(found, 3)})" for how, found in kinds.items() if found
+    ]
+    return ", ".join(changes) or "its classes differ"
+
+
+def _decode(manifest: bytes) -> tuple[list[str], list[str], np.ndarray]:
+    """Each example's name, class and facts. A damaged manifest has none: it only saves time."""
+    try:
+        with np.load(io.BytesIO(manifest)) as arrays:
+            class_names, names = json.loads(arrays["text"].tobytes())
+            return names, [class_names[label] for label in arrays["labels"]], arrays["facts"]
+    except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile):
+        return [], [], np.zeros(0, FACTS)

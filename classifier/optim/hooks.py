@@ -1,0 +1,102 @@
+"""What the train step does around the optimizer, whichever that is.
+
+Hooks run on each replica, with the gradient of the global batch. All replicas hold the same
+values and do the same to them, so a hook assigns to its variables and never communicates.
+"""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from classifier.config.optimizer import Optimizer
+
+Weights = Mapping[str, tf.Variable]
+
+
+class Hook:
+    def variables(self) -> Weights:
+        """Its part of the saved state, by checkpoint name."""
+        return {}
+
+    def start(self) -> None:
+        """Called once the model has the weights that it starts from."""
+
+    def before_update(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+        return gradients
+
+    def after_update(self, updates: tf.Tensor) -> None:
+        """`updates` counts the optimizer's updates, this one too."""
+
+
+class Clip(Hook):
+    def __init__(self, value: float | None, norm: float | None) -> None:
+        self.value, self.norm = value, norm
+
+    def before_update(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+        if self.value:
+            gradients = [tf.clip_by_value(g, -self.value, self.value) for g in gradients]
+        return tf.clip_by_global_norm(gradients, self.norm)[0] if self.norm else gradients
+
+
+class _Shadow(Hook):
+    """Keeps a second copy of some weights."""
+
+    prefix: str
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.copies = {
+            name: tf.Variable(tf.zeros(weight.shape), trainable=False)
+            for name, weight in weights.items()
+        }
+
+    def variables(self) -> Weights:
+        return {f"{self.prefix}/{name}": copy for name, copy in self.copies.items()}
+
+    def start(self) -> None:
+        for name, copy in self.copies.items():
+            copy.assign(self.weights[name].numpy())
+
+
+class Lookahead(_Shadow):
+    prefix = "lookahead"
+
+    def __init__(self, weights: Weights, period: int, alpha: float) -> None:
+        super().__init__(weights)
+        self.period, self.alpha = period, alpha
+
+    def after_update(self, updates: tf.Tensor) -> None:
+        def synchronise() -> None:
+            for name, slow in self.copies.items():
+                middle = slow + self.alpha * (self.weights[name] - slow)
+                slow.assign(middle)
+                self.weights[name].assign(middle)
+
+        tf.cond(updates % self.period == 0, synchronise, lambda: None)
+
+
+class MovingAverage(_Shadow):
+    """Of batch-norm statistics too. The decay starts low, so that a short run has a use for it."""
+
+    prefix = "average"
+
+    def __init__(self, weights: Weights, decay: float) -> None:
+        super().__init__({name: w for name, w in weights.items() if w.dtype == tf.float32})
+        self.decay = decay
+
+    def after_update(self, updates: tf.Tensor) -> None:
+        count = tf.cast(updates, tf.float32)
+        decay = tf.minimum(self.decay, (1 + count) / (10 + count))
+        for name, average in self.copies.items():
+            average.assign_sub((1 - decay) * (average - self.weights[name]))
+
+
+def make_hooks(options: Optimizer, weights: Weights, trainable: Weights) -> list[Hook]:
+    hooks: list[Hook] = []
+    if options.clipvalue or options.global_clipnorm:
+        hooks.append(Clip(options.clipvalue, options.global_clipnorm))
+    if options.lookahead:
+        hooks.append(Lookahead(trainable, options.lookahead_steps, options.lookahead_alpha))
+    if options.moving_average_decay:
+        hooks.append(MovingAverage(weights, options.moving_average_decay))
+    return hooks

@@ -1,0 +1,85 @@
+"""What this machine has. The same bits need the same hardware and versions, so runs record both."""
+
+import functools
+import importlib.metadata
+import math
+import os
+import platform
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+
+def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The CPUs that the process may run on, or its container's quota if that is less."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+        except (OSError, ValueError):  # no such cgroup, or a quota of `max`
+            continue
+        if quota > 0:
+            return min(cpus, math.ceil(quota / period))
+    return cpus
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    try:
+        first_cpu = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    except OSError:
+        return {}
+    pairs = (line.partition(":") for line in first_cpu.splitlines())
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def cpu_flags() -> set[str]:
+    return set(_cpu_info().get("flags", "").split())
+
+
+def local_cpu() -> str:
+    """This process's own CPU. Beside a TPU pod, operations otherwise run on the pod's hosts."""
+    names = [cpu.name for cpu in tf.config.list_logical_devices("CPU")]
+    return next((name for name in names if "/job:localhost/" in name), "/device:CPU:0")
+
+
+def gpu_details() -> list[dict]:
+    gpus = tf.config.get_visible_devices("GPU")
+    return [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+
+
+def device_type(strategy: tf.distribute.Strategy) -> str:
+    if isinstance(strategy, tf.distribute.TPUStrategy):
+        return "TPU"
+    if type(strategy).__name__.startswith("_Default"):
+        return "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
+
+
+def describe(strategy: tf.distribute.Strategy, precision: str) -> dict[str, object]:
+    vector_units = cpu_flags() & {"avx2", "avx512f", "avx512_bf16", "amx_bf16"}
+    return {
+        "cpu": _cpu_info().get("model name") or platform.machine(),
+        "cpu_instructions": sorted(vector_units),
+        "threads": tf.config.threading.get_intra_op_parallelism_threads() or usable_cpus(),
+        "gpus": [details.get("device_name") for details in gpu_details()],
+        "device": device_type(strategy),
+        "replicas": strategy.num_replicas_in_sync,
+        "precision": precision,
+    }
+
+
+def versions() -> dict[str, object]:
+    try:
+        own = importlib.metadata.version("classifier")
+    except importlib.metadata.PackageNotFoundError:
+        own = "not installed"
+    return {
+        "classifier": own,
+        "python": platform.python_version(),
+        "tensorflow": tf.__version__,
+        "tf_keras": tf_keras.__version__,
+        "numpy": np.__version__,
+    }

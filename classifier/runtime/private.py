@@ -1,0 +1,49 @@
+"""Every private TensorFlow or Keras name that we use. `tests/runtime/test_private.py` pins them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tf_keras
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
+from tensorflow.python.eager import context
+from tf_keras.src.backend import RandomGenerator
+
+__all__ = ["RandomGenerator"]
+
+
+def all_layers(model: tf_keras.Model) -> list[tf_keras.layers.Layer]:
+    """Nested ones too, in the order in which they were made; `submodules` has another."""
+    return list(model._flatten_layers())
+
+
+def has_generator(layer: tf_keras.layers.Layer) -> bool:
+    return isinstance(getattr(layer, "_random_generator", None), RandomGenerator)
+
+
+def change_generator_class(layer: tf_keras.layers.Layer, subclass: type[RandomGenerator]) -> Any:
+    layer._random_generator.__class__ = subclass
+    return layer._random_generator
+
+
+def pass_tensors_to(callback: tf_keras.callbacks.Callback) -> None:
+    """Otherwise Keras waits for the device after every step, to turn the logs into numbers."""
+    callback._supports_tf_logs = True
+
+
+def devices_are_fixed() -> bool:
+    """Whether TensorFlow has started, after which devices and threads can't be configured."""
+    return context.context()._context_handle is not None
+
+
+def configure_coordination(
+    jobs: Mapping[str, int], *, startup_seconds: float, heartbeat_seconds: float
+) -> None:
+    """TensorFlow's defaults wait an hour for a worker that never comes."""
+    job_type = type(ConfigProto().experimental.coordination_config.coordinated_job_list.add())
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader=f"/job:{next(iter(jobs))}/task:0",
+        cluster_register_timeout_in_ms=round(startup_seconds * 1000),
+        heartbeat_timeout_in_ms=round(heartbeat_seconds * 1000),
+        coordinated_jobs=[job_type(name=name, num_tasks=count) for name, count in jobs.items()],
+    )

@@ -1,0 +1,47 @@
+"""Randomness as a pure function of a key, the same on every device, with and without XLA.
+
+TensorFlow's own stateless operations give other numbers under XLA, and take one seed a call where
+we need one an example. Keys are uint32 tensors; `fold` derives new keys from them.
+"""
+
+import zlib
+
+import tensorflow as tf
+
+
+def scramble(x: tf.Tensor) -> tf.Tensor:
+    """MurmurHash3's 32-bit finaliser: a bijection in which every bit depends on every other."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = _xor_shifted(x, shift) * tf.constant(factor, tf.uint32)
+    return _xor_shifted(x, 16)
+
+
+def fold(key: tf.Tensor | int, *parts: tf.Tensor | int | str) -> tf.Tensor:
+    """A new key for each part in turn. Shapes broadcast, so a range gives a key an element."""
+    key = _as_uint32(key)
+    for part in parts:
+        key = scramble(tf.bitwise.bitwise_xor(key, scramble(_as_uint32(part) + _GOLDEN_RATIO)))
+    return key
+
+
+def step_key(seed: int, step: tf.Tensor) -> tf.Tensor:
+    return fold(seed, "step", step)
+
+
+def uniform(keys: tf.Tensor, low: float = 0.0, high: float = 1.0) -> tf.Tensor:
+    """A float32 in [low, high) for each key."""
+    top_bits = tf.bitwise.right_shift(keys, tf.constant(8, tf.uint32))
+    return low + tf.cast(tf.bitcast(top_bits, tf.int32), tf.float32) * ((high - low) / 2**24)
+
+
+_GOLDEN_RATIO = 0x9E3779B9  # keeps a part of 0 from scrambling to 0
+
+
+def _as_uint32(value: tf.Tensor | int | str) -> tf.Tensor:
+    if isinstance(value, str):
+        value = zlib.crc32(value.encode())
+    return tf.constant(value, tf.uint32) if isinstance(value, int) else tf.cast(value, tf.uint32)
+
+
+def _xor_shifted(x: tf.Tensor, shift: int) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, tf.constant(shift, tf.uint32)))

@@ -1,0 +1,44 @@
+"""Importing TensorFlow: quietly, with the right Keras, and without asking the network."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+
+def import_tensorflow() -> None:
+    """Setting `TF_CPP_MIN_LOG_LEVEL` beforehand brings TensorFlow's own messages back."""
+    if "tensorflow" in sys.modules:
+        return
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # `tf.keras` in a user's model is tf_keras
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    with native_stderr_hidden():
+        import tensorflow
+    tensorflow.get_logger().setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+@contextlib.contextmanager
+def native_stderr_hidden() -> Iterator[None]:
+    """For the lines that TensorFlow prints whatever its log level. They are shown on a failure."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3":
+        yield
+        return
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as hidden:
+        os.dup2(hidden.fileno(), 2)
+        try:
+            yield
+        except ImportError:
+            hidden.seek(0)
+            os.write(original, hidden.read())
+            raise
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -1,0 +1,137 @@
+"""From the `runtime` section to a `tf.distribute` strategy."""
+
+import os
+import socket
+
+import tensorflow as tf
+
+from classifier.config.runtime import Runtime
+from classifier.errors import RunError, UserError
+from classifier.runtime import hardware, private, signals, tpu
+from classifier.runtime.cluster import Cluster, find_cluster
+from classifier.runtime.startup import native_stderr_hidden
+
+HEARTBEAT_SECONDS = 20  # a worker that is silent for this long is taken for dead
+
+
+def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
+    name = runtime.distribution_strategy
+    if tpu_name := tpu.wanted_tpu(runtime):
+        return tpu.connect(tpu_name)
+    cluster = (
+        find_cluster(runtime, os.environ) if name in ("auto", "multi_worker_mirrored") else None
+    )
+    if name == "multi_worker_mirrored" and cluster is None:
+        raise UserError(
+            "runtime.distribution_strategy: multi_worker_mirrored needs its workers. Set TF_CONFIG, "
+            "or runtime.worker_hosts and runtime.task_index, or start them with srun."
+        )
+    with native_stderr_hidden():
+        devices = _configure_devices(runtime)
+        if cluster and len(cluster.addresses) > 1:
+            return _multi_worker(runtime, cluster)
+        tf.config.list_logical_devices()  # starts TensorFlow, which has its say on stderr
+    if name == "off" or (name == "auto" and len(devices) == 1 and runtime.num_gpus is None):
+        return tf.distribute.get_strategy()
+    if name == "one_device" or (name == "auto" and len(devices) == 1):
+        return tf.distribute.OneDeviceStrategy(devices[0])
+    return tf.distribute.MirroredStrategy(devices, _cross_device_ops(runtime, devices))
+
+
+def strategy_name(strategy: tf.distribute.Strategy) -> str:
+    names = {
+        tf.distribute.TPUStrategy: "tpu",
+        tf.distribute.MultiWorkerMirroredStrategy: "multi_worker_mirrored",
+        tf.distribute.MirroredStrategy: "mirrored",
+        tf.distribute.OneDeviceStrategy: "one_device",
+    }
+    return next((name for kind, name in names.items() if isinstance(strategy, kind)), "off")
+
+
+def _configure_devices(runtime: Runtime) -> list[str]:
+    """The devices to train on. Once TensorFlow has started, they have to be there already."""
+    gpus = tf.config.get_visible_devices("GPU")
+    wanted = len(gpus) if runtime.num_gpus is None else runtime.num_gpus
+    wanted = 0 if runtime.num_cpu_devices > 1 else wanted
+    if wanted > len(gpus):
+        raise UserError(
+            f"runtime.num_gpus: is {wanted}, but TensorFlow sees {len(gpus)} GPUs. Lower or remove "
+            "it; if there are more, install the `gpu` extra and check CUDA_VISIBLE_DEVICES."
+        )
+    if runtime.all_reduce_alg in ("nccl", "hierarchical_copy") and not wanted:
+        raise UserError(f"runtime.all_reduce_alg: {runtime.all_reduce_alg} needs GPUs. Remove it.")
+    if not private.devices_are_fixed():
+        if not tf.config.threading.get_intra_op_parallelism_threads():
+            threads = int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or hardware.usable_cpus()
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+        tf.config.set_visible_devices(gpus[:wanted], "GPU")
+        for gpu in gpus[:wanted]:
+            if tf.config.get_logical_device_configuration(gpu) is None:
+                tf.config.experimental.set_memory_growth(gpu, True)
+        if runtime.num_cpu_devices > 1:
+            parts = [tf.config.LogicalDeviceConfiguration()] * runtime.num_cpu_devices
+            tf.config.set_logical_device_configuration(
+                tf.config.list_physical_devices("CPU")[0], parts
+            )
+    elif runtime.num_cpu_devices > len(tf.config.list_logical_devices("CPU")):
+        raise UserError(
+            "runtime.num_cpu_devices: TensorFlow has already started with fewer. Use a new "
+            "process, or make the run with the most devices first."
+        )
+    kind, count = ("GPU", wanted) if wanted else ("CPU", runtime.num_cpu_devices)
+    return [f"/device:{kind}:{index}" for index in range(count)]
+
+
+def _cross_device_ops(runtime: Runtime, devices: list[str]) -> tf.distribute.CrossDeviceOps | None:
+    if runtime.all_reduce_alg == "ring":
+        raise UserError("runtime.all_reduce_alg: ring is for several workers. Use nccl.")
+    if "CPU" in devices[0]:
+        return tf.distribute.ReductionToOneDevice()  # the default crashes a second strategy
+    if runtime.all_reduce_alg == "hierarchical_copy":
+        return tf.distribute.HierarchicalCopyAllReduce()
+    return tf.distribute.NcclAllReduce() if runtime.all_reduce_alg else None
+
+
+def _multi_worker(runtime: Runtime, cluster: Cluster) -> tf.distribute.Strategy:
+    if runtime.all_reduce_alg == "hierarchical_copy":
+        raise UserError("runtime.all_reduce_alg: between workers, use nccl or ring.")
+    if runtime.num_cpu_devices > 1:
+        raise UserError("runtime.num_cpu_devices: a worker has one CPU replica. Remove the key.")
+    if private.devices_are_fixed():
+        raise UserError(
+            "runtime.distribution_strategy: workers must meet before TensorFlow runs anything. "
+            "Call train_and_eval first, or make the strategy first and pass it in."
+        )
+    _check_port(cluster.address)
+    private.configure_coordination(
+        {job: len(addresses) for job, addresses in cluster.jobs.items()},
+        startup_seconds=runtime.worker_wait_seconds,
+        heartbeat_seconds=HEARTBEAT_SECONDS,
+    )
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster.jobs), task_type=cluster.job, task_id=cluster.index
+    )
+    how = tf.distribute.experimental.CommunicationImplementation[
+        (runtime.all_reduce_alg or "auto").upper()
+    ]
+    options = tf.distribute.experimental.CommunicationOptions(implementation=how)
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    except tf.errors.OpError as error:
+        raise RunError(
+            f"not all of the workers ({', '.join(cluster.addresses)}) came within "
+            f"{runtime.worker_wait_seconds:g} s. Check that each was started and can reach the "
+            "others, or raise runtime.worker_wait_seconds."
+        ) from error
+    finally:
+        signals.reclaim_sigterm()
+
+
+def _check_port(address: str) -> None:
+    try:
+        socket.create_server(("", int(address.rpartition(":")[2]))).close()
+    except OSError as error:
+        raise UserError(
+            f"runtime.worker_hosts: cannot listen as {address}: {os.strerror(error.errno or 0)}. "
+            "Is this job already running? If not, choose another port."
+        ) from None

@@ -1,0 +1,102 @@
+"""What a person sees of a run: a bar on a terminal, and plain lines in a log file."""
+
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from classifier.data.examples import Examples
+from classifier.runtime.strategy import strategy_name
+from classifier.training.job import Job
+from classifier.training.plan import Plan
+
+log = logging.getLogger(__name__)
+_BAR_SECONDS = 0.2
+
+
+def announce(job: Job, plan: Plan, splits: Mapping[str, Examples], parameters: int) -> None:
+    record, timeline = plan.record, plan.timeline
+    counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
+    shape = "x".join(map(str, plan.preprocessing.shape))
+    device = job.environment()["hardware"]["device"]
+    parts = f" in {plan.accumulation_steps} parts" if plan.accumulation_steps > 1 else ""
+    log.info(f"Data: {counts}; {len(record.class_names):,} classes; {shape}.")
+    log.info(f"Model: {record.config.model.name}, {parameters:,} parameters, {job.precision}.")
+    log.info(
+        f"Strategy: {strategy_name(job.strategy)}, {plan.replicas} {device} "
+        f"replica{'s' * (plan.replicas > 1)}, global batch {record.global_batch}{parts}; "
+        f"{timeline.epochs} epochs of {timeline.steps_per_epoch:,} steps."
+    )
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    text = f"loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.2%}"
+    return text + (f", top-5 {scores['top_5']:.2%}" if "top_5" in scores else "")
+
+
+class Display:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._drawn_at = 0.0
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> "Display":
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            columns = (
+                TextColumn("{task.description}"),
+                BarColumn(None),
+                TextColumn("{task.fields[text]}"),
+            )
+            console = Console(file=sys.stderr, highlight=False, markup=False)
+            self._bar = Progress(
+                *columns,
+                console=console,
+                transient=True,
+                auto_refresh=False,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._task = self._bar.add_task(
+                "Starting", total=self.plan.timeline.total_steps, text=""
+            )
+            self._bar.start()
+            console.show_cursor()  # a kill would leave it hidden
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def step(self, step: int, scores: Callable[[], Mapping[str, Any]], speed: float) -> None:
+        if self._bar and time.monotonic() - self._drawn_at > _BAR_SECONDS:
+            self._drawn_at, now = time.monotonic(), scores()
+            text = f"loss {now['loss']:.3f} acc {now['accuracy']:.1%} {self._pace(step, speed)}"
+            self._bar.update(
+                self._task, completed=step, description=self._epoch(step), text=text, refresh=True
+            )
+
+    def train_line(self, line: Mapping[str, Any], speed: float) -> None:
+        if not self._bar:
+            step, total = line["step"], self.plan.timeline.total_steps
+            log.info(f"Step {step:,}/{total:,}: {describe_scores(line)}, {self._pace(step, speed)}")
+
+    def result(
+        self, step: int, train: Mapping[str, Any] | None, validation: Mapping[str, Any] | None
+    ) -> None:
+        named = {"train": train, "validation": validation}
+        scores = "; ".join(f"{name} {describe_scores(s)}" for name, s in named.items() if s)
+        partial = " (partial)" if validation and validation.get("partial") else ""
+        log.info(f"{self._epoch(step) if train else f'Step {step:,}'}: {scores}{partial}")
+
+    def _epoch(self, step: int) -> str:
+        timeline = self.plan.timeline
+        return f"Epoch {-(-step // timeline.steps_per_epoch)}/{timeline.epochs}"
+
+    def _pace(self, step: int, speed: float) -> str:
+        examples_left = (self.plan.timeline.total_steps - step) * self.plan.record.global_batch
+        left = datetime.timedelta(seconds=round(examples_left / speed))
+        return f"{speed:,.0f} images/s, {left} left"

@@ -1,0 +1,178 @@
+"""Fills in what the config leaves to the data and the devices, and turns epochs into steps."""
+
+import dataclasses
+import logging
+from typing import TypeVar
+
+import numpy as np
+
+from classifier.config.dataset import EvalDataset, TrainDataset
+from classifier.config.experiment import ExperimentConfig
+from classifier.config.optimizer import USUAL_RATES, Stepped
+from classifier.config.timeline import Timeline
+from classifier.data import manifest
+from classifier.data.examples import Examples
+from classifier.data.preprocess import Preprocessing
+from classifier.errors import UserError
+from classifier.runs.record import Record
+from classifier.runtime.files import absolute
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", TrainDataset, EvalDataset)
+_IMAGENET = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+_SMALL_MODELS = ("convnet", "mlp")
+_DEFAULT_STEPS = 1500
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    record: Record
+    timeline: Timeline
+    replicas: int
+    accumulation_steps: int
+
+    @property
+    def config(self) -> ExperimentConfig:
+        return self.record.config
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing.of(self.config.train_dataset)
+
+    def starting_from(self, step: int, rate_batch: int) -> "Plan":
+        record = dataclasses.replace(self.record, first_step=step, rate_batch=rate_batch)
+        return dataclasses.replace(self, record=record)
+
+
+def make_plan(
+    config: ExperimentConfig, splits: dict[str, Examples], replicas: int, earlier: Record | None
+) -> Plan:
+    """`earlier` is the record of the run that is being resumed, whose global batch is kept."""
+    examples = splits["train"]
+    dataset = _resolve_dataset(config, examples)
+    batch = _global_batch(dataset, replicas, earlier)
+    accumulation = _accumulation(config, batch, replicas, earlier)
+    steps = config.train.steps or max(len(examples) // batch, 1)
+    epochs = config.train.epochs or int(np.clip(-(-_DEFAULT_STEPS // steps), 10, 100))
+    schedule = config.model.learning_rate
+    if schedule.initial_lr is None:
+        schedule = schedule.replace(initial_lr=USUAL_RATES[config.model.optimizer.name])
+    resolved = config.replace(
+        model_dir=absolute(config.run_path),
+        train_dataset=dataset,
+        validation_dataset=_with_absolute_path(config.validation_dataset),
+        test_dataset=_with_absolute_path(config.test_dataset),
+        model=config.model.replace(learning_rate=schedule),
+        train=config.train.replace(epochs=epochs),
+    )
+    if config.train.early_stopping.patience and "validation" not in splits:
+        raise UserError(
+            "train.early_stopping.patience: needs validation data. Raise "
+            "train_dataset.validation_fraction, or remove the key."
+        )
+    record = Record(
+        config=resolved,
+        class_names=list(examples.class_names),
+        data={name: manifest.fingerprint(split) for name, split in splits.items()},
+        global_batch=batch,
+        part_size=earlier.part_size if earlier else batch // replicas // accumulation,
+        rate_batch=earlier.rate_batch if earlier else batch,
+        first_step=earlier.first_step if earlier else 0,
+        saved_step=earlier.saved_step if earlier else None,
+    )
+    return Plan(record, Timeline(epochs, steps), replicas, accumulation)
+
+
+def evaluation_batch(record: Record, section: EvalDataset, replicas: int) -> int:
+    """A multiple of the replicas; the padding that this may add is not scored."""
+    if not section.batch_size:
+        return record.part_size * replicas
+    per_replica = section.use_per_replica_batch_size
+    if per_replica is None:
+        per_replica = record.config.train_dataset.use_per_replica_batch_size
+    return (section.batch_size if per_replica else -(-section.batch_size // replicas)) * replicas
+
+
+def give_notices(plan: Plan, examples: int) -> None:
+    """For what is valid, but may not be what was meant."""
+    config, epochs = plan.config, plan.timeline.epochs
+    schedule = config.model.learning_rate
+    if schedule.warmup_epochs > epochs:
+        log.warning(
+            f"the warm-up of {schedule.warmup_epochs:g} epochs outlasts the run's {epochs}."
+        )
+    if isinstance(schedule, Stepped) and (late := [b for b in schedule.boundaries if b >= epochs]):
+        log.warning(
+            f"the run ends at epoch {epochs}, so the boundary at {late[0]:g} has no effect."
+        )
+    if config.train.freeze_lr and not schedule.scale_by_batch_size:
+        log.warning(
+            "freeze_lr changes nothing: without scale_by_batch_size, no batch sets the rate."
+        )
+    if examples < plan.record.global_batch:
+        log.warning(f"a batch is more than the {examples} training examples, so it repeats some.")
+
+
+def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDataset:
+    dataset = config.train_dataset
+    channels = dataset.num_channels or int(examples.facts["channels"].max())
+    for key in ("mean", "std"):
+        if len(getattr(dataset, key) or ()) > channels:
+            raise UserError(f"train_dataset.{key}: the images are grey. Give one value, not three.")
+    stated_sizes = (d.image_size for d in (dataset, config.validation_dataset, config.test_dataset))
+    count = len(examples)
+    return _with_absolute_path(dataset).replace(
+        image_size=next(filter(None, stated_sizes), None)
+        or _usual_size(config.model.name, examples),
+        num_channels=channels,
+        num_classes=len(examples.class_names),
+        mean=dataset.mean or _IMAGENET[channels][0],
+        std=dataset.std or _IMAGENET[channels][1],
+        batch_size=dataset.batch_size
+        or (128 if count >= 20_000 else min(32, 2 ** (count.bit_length() - 1))),
+    )
+
+
+def _usual_size(model: str, examples: Examples) -> tuple[int, int]:
+    height, width = (round(np.median(examples.facts[side])) for side in ("height", "width"))
+    largest = 64 if model in _SMALL_MODELS else 224
+    if max(height, width) > largest:
+        return largest, largest
+    return (max(height, 32), max(width, 32)) if model == "vgg16" else (height, width)
+
+
+def _with_absolute_path(section: S) -> S:
+    return section.replace(data_dir=section.data_dir and absolute(section.data_dir))
+
+
+def _global_batch(dataset: TrainDataset, replicas: int, earlier: Record | None) -> int:
+    assert dataset.batch_size
+    batch = dataset.batch_size * (replicas if dataset.use_per_replica_batch_size else 1)
+    if earlier and earlier.global_batch % replicas:
+        raise UserError(
+            f"runtime: this run's global batch of {earlier.global_batch} cannot be shared evenly "
+            f"among {replicas} replicas. Use a number of devices that divides it."
+        )
+    if not earlier and batch % replicas:
+        raise UserError(
+            f"train_dataset.batch_size: {batch} cannot be shared evenly among {replicas} replicas. "
+            f"Use {-(-batch // replicas) * replicas}."
+        )
+    return earlier.global_batch if earlier else batch
+
+
+def _accumulation(
+    config: ExperimentConfig, batch: int, replicas: int, earlier: Record | None
+) -> int:
+    share, stated = batch // replicas, config.train.accumulation_steps
+    if stated and share % stated:
+        raise UserError(
+            f"train.accumulation_steps: {stated} does not divide a replica's {share} examples. "
+            "Choose a number that does."
+        )
+    if stated or not earlier or config.model.sync_batch_norm:
+        return stated or 1
+    return next(
+        n for n in range(1, share + 1) if share % n == 0 and share // n <= earlier.part_size
+    )

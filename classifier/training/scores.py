@@ -1,0 +1,18 @@
+"""What training and evaluation measure of each example."""
+
+import tensorflow as tf
+
+
+def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0.0) -> tf.Tensor:
+    classes = logits.shape[-1]
+    targets = tf.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
+    return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), axis=1)
+
+
+def hits(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+    """1 where the label is the first choice, and among the first five. Ties go as in argmax."""
+    classes = logits.shape[-1]
+    own = tf.reduce_sum(logits * tf.one_hot(labels, classes), axis=1, keepdims=True)
+    is_ahead = (logits > own) | ((logits == own) & (tf.range(classes) < labels[:, None]))
+    rank = tf.reduce_sum(tf.cast(is_ahead, tf.int32), axis=1)
+    return [tf.cast(rank < top, tf.float32) for top in (1, 5)]

@@ -1,0 +1,106 @@
+"""The one state of a run: variables on the devices, and progress on the host. Saved together."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from classifier.config.experiment import ExperimentConfig
+from classifier.models.factory import named_weights
+from classifier.optim.hooks import make_hooks
+from classifier.optim.loss_scale import LossScale
+from classifier.optim.optimizers import make_optimizer
+from classifier.optim.schedules import make_schedule
+from classifier.runs.tensors import Tensors
+from classifier.training.plan import Plan
+
+METRICS = ("loss", "accuracy", "top_5")
+
+
+def logged_metrics(config: ExperimentConfig) -> list[str]:
+    wanted = ("loss", "accuracy", *config.train.metrics, config.evaluation.monitor)
+    return [name for name in METRICS if name in wanted]
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int
+    is_settled: bool = True  # false while this step's evaluation or end of epoch is still due
+    ended_early: bool = False
+    validation: dict[str, Any] | None = None
+    best: dict[str, Any] | None = None
+    score_to_beat: float | None = None  # early stopping's, which moves only by over `min_delta`
+    stale_evaluations: int = 0
+    lines: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    tensorboard_files: int = 0
+    epoch_seconds: list[float] = dataclasses.field(default_factory=list)
+    training_seconds: float = 0.0
+    evaluation_seconds: float = 0.0
+
+    def is_finished(self, total_steps: int) -> bool:
+        return self.is_settled and (self.ended_early or self.step >= total_steps)
+
+    def note_evaluation(self, result: dict[str, Any], monitor: str, min_delta: float) -> None:
+        sign = -1 if monitor == "loss" else 1
+        score, self.validation = sign * result[monitor], result
+        if self.best is None or score >= sign * self.best[monitor]:  # the later wins a tie
+            self.best = result
+        if self.score_to_beat is None or score > self.score_to_beat + min_delta:
+            self.score_to_beat, self.stale_evaluations = score, 0
+        else:
+            self.stale_evaluations += 1
+
+
+class Variables:
+    """Made in the strategy's scope. Every replica holds the same values between steps."""
+
+    def __init__(self, network: tf_keras.Model, plan: Plan, precision: str) -> None:
+        model = plan.config.model
+        self.weights = named_weights(network)
+        trained = {id(weight) for weight in network.trainable_weights}
+        self.trainable = {name: w for name, w in self.weights.items() if id(w) in trained}
+        on_read = tf.VariableSynchronization.ON_READ
+        self.statistics = [w for w in self.weights.values() if w.synchronization == on_read]
+        self.step = _variable(tf.constant(plan.record.first_step, tf.int64))
+        # Each metric's sum over steps, then the count: since the last log line, and this epoch.
+        self.sums = {span: _variable(tf.zeros(len(METRICS) + 1)) for span in ("line", "epoch")}
+        self.diverged_at = _variable(tf.constant(0, tf.int64))  # a state with this set is not saved
+        self.schedule = make_schedule(model.learning_rate, plan.timeline, plan.record.rate_batch)
+        self.optimizer = make_optimizer(
+            model.optimizer, lambda: self.schedule(self.step), list(self.trainable.values())
+        )
+        self.hooks = make_hooks(model.optimizer, self.weights, self.trainable)
+        self.loss_scale = LossScale() if precision == "float16" else None
+        self.traced_graph: tf.Graph | None = None  # the one that holds the model's forward pass
+
+    def named(self) -> dict[str, tf.Variable]:
+        """By checkpoint name. These names are part of the stored format."""
+        named = {f"model/{name}": weight for name, weight in self.weights.items()}
+        for name, weight in self.trainable.items():
+            named |= {
+                f"optimizer/{name}/{k}": v for k, v in self.optimizer.slots_of(weight).items()
+            }
+        named |= {"optimizer/updates": self.optimizer.iterations, "step": self.step}
+        named |= {f"sums/{span}": sums for span, sums in self.sums.items()}
+        for part in [*self.hooks, *filter(None, [self.loss_scale])]:
+            named |= part.variables()
+        return named
+
+    def tensors(self, *prefixes: str) -> Tensors:
+        named = self.named()
+        return {name: v.numpy() for name, v in named.items() if name.startswith(prefixes or "")}
+
+    def assign(self, tensors: Tensors) -> None:
+        """Those without a value stay as they are: a run may turn to float16 on a resume."""
+        for name, variable in self.named().items():
+            if name in tensors:
+                variable.assign(tensors[name])
+
+    def means(self, span: str) -> dict[str, float]:
+        *sums, steps = self.sums[span].numpy().tolist()
+        return {name: total / max(steps, 1) for name, total in zip(METRICS, sums, strict=True)}
+
+
+def _variable(value: tf.Tensor) -> tf.Variable:
+    return tf.Variable(value, trainable=False)
