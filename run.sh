@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
 # Installs classifier into .venv when needed, then:
-#   ./run.sh              trains the digits recipe
-#   ./run.sh test [ARGS]  runs the tests
-#   ./run.sh ARGS         runs `classifier ARGS`
+#   ./run.sh                    trains the digits recipe
+#   ./run.sh test [ARGS]        runs the tests
+#   ./run.sh install-gpu        adds the CUDA libraries
+#   ./run.sh install-tpu        swaps TensorFlow for its TPU build
+#   ./run.sh install-tpu-check  adds the TPU compiler, for `check --tpu_topology`
+#   ./run.sh ARGS               runs `classifier ARGS`
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -44,13 +47,38 @@ install() {
     echo "$root" >"$venv/root"
   fi
   echo "Installing classifier into $venv. The first time, this takes a few minutes."
-  if ! "$venv/bin/python" -m pip install -c "$root/constraints.txt" -e "$root[dev]" \
-    >"$venv/install.log" 2>&1; then
-    tail -n 20 "$venv/install.log"
-    echo "error: the install failed; the whole log is $venv/install.log"
-    return 1
-  fi
+  pip_install -e "$root[dev]"
+  if [ -e "$venv/tpu" ]; then install_tpu; fi
   echo "$stamp" >"$venv/stamp"
+}
+
+pip_install() {
+  if ! "$venv/bin/python" -m pip install -c "$root/constraints.txt" "$@" >"$venv/install.log" 2>&1
+  then
+    tail -n 20 "$venv/install.log" >&2
+    echo "error: the install failed; the whole log is $venv/install.log" >&2
+    exit 1
+  fi
+}
+
+# tensorflow-tpu holds the same files as tensorflow, so it cannot be an extra.
+install_tpu() {
+  touch "$venv/tpu"
+  rm -f "$venv/stamp" # if this is cut short, the next call finishes it
+  "$venv/bin/python" -m pip uninstall -qq -y tensorflow tensorflow-tpu
+  pip_install "tensorflow-tpu==$(sed -n 's/^tensorflow==//p' "$root/constraints.txt")"
+  echo "$stamp" >"$venv/stamp"
+}
+
+# Apart from TensorFlow, which on a TPU needs another version of libtpu.
+install_tpu_check() {
+  local pins
+  read -ra pins <<<"$(sed -n 's/^tpu-check = //p' "$root/pyproject.toml" | tr -d '[]",')"
+  if [ "$(cat "$venv/tpu-check/stamp" 2>/dev/null)" != "${pins[*]}" ]; then
+    rm -rf "$venv/tpu-check"
+    pip_install --no-deps --target "$venv/tpu-check" "${pins[@]}"
+    echo "${pins[*]}" >"$venv/tpu-check/stamp"
+  fi
 }
 
 installed || install >&2 9<"$root/run.sh"
@@ -59,5 +87,8 @@ installed || install >&2 9<"$root/run.sh"
 case "${1:-}" in
   "") exec "$venv/bin/classifier" train --config digits ;;
   test) shift && cd "$root" && exec "$venv/bin/python" -m pytest -n 2 --dist worksteal "$@" ;;
+  install-gpu) pip_install -e "$root[dev,gpu]" ;;
+  install-tpu) install_tpu ;;
+  install-tpu-check) install_tpu_check ;;
   *) exec "$venv/bin/classifier" "$@" ;;
 esac

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from classifier.cli import evaluate, export, train
+from classifier.cli import check, evaluate, export, train
 from classifier.errors import RunError, UserError
 from classifier.runtime import signals
 from classifier.runtime.console import printable, show_logs
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "export": export}
+_COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "check": check}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -73,7 +73,7 @@ class EarlyStopping(Section):
 
 class Train(Section):
     epochs: v.Count | None = option(
-        None, "Default: enough for 1,500 steps, but from 10 to 100 epochs."
+        None, "Default: enough for 1,000 steps, but from 10 to 100 epochs."
     )
     steps: v.Count | None = option(None, "Steps an epoch. Default: examples // global batch.")
     steps_per_loop: v.Count | None = option(

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from classifier.data.examples import Examples
+from classifier.errors import listing
+from classifier.runtime.hardware import device_type
 from classifier.runtime.strategy import strategy_name
 from classifier.training.job import Job
 from classifier.training.plan import Plan
@@ -19,18 +21,25 @@ log = logging.getLogger(__name__)
 _BAR_SECONDS = 0.2
 
 
-def announce(job: Job, plan: Plan, splits: Mapping[str, Examples], parameters: int) -> None:
-    record, timeline = plan.record, plan.timeline
+def describe_plan(plan: Plan, splits: Mapping[str, Examples], parameters: int) -> list[str]:
+    record, timeline, model = plan.record, plan.timeline, plan.config.model
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
     shape = "x".join(map(str, plan.preprocessing.shape))
-    device = job.environment()["hardware"]["device"]
+    return [
+        f"Data: {counts}; {shape}; {len(record.class_names):,} classes: {listing(record.class_names, 10)}.",
+        f"Model: {model.name}, {parameters:,} parameters; {model.optimizer.name}, "
+        f"{model.learning_rate.name} rate; {timeline.epochs} epochs of {timeline.steps_per_epoch:,} steps.",
+    ]
+
+
+def announce(job: Job, plan: Plan, splits: Mapping[str, Examples], parameters: int) -> None:
+    for line in describe_plan(plan, splits, parameters):
+        log.info(line)
+    replicas = f"{plan.replicas} {device_type(job.strategy)} replica{'s' * (plan.replicas > 1)}"
     parts = f" in {plan.accumulation_steps} parts" if plan.accumulation_steps > 1 else ""
-    log.info(f"Data: {counts}; {len(record.class_names):,} classes; {shape}.")
-    log.info(f"Model: {record.config.model.name}, {parameters:,} parameters, {job.precision}.")
     log.info(
-        f"Strategy: {strategy_name(job.strategy)}, {plan.replicas} {device} "
-        f"replica{'s' * (plan.replicas > 1)}, global batch {record.global_batch}{parts}; "
-        f"{timeline.epochs} epochs of {timeline.steps_per_epoch:,} steps."
+        f"Strategy: {strategy_name(job.strategy)}, {replicas}, global batch "
+        f"{plan.record.global_batch}{parts}, {job.precision}."
     )
 
 

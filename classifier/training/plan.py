@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 S = TypeVar("S", TrainDataset, EvalDataset)
 _IMAGENET = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
 _SMALL_MODELS = ("convnet", "mlp")
-_DEFAULT_STEPS = 1500
+_DEFAULT_STEPS = 1000
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""Rehearses an experiment without training it or writing anything."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from classifier.config.experiment import ExperimentConfig
+from classifier.data import manifest
+from classifier.data.examples import Examples
+from classifier.data.splits import load_splits
+from classifier.errors import UserError
+from classifier.runtime import tpu_compiler
+from classifier.runtime.precision import choose_precision
+from classifier.runtime.strategy import make_strategy
+from classifier.config.runtime import Runtime
+from classifier.training.display import describe_plan
+from classifier.training.model_checks import check_model
+from classifier.training.plan import give_notices, make_plan
+from classifier.training.step import Learner
+from classifier.training.trainer import compile_learner
+
+
+def check_experiment(config: ExperimentConfig) -> Iterator[str]:
+    """Reads the data and builds the model, as for one device."""
+    strategy = make_strategy(Runtime(distribution_strategy="off"))
+    datasets = (config.train_dataset, config.validation_dataset, config.test_dataset)
+    splits = load_splits(*datasets, manifest.known_facts([]))
+    plan = make_plan(config, splits, 1, None)
+    learner = compile_learner(strategy, plan, "float32")
+    give_notices(plan, len(splits["train"]))
+    check_model(learner)
+    yield from describe_plan(plan, splits, learner.network.count_params())
+
+
+def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
+    """Compiles one replica's train step from the config's shapes. It reads no data."""
+    dataset = config.train_dataset
+    for key in ("image_size", "num_classes", "batch_size"):
+        if getattr(dataset, key) is None:
+            raise UserError(f"train_dataset.{key}: is needed, since no data is read. Set it.")
+    if config.runtime.precision == "float16":
+        raise UserError("runtime.precision: a TPU has no float16. Use bfloat16.")
+    tpu = tpu_compiler.ask(topology)
+    strategy = make_strategy(Runtime(distribution_strategy="off"))
+    pixels = np.zeros((1, 1, 1, dataset.num_channels or 3), np.uint8)
+    stand_in = Examples.from_pixels("", pixels, np.array([(dataset.num_classes or 0) - 1]))
+    plan = make_plan(config, {"train": stand_in, "validation": stand_in}, tpu["devices"], None)
+    share = plan.record.global_batch // plan.replicas
+    precision = choose_precision(config.runtime.precision, "TPU")
+    yield (
+        f"{topology}: {plan.replicas} x {tpu['kind']}; {config.model.name} in {precision}; global "
+        f"batch {plan.record.global_batch}, {share} a replica."
+    )
+    if plan.record.part_size % 8:
+        yield f"A TPU pads {plan.record.part_size} examples to a multiple of 8, and wastes the rest."
+    alone = dataclasses.replace(
+        plan, replicas=1, record=dataclasses.replace(plan.record, global_batch=share)
+    )
+    report = tpu_compiler.ask(topology, _stablehlo(compile_learner(strategy, alone, precision)))
+    if report.get("is_memory"):
+        raise UserError(
+            f"train_dataset.batch_size: {share} examples a replica do not fit in memory. Lower it, "
+            f"or set train.accumulation_steps. The compiler says: {report['error']}"
+        )
+    if "error" in report:
+        raise UserError(f"model.name: the train step does not compile for a TPU: {report['error']}")
+    yield (
+        f"The train step compiles, and fits in memory: {report['temporary_bytes'] / 1e9:.2f} GB "
+        f"temporary and {report['held_bytes'] / 1e9:.2f} GB of state, batch and code on each replica; "
+        f"{report['flops'] / 1e12:.2f} TFLOP."
+    )
+
+
+def _stablehlo(learner: Learner) -> str:
+    size = learner.plan.record.global_batch
+    batch = {
+        "images": tf.zeros([size, *learner.plan.preprocessing.shape], tf.uint8),
+        "labels": tf.zeros([size], tf.int32),
+        "keys": tf.zeros([size], tf.int32),
+    }
+    step = tf.function(learner.train_step, jit_compile=True)
+    try:
+        module = step.experimental_get_compiler_ir(batch)(stage="stablehlo")
+    except (ValueError, tf.errors.OpError) as error:
+        raise UserError(
+            "model.name: the train step does not compile for a TPU, which needs static shapes and "
+            f"no Python or strings: {' '.join(str(error).split())[:400]}"
+        ) from None
+    return module.replace("mhlo.copy", "stablehlo.optimization_barrier")  # which JAX can read

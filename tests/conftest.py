@@ -1,0 +1,32 @@
+import os
+
+import hypothesis
+import pytest
+
+from classifier.runtime.startup import import_tensorflow
+
+os.environ |= {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests themselves run side by side
+for name in ("TF_CONFIG", "TPU_NAME", "SLURM_STEP_NUM_TASKS"):
+    os.environ.pop(name, None)
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=20, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+pytest.register_assert_rewrite("support")
+import_tensorflow()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _four_cpu_devices():
+    """Devices can be made only once in a process."""
+    from classifier.config.runtime import Runtime
+    from classifier.runtime.strategy import make_strategy
+
+    make_strategy(Runtime(num_cpu_devices=4))
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,275 @@
+"""Stop it at any moment, run the same command, get the same model."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tf_keras
+
+import classifier
+import support
+from classifier.errors import UserError
+from support import EVERYTHING, PHOTOS, Weights, lines, outcome, saved_steps, train, train_until
+
+OFTEN = "train.checkpoint={every_steps: 2, keep: 3}"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """An unbroken run, and the same one stopped at step 10 with checkpoints at 6, 8 and 10."""
+    folder = tmp_path_factory.mktemp("runs")
+    train(*EVERYTHING, f"model_dir={folder}/unbroken")
+    train_until(10, *EVERYTHING, OFTEN, f"model_dir={folder}/stopped")
+    return folder
+
+
+@pytest.fixture
+def unbroken(runs):
+    return outcome(runs / "unbroken")
+
+
+@pytest.fixture
+def stopped(runs):
+    return shutil.copytree(runs / "stopped", Path("run"))
+
+
+def test_stops_in_an_epoch_at_its_end_and_in_evaluation_change_nothing(unbroken):
+    class InEvaluation(tf_keras.callbacks.Callback):
+        def on_test_begin(self, logs=None):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def callers(number, frame):
+        raise AssertionError("the trainer should have taken this signal")
+
+    before = signal.signal(signal.SIGUSR1, callers)
+    train_until(3, *EVERYTHING, number=signal.SIGUSR1)
+    assert signal.signal(signal.SIGUSR1, before) is callers
+    assert (support.summary()["status"], saved_steps()) == ("stopped", [3])
+    train_until(3, *EVERYTHING, number=signal.SIGINT)
+    assert (saved_steps(), lines(split="validation")) == ([3, 6], [])
+    train_until(1, *EVERYTHING)
+    with pytest.raises(SystemExit):
+        train(*EVERYTHING, callbacks=[InEvaluation()])
+    train(*EVERYTHING, "train.steps_per_loop=1")
+    assert outcome() == unbroken
+
+
+def test_max_minutes_saves_and_exits_with_75(stopped, unbroken):
+    with pytest.raises(SystemExit) as stop:
+        train(*EVERYTHING, "train.max_minutes=1e-9")
+    assert (stop.value.code, saved_steps()[-1]) == (75, 11)
+    train(*EVERYTHING)
+    assert outcome() == unbroken
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (
+            "model.name=user_code:Subclassed",
+            "runtime.precision=bfloat16",
+            *PHOTOS,
+            "test_dataset=null",
+        ),
+        ("runtime={num_cpu_devices: 2, precision: float16}", "model.optimizer.lookahead_steps=3"),
+        ("train={epochs: 30, early_stopping: {patience: 2, min_delta: 0.9}}",),
+    ],
+    ids=["own model on photos", "two replicas in float16", "patience"],
+)
+def test_other_kinds_of_run_resume_bit_for_bit(overrides, capsys):
+    support.write_photos("photos", count=18)
+    train(*EVERYTHING, *overrides, "model_dir=unbroken")
+    train_until(14, *EVERYTHING, *overrides)
+    train(*EVERYTHING, *overrides)
+    assert outcome() == outcome("unbroken")
+    assert "warning" not in capsys.readouterr().err
+
+
+def cut_off(folder):
+    data = folder / "state.data-00000-of-00001"
+    data.write_bytes(data.read_bytes()[:100])
+
+
+def alter(folder):
+    metadata = folder / "metadata.json"
+    metadata.write_text(
+        metadata.read_text().replace('"stale_evaluations": 0', '"stale_evaluations": 1')
+    )
+
+
+def half_delete(folder):
+    (folder / "metadata.json").unlink()
+
+
+@pytest.mark.parametrize(("damage", "step"), [(cut_off, 10), (alter, 10), (half_delete, 10)])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
+    damage, step, stopped, unbroken, capsys
+):
+    damage(stopped / f"checkpoints/step-{step:08d}")
+    (stopped / "metrics.jsonl").write_text('{"torn')
+    train(*EVERYTHING)
+    shown = capsys.readouterr().err
+    assert "warning" in shown and "Resuming at step 8" in shown
+    assert list(stopped.glob("checkpoints/set-aside/*step-00000010/state.index"))
+    assert outcome() == unbroken
+
+
+def test_a_damaged_best_is_trained_again_from_before_it(unbroken, capsys):
+    train_until(10, *EVERYTHING, "train.checkpoint.at_steps=[2]")
+    cut_off(Path("run/checkpoints/step-00000006"))
+    train(*EVERYTHING)
+    assert "Resuming at step 2" in capsys.readouterr().err
+    assert outcome() == unbroken
+
+
+@pytest.mark.parametrize("damage", [cut_off, shutil.rmtree])
+def test_a_run_with_no_whole_checkpoint_never_starts_again_in_silence(damage, stopped):
+    for folder in list(stopped.glob("checkpoints/step-*")):
+        damage(folder)
+    before = support.snapshot("run")
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"no checkpoint is whole.*--restart"):
+            train(*EVERYTHING)
+    assert support.snapshot("run") == before
+
+
+def test_a_newer_format_is_refused_and_left_alone(stopped):
+    metadata = stopped / "checkpoints/step-00000010/metadata.json"
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"format": 2}))
+    with pytest.raises(UserError, match="newer classifier"):
+        train(*EVERYTHING)
+    assert saved_steps() == [6, 8, 10]
+
+
+def test_another_config_is_refused_and_restart_deletes_nothing(stopped):
+    before = support.snapshot("run")
+    with pytest.raises(UserError, match=r"(?s)seed: 0 -> 1.*model_dir.*--restart.*init_checkpoint"):
+        train(*EVERYTHING, "seed=1")
+    assert support.snapshot("run") == before
+    assert train("seed=1", restart=True)["step"] == 12
+    assert support.snapshot("run/earlier/1") == before
+
+
+def test_moved_data_is_the_same_data_but_changed_data_is_not():
+    photos = support.write_photos("photos")
+    train_until(1, *PHOTOS)
+    kept = (photos / "red/0.jpg").read_bytes()
+    shutil.copy(photos / "blue/0.jpg", photos / "red/0.jpg")
+    with pytest.raises(UserError, match=r"data: 1 changed \(red/0\.jpg\)"):
+        train(*PHOTOS)
+    (photos / "red/0.jpg").write_bytes(kept)
+    assert (
+        train(*PHOTOS, f"train_dataset.data_dir={photos.rename('moved')}")["status"] == "finished"
+    )
+
+
+def test_a_photo_that_goes_missing_is_named_after_a_save():
+    photos = support.write_photos("photos", count=60)
+
+    class Remove(tf_keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            shutil.rmtree(photos / "red", ignore_errors=True)
+
+    with pytest.raises(UserError, match=r"photos/red/\d+"):
+        train(*PHOTOS, "train_dataset.cache=false", callbacks=[Remove()])
+    assert saved_steps() == [lines()[-1]["step"]]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_folder_that_is_no_run_is_left_alone(restart):
+    Path("run/checkpoints").mkdir(parents=True)
+    Path("run/checkpoints/thesis.tex").write_text("mine")
+    with pytest.raises(UserError, match="not a run directory"):
+        train(restart=restart)
+    assert support.snapshot("run") == {"checkpoints/thesis.tex": b"mine"}
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"), [("nope://b/r", "no file system"), ("file/r", "cannot write")]
+)
+def test_a_place_that_cannot_be_written_is_refused_at_the_start(path, expected):
+    Path("file").touch()
+    with pytest.raises(UserError, match=expected):
+        train(f"model_dir={path}")
+
+
+def test_more_epochs_go_on_from_a_finished_run():
+    train("test_dataset.num_examples=5", "train.epochs=1")
+    train("test_dataset.num_examples=5")
+    train("test_dataset.num_examples=5", "model_dir=unbroken")
+    assert outcome() == outcome("unbroken")
+
+
+def test_other_hardware_gets_a_warning(stopped, capsys):
+    train_until(1, *EVERYTHING, "runtime.precision=bfloat16")
+    assert 'precision: "float32" -> "bfloat16"' in capsys.readouterr().err
+
+
+SWITCH = (
+    "train_dataset={num_examples: 256, batch_size: 64}",
+    "model.optimizer=momentum",
+    "model.learning_rate={name: stepped, initial_lr: 0.01, scale_by_batch_size: 0.03125}",
+    "model.learning_rate={warmup_epochs: 6, boundaries: [7], multipliers: [1, 0.1]}",
+)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_batch_switch_keeps_the_epoch_and_follows_or_freezes_the_rate(freeze):
+    train(*SWITCH, "model_dir=large", "train.epochs=5")
+    small = (
+        *SWITCH,
+        "train_dataset.batch_size=16",
+        f"train={{epochs: 8, init_checkpoint: large, freeze_lr: {freeze}}}",
+    )
+    train_until(21, *small)
+    shutil.rmtree("large")  # a resume no longer needs it
+    train(*small)
+    peak = 0.01 * (64 if freeze else 16) / 32
+    expected = {t + 1: peak * (t / 96 if t < 96 else 1 if t < 112 else 0.1) for t in range(80, 128)}
+    assert [line["step"] for line in lines(split="train")] == list(expected)
+    assert {x["step"]: x["learning_rate"] for x in lines(split="train")} == pytest.approx(expected)
+
+
+def test_an_init_checkpoint_brings_the_whole_optimizer(runs):
+    train(*EVERYTHING, f"train.init_checkpoint={runs}/stopped/checkpoints/step-00000006")
+    found, expected = support.tensors(), support.tensors(runs / "unbroken")
+    np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("train.init_checkpoint=nowhere", "init_checkpoint: nowhere: does not exist"),
+        (
+            "model.model_params.hidden_sizes=[9]",
+            r"dense1/kernel has shape \(192, 8\) there and \(192, 9\)",
+        ),
+        ("model.optimizer=sgd", "trained with adamw, not sgd"),
+        ("train.epochs=1", "already at epoch 1.66"),
+    ],
+)
+def test_an_init_checkpoint_that_does_not_fit_is_explained(override, expected, runs):
+    with pytest.raises(UserError, match=expected):
+        train(*EVERYTHING, f"train.init_checkpoint={runs}/stopped", override)
+    assert not Path("run").exists()
+
+
+def test_pretrained_weights_come_without_their_head_or_epoch(runs):
+    weights, source = Weights(), runs / "unbroken"
+    overrides = (f"model.pretrained={source}", "train_dataset.num_classes=5", support.UNSAVED)
+    train(*EVERYTHING, *overrides, callbacks=[weights])
+    best = support.tensors(source, support.summary(source)["best"]["step"])
+    np.testing.assert_array_equal(weights.first[0], best["average/dense1/kernel"])
+    assert (weights.first[-1].shape, lines()[0]["step"]) == ((5,), 4)
+
+
+def test_a_moved_run_is_evaluated_and_exported_from_its_own_folder(runs):
+    shutil.copytree(runs / "unbroken", "elsewhere")
+    shutil.rmtree("elsewhere/export")
+    classifier.train_and_eval(classifier.load_config("elsewhere/params.yaml"))
+    assert outcome("elsewhere") == outcome(runs / "unbroken")
+    assert classifier.evaluate("elsewhere")["loss"] == support.summary("elsewhere")["best"]["loss"]
