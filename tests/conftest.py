@@ -18,9 +18,8 @@ pytest.register_assert_rewrite("support")
 import_tensorflow()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _four_cpu_devices():
-    """Devices can be made only once in a process."""
+def pytest_sessionstart():
+    """Devices can be made only once in a process, before its first tensor."""
     from classifier.config.runtime import Runtime
     from classifier.runtime.strategy import make_strategy
 
@@ -30,3 +29,16 @@ def _four_cpu_devices():
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """Serves `fake://` paths."""
+    from classifier.runs import lock
+    from classifier.runtime import files
+    from fake_store import FakeStore
+
+    fake = FakeStore()
+    monkeypatch.setattr(files, "_gfile", lambda: fake)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 3)
+    return fake

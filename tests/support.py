@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -168,11 +167,3 @@ def finish(process):
     finally:
         process.kill()
     return process.returncode, out, err
-
-
-def wait_for_step(step, process, run="run"):
-    deadline = time.monotonic() + 200
-    while not (Path(run, "metrics.jsonl").exists() and any(x["step"] >= step for x in lines(run))):
-        assert process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

@@ -22,7 +22,9 @@ class Subclassed(tf_keras.Model):
         self.head = layers.Dense(num_classes)
 
     def call(self, images):
-        x = self.embed(tf.reshape(self.noise(images), [-1, 8, 24]))
+        x = self.embed(
+            tf.reshape(self.noise(images), [-1, 8, images.shape[1:].num_elements() // 8])
+        )
         return self.head(tf.reduce_mean(self.dropout(x + self.attention(x, x)), axis=1))
 
 

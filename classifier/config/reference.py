@@ -136,7 +136,8 @@ def _section_docs(section: type[Section], prefix: str, free: bool) -> Iterator[s
 
 def _choice_docs(choice: Choice) -> Iterator[str]:
     rows = [
-        f"| `{name}`{' (default)' * (name == choice.default)} | {kind.fields()['name'].metadata['doc']} |"
+        f"| `{name}`{' (default)' * (name == choice.default)} "
+        f"| {kind.fields()['name'].metadata['doc']} |"
         for name, kind in choice.kinds.items()
     ]
     yield "\n".join(["| `name` | Meaning |", "|---|---|", *rows, ""])

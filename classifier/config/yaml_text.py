@@ -89,8 +89,8 @@ def dump(value: Any) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.Node:
-        ambiguous = text in NULLS or typed(Unquoted(text)) != text
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "'" if ambiguous else None)
+        ambiguous = text in NULLS or typed(Unquoted(text)) != text or not text.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if ambiguous else None)
 
     def represent_items(self, items: list[Any]) -> yaml.Node:
         flat = not any(isinstance(item, dict | list) for item in items)
@@ -181,6 +181,8 @@ def _syntax_message(error: yaml.YAMLError, text: str, source: str) -> str:
         fix = "YAML does not allow a tab here. Use spaces."
     elif "escape" in problem or "hex" in problem:
         fix = "a backslash in double quotes starts an escape. Use single quotes."
+    elif "nesting depth" in problem:
+        fix = f"is nested over {MAX_DEPTH} levels deep. Flatten it."
     elif "another document" in problem:
         fix = "a config is one YAML document. Remove this `---`."
     else:

@@ -12,14 +12,12 @@ def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     """uint8 [H, W, 3]. A JPEG far larger than is needed is decoded at a reduced size."""
     if tf.strings.substr(data, 0, 2) == b"\xff\xd8":
         image = _upright(_decode_jpeg(data, needed_size), _orientation(data))
-    elif tf.strings.substr(data, 0, 4) == b"\x89PNG":
-        image = _on_white(tf.io.decode_png(data, channels=4))
     else:
+        # With its own channels: asked for four, TensorFlow makes a 1-bit PNG all but transparent.
         image = tf.io.decode_image(data, expand_animations=False)
-        if tf.shape(image)[2] == 4:
+        if tf.shape(image)[2] % 2 == 0:
             image = _on_white(image)
-        else:
-            image = tf.broadcast_to(image, tf.concat([tf.shape(image)[:2], [3]], 0))
+        image = tf.broadcast_to(image, tf.concat([tf.shape(image)[:2], [3]], 0))
     return tf.ensure_shape(image, [None, None, 3])
 
 
@@ -31,12 +29,11 @@ def _decode_jpeg(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     return tf.switch_case(choice, [functools.partial(at_ratio, ratio=r) for r in _RATIOS])
 
 
-def _on_white(rgba: tf.Tensor) -> tf.Tensor:
+def _on_white(image: tf.Tensor) -> tf.Tensor:
     """As a viewer shows it. Dropping the alpha turns a black drawing into a black square."""
-    alpha = tf.cast(rgba[..., 3:], tf.float32) / 255
-    return tf.cast(
-        tf.round(tf.cast(rgba[..., :3], tf.float32) * alpha + 255 * (1 - alpha)), tf.uint8
-    )
+    pixels = tf.cast(image, tf.float32)
+    alpha = pixels[..., -1:] / 255
+    return tf.cast(tf.round(pixels[..., :-1] * alpha + 255 * (1 - alpha)), tf.uint8)
 
 
 def _upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:

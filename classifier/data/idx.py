@@ -51,7 +51,8 @@ def _read_array(path: str) -> np.ndarray:
     try:
         data = files_at(path).read(path)
         # By content: browsers unpack a download and keep its name.
-        stream = gzip.open(io.BytesIO(data)) if data[:2] == b"\x1f\x8b" else io.BytesIO(data)
+        stored = io.BytesIO(data)
+        stream = gzip.GzipFile(fileobj=stored) if data[:2] == b"\x1f\x8b" else stored
         zero, code, rank = struct.unpack(">HBB", stream.read(4))
         if zero or code not in _TYPES:
             raise UserError(f"{path}: is not an IDX file of whole numbers. Download it again.")

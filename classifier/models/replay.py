@@ -107,8 +107,8 @@ class _KeyedGenerator(private.RandomGenerator):
         keys: _Keys = _tracing.keys
         keys.draws[self.place] += 1  # a layer may be called more than once
         salt = fold(self.place, "layer", keys.draws[self.place])
-        shape, batch = tf.cast(shape, tf.int32), keys.examples.shape[0]
-        first = tf.get_static_value(shape[0]) if shape.shape[0] else 1
+        shape, batch = tf.convert_to_tensor(shape, tf.int32), keys.examples.shape[0]
+        first, *_ = tf.zeros(shape).shape.as_list() or [1]  # static, where the shape tensor isn't
         is_shared = first is not None and first % batch != 0
         owners = keys.step[None] if is_shared else keys.examples
         elements = tf.range(tf.reduce_prod(shape) // owners.shape[0])

@@ -1,4 +1,4 @@
-"""ResNet v1.5 (He et al. 2016, with the stride on the 3x3 convolution). Layers have timm's names."""
+"""ResNet v1.5 (He et al. 2016, with the stride on the 3x3 layer). Layers have timm's names."""
 
 import tensorflow as tf
 import tf_keras

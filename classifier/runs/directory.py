@@ -139,7 +139,7 @@ class RunDirectory:
             )
 
     def _set_aside(self) -> None:
-        """The target is noted first, so that the next start can finish a move that was cut short."""
+        """The target is noted first, so that the next start can finish an interrupted move."""
         if not self.files.exists(self / _RESTARTING):
             names = (f"{_EARLIER}/{number}" for number in itertools.count(1))
             target = next(name for name in names if not self.files.exists(self / name))

@@ -23,8 +23,8 @@ def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
     )
     if name == "multi_worker_mirrored" and cluster is None:
         raise UserError(
-            "runtime.distribution_strategy: multi_worker_mirrored needs its workers. Set TF_CONFIG, "
-            "or runtime.worker_hosts and runtime.task_index, or start them with srun."
+            "runtime.distribution_strategy: multi_worker_mirrored needs its workers. Set "
+            "TF_CONFIG, or runtime.worker_hosts and runtime.task_index, or start them with srun."
         )
     with native_stderr_hidden():
         devices = _configure_devices(runtime)

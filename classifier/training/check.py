@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.config.experiment import ExperimentConfig
+from classifier.config.runtime import Runtime
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.splits import load_splits
@@ -14,7 +15,6 @@ from classifier.errors import UserError
 from classifier.runtime import tpu_compiler
 from classifier.runtime.precision import choose_precision
 from classifier.runtime.strategy import make_strategy
-from classifier.config.runtime import Runtime
 from classifier.training.display import describe_plan
 from classifier.training.model_checks import check_model
 from classifier.training.plan import give_notices, make_plan

@@ -9,7 +9,6 @@ import math
 import time
 from typing import Any
 
-import tensorflow as tf
 import tf_keras
 
 from classifier.errors import Stopped
@@ -63,16 +62,7 @@ class Loop(tf_keras.callbacks.Callback):
             self._vote_on_stopping()
         if not self.progress.is_finished(self.timeline.total_steps):
             remaining = self.timeline.total_steps - self.progress.step
-            try:
-                self.learner.fit(batches, steps_per_epoch=remaining, callbacks=[self], verbose=0)
-            except tf.errors.NotFoundError:
-                # A file of the data is gone. The step that needed it never began.
-                if (
-                    self.job.team.size == 1
-                    and self.learner.state.step.numpy() == self.progress.step > 0
-                ):
-                    self.recorder.save()
-                raise
+            self.learner.fit(batches, steps_per_epoch=remaining, callbacks=[self], verbose=0)
         self.recorder.profile(False)
         self.users.on_train_end(self.last_logs)
 

@@ -144,7 +144,7 @@ class Recorder:
         self.job.run.write_summary(summary)
 
     def end_unfinished(self, summary: dict[str, Any]) -> None:
-        """Whatever ended the job may keep this from being written too, and is the better message."""
+        """Whatever ended the job may make this fail too, and is the better message."""
         with contextlib.suppress(RunError, OSError):
             self.profile(False)
             self.end(summary)

@@ -49,8 +49,17 @@ def test_a_photo_is_turned_upright(orientation, endian):
     assert np.abs(preprocessed(data, expected.shape) - expected).mean() < 1
 
 
-def test_transparency_is_white():
-    assert preprocessed(encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG")).min() == 255
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "L", "RGB"])
+def test_transparency_is_white(mode):
+    options = {} if "A" in mode else {"transparency": (0, 0, 0) if mode == "RGB" else 0}
+    assert preprocessed(encoded(Image.new(mode, (4, 4), 0), "PNG", **options)).min() == 255
+
+
+def test_a_png_of_few_or_many_bits_keeps_its_values():
+    few = PHOTO.quantize(4)
+    np.testing.assert_array_equal(preprocessed(encoded(few, "PNG", bits=2)), few.convert("RGB"))
+    many = Image.fromarray((ROWS * 5 * 257).astype(np.uint16))
+    np.testing.assert_array_equal(preprocessed(encoded(many, "PNG"))[..., 0], ROWS * 5)
 
 
 def test_a_large_photo_is_resized_and_greyed_as_pillow_does():

@@ -167,7 +167,7 @@ def test_moved_data_is_the_same_data_but_changed_data_is_not():
     )
 
 
-def test_a_photo_that_goes_missing_is_named_after_a_save():
+def test_a_photo_that_goes_missing_is_named():
     photos = support.write_photos("photos", count=60)
 
     class Remove(tf_keras.callbacks.Callback):
@@ -176,7 +176,7 @@ def test_a_photo_that_goes_missing_is_named_after_a_save():
 
     with pytest.raises(UserError, match=r"photos/red/\d+"):
         train(*PHOTOS, "train_dataset.cache=false", callbacks=[Remove()])
-    assert saved_steps() == [lines()[-1]["step"]]
+    assert support.summary()["status"] == "failed"
 
 
 @pytest.mark.parametrize("restart", [False, True])

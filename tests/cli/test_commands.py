@@ -1,0 +1,142 @@
+"""The real commands, in processes of their own."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import pytest
+
+import classifier
+import support
+from classifier import cli
+from support import EVERYTHING, ROOT, finish, outcome, saved_steps, start
+
+CLASSIFIER = str(Path(sys.executable).with_name("classifier"))
+INTERRUPTED = (*EVERYTHING, "train.callbacks.custom=user_code:Interrupt")
+
+
+def run_in_process(capsys, *arguments):
+    status = cli.execute(cli.parse([str(argument) for argument in arguments]))
+    return status, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "expected"),
+    [
+        (["--help"], 0, "evaluate"),
+        (["train", "--set", "train.epocs=1"], 2, "Did you mean epochs?"),
+        (["train", "--config", "digts"], 2, "Did you mean digits?"),
+        (["train", "--conf", "digits"], 2, "unrecognized arguments"),
+        (
+            ["check", "--config", "digits", "--data_dir", "x"],
+            2,
+            "--data_dir: train_dataset.data_dir",
+        ),
+    ],
+)
+def test_help_and_mistakes_are_answered_without_tensorflow(arguments, status, expected):
+    found, out, err = finish(start([CLASSIFIER, *arguments], PYTHONPROFILEIMPORTTIME="1"))
+    assert found == status and expected in out + err
+    assert "tensorflow" not in err and "Traceback" not in err
+
+
+def test_the_public_names_are_few():
+    assert dir(classifier) == [
+        "ExperimentConfig",
+        "evaluate",
+        "export",
+        "load_config",
+        "train_and_eval",
+    ]
+
+
+def test_a_folder_alone_is_an_experiment(capsys):
+    support.write_photos("my photos")
+    status, out, _ = run_in_process(capsys, "check", "--data_dir", "my photos")
+    assert status == 0 and "3 classes: blue, green, red" in out and not Path("runs").exists()
+    status, out, _ = run_in_process(
+        capsys, "train", "--data_dir", "my photos", "--set", "train.epochs=2"
+    )
+    assert status == 0 and "classifier evaluate 'runs/my photos'" in out
+    status, out, _ = run_in_process(capsys, "evaluate", "runs/my photos")
+    assert json.loads(out)["accuracy"] == support.summary("runs/my photos")["best"]["accuracy"]
+    status, out, _ = run_in_process(capsys, "export", "runs/my photos", "--destination", "model")
+    assert Path(out.strip(), "saved_model.pb").exists()
+
+
+def test_a_name_cannot_reach_the_terminal_as_an_escape_code(capsys):
+    status, _, err = run_in_process(capsys, "train", "--data_dir", "a\x1b[2Jb")
+    assert status == 2 and r"a\x1b[2Jb" in err
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_and_stopped_ends_like_an_unbroken_one():
+    status, _, err = finish(start(support.command(*EVERYTHING, "model_dir=unbroken")))
+    assert status == 0
+    assert all(
+        line.startswith(("Data", "Model", "Strategy", "Step", "Epoch")) for line in err.splitlines()
+    )
+    command = support.command(*INTERRUPTED, "train.checkpoint.every_steps=4")
+    assert finish(start(command, SIGNAL="SIGKILL", STEP="9"))[0] == -signal.SIGKILL
+    assert saved_steps()[-1] == 8
+    through_run_sh = [ROOT / "run.sh", "train", *command[2:]]
+    assert finish(start(through_run_sh, SIGNAL="SIGTERM", STEP="11"))[0] == 143
+    assert saved_steps()[-1] == 11
+
+    status, _, err = finish(start(["prlimit", "--fsize=8000", *command]))  # as a full disk would
+    assert status == 1 and "File too large" in err and "Traceback" not in err
+    assert (saved_steps()[-1], support.summary()["status"]) == (11, "failed")
+
+    assert finish(start(command))[0] == 0
+    assert outcome() == outcome("unbroken")
+    status, out, _ = finish(start([*command, "--mode", "eval"]))
+    assert json.loads(out)["loss"] == support.summary()["best"]["loss"]
+
+
+@pytest.mark.slow
+def test_a_second_job_is_refused_and_a_second_ctrl_c_leaves_at_once():
+    command = support.command(*INTERRUPTED)
+    first = start(command, SIGNAL="SIGINT", STEP="5", HANG="hanging")
+    while not Path("hanging").exists():
+        assert first.poll() is None
+        time.sleep(0.05)
+    status, _, err = finish(start(command))
+    assert status == 2 and f"process {first.pid}" in err
+    first.send_signal(signal.SIGINT)
+    assert (finish(first)[0], saved_steps()) == (130, [])
+
+
+@pytest.mark.slow
+def test_a_short_chaos_run():
+    command = [sys.executable, ROOT / "benchmarks/chaos.py", "work", "--stops", "5", "--jobs", "1"]
+    status, out, err = finish(start(command))
+    assert status == 0 and "every run is identical" in out, out + err
+
+
+@pytest.mark.slow
+def test_an_installed_wheel_has_its_recipes():
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "tests")
+    shutil.copytree(ROOT, "source", ignore=ignored)
+    shutil.copytree(ROOT / "classifier", "source/classifier", dirs_exist_ok=True)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", "./source"]
+    subprocess.run(install, check=True, capture_output=True)
+    shutil.rmtree("source")
+    # Without `site`, Python doesn't see the checkout's editable install.
+    path = f"site:{sysconfig.get_path('purelib')}"
+    command = [sys.executable, "-S", "site/bin/classifier", "train", "--config", "digits"]
+    status, _, err = finish(start([*command, "--set", "train.epochs=1"], PYTHONPATH=path))
+    assert status == 0 and Path("runs/digits/export/saved_model.pb").exists(), err
+
+
+def test_run_sh_names_a_wrong_python():
+    for name in ("run.sh", "constraints.txt", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, name)
+    Path("old").write_text('#!/bin/sh\n[ "$1" = --version ] && echo Python 3.8.1\n')
+    Path("old").chmod(0o755)
+    status, _, err = finish(start(["./run.sh"], PYTHON="./old"))
+    assert status == 2 and "needs Python 3.11 or 3.12, but ./old is Python 3.8.1" in err

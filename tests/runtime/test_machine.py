@@ -1,0 +1,133 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+import support
+from classifier.config.runtime import Runtime
+from classifier.errors import UserError
+from classifier.runtime import hardware, strategy, tpu
+from classifier.runtime.cluster import expand_hosts, find_cluster
+from classifier.runtime.precision import choose_precision
+
+
+@pytest.mark.parametrize(
+    ("device", "flags", "capability", "expected"),
+    [
+        ("CPU", {"avx512f"}, None, "float32"),
+        ("CPU", {"avx512_bf16"}, None, "bfloat16"),
+        ("CPU", {"amx_bf16"}, None, "bfloat16"),
+        ("GPU", {"amx_bf16"}, (7, 5), "float32"),
+        ("GPU", set(), (8, 0), "bfloat16"),
+        ("TPU", set(), None, "bfloat16"),
+    ],
+)
+def test_auto_precision_follows_the_instructions(device, flags, capability, expected, monkeypatch):
+    monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(hardware, "gpu_details", lambda: [{"compute_capability": capability}])
+    assert choose_precision("auto", device) == expected
+
+
+@pytest.mark.parametrize(("quota", "cpus"), [("max 100000", 8), ("250000 100000", 3)])
+def test_threads_follow_a_containers_quota(quota, cpus, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    Path("cpu.max").write_text(quota)
+    assert hardware.usable_cpus(Path()) == cpus
+
+
+def test_determinism_can_be_left_off(monkeypatch):
+    asked = []
+    monkeypatch.setattr(tf.config.experimental, "enable_op_determinism", lambda: asked.append(1))
+    for setting, calls in (("false", []), ("true", [1])):
+        with pytest.raises(UserError, match="does not exist"):
+            support.train(f"runtime.deterministic={setting}", "train.init_checkpoint=nowhere")
+        assert asked == calls
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kind"),
+    [
+        ("nccl", tf.distribute.NcclAllReduce),
+        ("hierarchical_copy", tf.distribute.HierarchicalCopyAllReduce),
+    ],
+)
+def test_gpus_sum_with_the_algorithm_that_was_asked_for(algorithm, kind):
+    assert isinstance(
+        strategy._cross_device_ops(Runtime(all_reduce_alg=algorithm), ["GPU:0"]), kind
+    )
+
+
+def test_workers_come_from_the_config_then_tf_config_then_slurm():
+    slurm = {
+        "SLURM_STEP_NUM_TASKS": "5",
+        "SLURM_STEP_NODELIST": "gpu[09-10],big",
+        "SLURM_STEP_TASKS_PER_NODE": "2(x2),1",
+        "SLURM_PROCID": "3",
+    }
+    task = {"type": "worker", "index": 0}
+    both = slurm | {
+        "TF_CONFIG": json.dumps({"cluster": {"worker": ["w:2"], "chief": ["c:1"]}, "task": task})
+    }
+    assert find_cluster(Runtime(worker_hosts="a:1, b:2", task_index=1), both).address == "b:2"
+    assert find_cluster(Runtime(), both).addresses == ["c:1", "w:2"]
+    cluster = find_cluster(Runtime(), slurm)
+    assert cluster.addresses == [
+        "gpu09:20000",
+        "gpu09:20001",
+        "gpu10:20000",
+        "gpu10:20001",
+        "big:20000",
+    ]
+    assert cluster.address == "gpu10:20001"
+    assert find_cluster(Runtime(), {"SLURM_NTASKS": "4"}) is None
+    assert expand_hosts("r[1-2]n[7,9]") == ["r1n7", "r1n9", "r2n7", "r2n9"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{oops",
+        '{"cluster": {"worker": ["a:1"]}, "task": {"type": "worker", "index": 1}}',
+        '{"cluster": {"worker": ["a:1"], "ps": ["b:1"]}, "task": {"type": "worker", "index": 0}}',
+    ],
+)
+def test_a_wrong_tf_config_is_explained(text):
+    with pytest.raises(UserError, match="TF_CONFIG"):
+        find_cluster(Runtime(), {"TF_CONFIG": text})
+
+
+@pytest.mark.parametrize("name", ["local", "my-pod"])
+def test_a_tpu_is_set_up_in_order(name, monkeypatch):
+    calls = []
+
+    def stand_in(label):
+        return lambda *given, **named: calls.append((label, *given, *named.values())) or label
+
+    monkeypatch.setattr(tpu, "has_local_tpu", lambda: True)
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", stand_in("resolver"))
+    monkeypatch.setattr(tf.config, "experimental_connect_to_cluster", stand_in("connect"))
+    monkeypatch.setattr(tf.tpu.experimental, "initialize_tpu_system", stand_in("initialise"))
+    monkeypatch.setattr(tf.distribute, "TPUStrategy", stand_in("strategy"))
+    assert strategy.make_strategy(Runtime(tpu=name)) == "strategy"
+    assert calls == [
+        ("resolver", name),
+        *[(c, "resolver") for c in ("connect", "initialise", "strategy")],
+    ]
+
+
+def test_auto_finds_a_tpu_on_the_bus_and_prepares_tensorflow_for_it(monkeypatch):
+    Path("pci/0").mkdir(parents=True)
+    Path("pci/0/vendor").write_text("0x1ae0\n")
+    for chip, is_tpu in (("0x0042", False), ("0x0063", True)):  # a network card, and a v5e
+        Path("pci/0/device").write_text(f"{chip}\n")
+        assert tpu.has_local_tpu(Path("pci")) == is_tpu
+    monkeypatch.setattr(tpu, "has_local_tpu", lambda: True)
+    monkeypatch.setattr(tpu, "_libtpu", lambda: "libtpu.so")
+    assert (tpu.wanted_tpu(Runtime()), tpu.wanted_tpu(Runtime(num_gpus=0))) == ("local", None)
+    tpu.prepare_environment("local", vm := {})
+    tpu.prepare_environment("pod", pod := {})
+    assert vm["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] == "libtpu.so" and pod == {
+        "TPU_LOAD_LIBRARY": "0"
+    }

@@ -1,0 +1,31 @@
+"""Pins the private names of TensorFlow and Keras that the package relies on."""
+
+import inspect
+
+import tensorflow as tf
+import tf_keras
+from tensorflow.python.eager import context
+
+from classifier.runtime import private
+
+
+def test_nested_layers_come_in_order_and_random_ones_have_a_generator():
+    inner = tf_keras.Sequential([tf_keras.layers.Dropout(0.1, name="b")], name="inner")
+    model = tf_keras.Sequential([tf_keras.layers.ReLU(name="a"), inner], name="outer")
+    layers = private.all_layers(model)
+    assert [layer.name for layer in layers] == ["outer", "a", "inner", "b"]
+    assert [private.has_generator(layer) for layer in layers] == [False, False, False, True]
+
+
+def test_a_callback_can_ask_for_tensors():
+    seen = []
+    callback = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda _, logs: seen.append(logs))
+    private.pass_tensors_to(callback)
+    tf_keras.callbacks.CallbackList([callback]).on_train_batch_end(0, {"loss": tf.constant(1.0)})
+    assert tf.is_tensor(seen[0]["loss"])
+
+
+def test_the_context_tells_that_it_has_started_and_takes_timeouts():
+    assert private.devices_are_fixed()
+    parameters = inspect.signature(context.context().configure_coordination_service).parameters
+    assert {"cluster_register_timeout_in_ms", "heartbeat_timeout_in_ms"} <= set(parameters)

@@ -1,0 +1,88 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+import classifier
+import support
+from classifier.errors import UserError
+
+TENSORFLOW_ALONE = """
+import json, pathlib, sys
+sys.modules["classifier"] = sys.modules["official"] = None
+import tensorflow as tf
+paths = sorted(pathlib.Path(sys.argv[2]).glob("*/*"))
+model = tf.saved_model.load(sys.argv[1])
+out = model.signatures["serving_default"](image_bytes=tf.constant([p.read_bytes() for p in paths]))
+print(json.dumps({
+    "truth": [p.parent.name for p in paths],
+    "class_name": [name.decode() for name in out["class_name"].numpy()],
+    "probabilities": out["probabilities"].numpy().tolist(),
+}))
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    support.write_photos(folder / "photos", ["blue", "green", "red", "é 猫"])
+    support.train(
+        *support.EVERYTHING,
+        *support.PHOTOS,
+        "test_dataset=null",
+        f"train_dataset={{data_dir: {folder}/photos, image_size: [8, 6]}}",
+        "runtime.precision=bfloat16",
+        f"model_dir={folder}/run",
+    )
+    shutil.rmtree(folder / "photos")  # the run directory alone has to be enough
+    return folder / "run"
+
+
+@pytest.mark.slow
+def test_tensorflow_alone_gets_the_scores_of_evaluate_from_file_bytes(run):
+    support.write_photos("new", ["green", "red", "é 猫"], seed=1)
+    command = [sys.executable, "-c", TENSORFLOW_ALONE, run / "export", "new"]
+    served = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    scores = classifier.evaluate(run, data_dir="new")
+    labels = [["blue", "green", "red", "é 猫"].index(name) for name in served["truth"]]
+    own = np.array(served["probabilities"])[range(24), labels]
+    assert scores["examples"] == 24
+    assert scores["accuracy"] == np.mean(np.array(served["class_name"]) == served["truth"])
+    assert scores["loss"] == pytest.approx(-np.log(own).mean(), rel=1e-5)
+
+
+def test_pixels_and_bytes_give_the_same_answer(run):
+    model = tf.saved_model.load(classifier.export(run, "latest", "new/place"))
+    photo = support.write_photos("photos", ["red"], count=2) / "red/1.png"
+    from_bytes = model.signatures["serving_default"](image_bytes=tf.constant([photo.read_bytes()]))
+    from_pixels = model.signatures["serve_pixels"](
+        images=tf.constant(np.array(Image.open(photo))[None])
+    )
+    assert set(from_bytes) == {"probabilities", "class_id", "class_name"}
+    assert from_bytes["probabilities"].dtype == tf.float32
+    for name, value in from_bytes.items():
+        np.testing.assert_array_equal(value, from_pixels[name])
+    np.testing.assert_array_equal(
+        model.weights["logits/kernel"], support.tensors(run)["average/logits/kernel"]
+    )
+
+
+def test_an_export_never_replaces_other_files(run):
+    Path("mine").mkdir()
+    Path("mine/thesis.tex").write_text("mine")
+    with pytest.raises(UserError, match=r"thesis\.tex"):
+        classifier.export(run, destination="mine")
+    assert support.snapshot("mine") == {"thesis.tex": b"mine"}
+
+
+def test_a_missing_run_or_checkpoint_is_named(run):
+    with pytest.raises(UserError, match="nowhere: does not exist"):
+        classifier.evaluate("nowhere")
+    with pytest.raises(UserError, match="step-7: does not exist"):
+        classifier.export(run, "step-7")

@@ -1,0 +1,114 @@
+"""What can be shown about a TPU without one: XLA compiles the steps, and so does the TPU compiler."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+import support
+from classifier.data import embedded
+from classifier.data.pipeline import Pipeline
+from classifier.training.evaluator import Evaluator
+from classifier.training.plan import make_plan
+from classifier.training.trainer import compile_learner
+
+HOOKS = "weight_decay: 0.1, global_clipnorm: 1, lookahead: true, moving_average_decay: 0.9"
+OPTIMIZERS = ("sgd", "momentum", "rmsprop", "adam", "adamw", "lamb", "lars")
+SCHEDULES = (
+    "constant",
+    "exponential, decay_epochs: 1, staircase: true",
+    "stepped",
+    "cosine",
+    "linear",
+)
+
+
+def compiled_steps(*overrides):
+    strategy, splits = tf.distribute.get_strategy(), {"train": embedded.synthetic("", 16, 3, 3)}
+    plan = make_plan(support.config(*overrides), splits, 1, None)
+    pipeline = Pipeline(splits["train"], plan.preprocessing, None)
+    augmenter, context = plan.config.train_dataset.augmenter, tf.distribute.InputContext()
+    steps = {
+        compile_learner(strategy, plan, "bfloat16").train_step: pipeline.for_training(
+            context, seed=0, batch=8, first_step=0, augmenter=augmenter
+        ),
+        (evaluator := Evaluator(strategy, plan.record, splits)).replica_scores: (
+            pipeline.for_evaluation(context, batch=8)
+        ),
+    }
+    assert evaluator.network.built
+    for step, dataset in steps.items():
+        assert all(spec.shape.is_fully_defined() for spec in dataset.element_spec.values())
+        function = tf.function(step, jit_compile=True)
+        yield function.experimental_get_compiler_ir(next(iter(dataset)))(stage="hlo")
+
+
+def assert_static(program):
+    assert "ENTRY" in program and not re.search(r"\[[\d,]*<=\d|\brng\b", program)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "schedule"), list(zip(OPTIMIZERS, SCHEDULES * 2, strict=False))
+)
+def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):
+    for program in compiled_steps(
+        f"model={{optimizer: {{name: {optimizer}, {HOOKS}}}, learning_rate: {{name: {schedule}}}}}",
+        "model.model_params={dropout: 0.1, batch_norm: true}",
+        "train.accumulation_steps=2",
+    ):
+        assert_static(program)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["convnet", "resnet18", "efficientnet", "vgg16", "user_code:Subclassed"]
+)
+def test_each_model_family_compiles(model):
+    for program in compiled_steps(f"model.name={model}", "train_dataset.image_size=32"):
+        if "Subclassed" not in model:
+            assert "convolution" in program
+        assert_static(program)
+
+
+def check(*overrides):
+    offline = ["unshare", "-n"]
+    if not Path(sys.prefix, "tpu-check").exists():
+        pytest.skip("needs ./run.sh install-tpu-check")
+    if subprocess.run([*offline, "true"], check=False).returncode:
+        offline = []
+    config = support.command("runtime.precision=auto", *overrides)[-2:]
+    command = [Path(sys.executable).with_name("classifier"), "check", *config]
+    return support.finish(support.start([*offline, *command, "--tpu_topology", "v5e:2x2"]))
+
+
+@pytest.mark.slow
+def test_the_tpu_compiler_takes_the_real_step_and_no_data():
+    status, out, err = check(
+        *support.EVERYTHING, *support.PHOTOS, "train_dataset.num_classes=3", "test_dataset=null"
+    )
+    assert status == 0, err
+    assert (
+        "4 x TPU v5" in out
+        and "bfloat16" in out
+        and "2 a replica" in out
+        and "fits in memory" in out
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            ["train_dataset.batch_size=32768", "model.model_params.hidden_sizes=[8, 2000000, 8]"],
+            "do not fit",
+        ),
+        (["model.name=user_code:pythonic"], "does not compile"),
+    ],
+)
+def test_what_would_fail_on_a_tpu_is_reported(overrides, expected):
+    status, _, err = check(*overrides)
+    assert status == 2 and expected in err, err
