@@ -12,13 +12,20 @@ def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     """uint8 [H, W, 3]. A JPEG far larger than is needed is decoded at a reduced size."""
     if tf.strings.substr(data, 0, 2) == b"\xff\xd8":
         image = _upright(_decode_jpeg(data, needed_size), _orientation(data))
+    elif _is_png_of_whole_bytes(data):
+        image = _on_white(tf.io.decode_png(data, channels=4))
     else:
-        # With its own channels: asked for four, TensorFlow makes a 1-bit PNG all but transparent.
         image = tf.io.decode_image(data, expand_animations=False)
         if tf.shape(image)[2] % 2 == 0:
             image = _on_white(image)
         image = tf.broadcast_to(image, tf.concat([tf.shape(image)[:2], [3]], 0))
     return tf.ensure_shape(image, [None, None, 3])
+
+
+def _is_png_of_whole_bytes(data: tf.Tensor) -> tf.Tensor:
+    """Asked for alpha, TensorFlow makes a PNG of under 8 bits a pixel all but transparent."""
+    header = tf.io.decode_raw(tf.strings.substr(data, 0, 25), tf.uint8, fixed_length=25)
+    return (tf.strings.substr(data, 0, 4) == b"\x89PNG") & (header[24] >= 8)
 
 
 def _decode_jpeg(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:

@@ -51,7 +51,7 @@ def load_splits(
                 "train": splits["train"].subset(~held),
                 "validation": splits["train"].subset(held),
             }
-    return {role: examples.labelled_as(class_names) for role, examples in splits.items()}
+    return {role: splits[role].labelled_as(class_names) for role in _USUAL_NAMES if role in splits}
 
 
 def locate_stated(section: EvalDataset, train: TrainDataset | None, role: str) -> Location:

@@ -1,7 +1,6 @@
 """From the `runtime` section to a `tf.distribute` strategy."""
 
 import os
-import socket
 
 import tensorflow as tf
 
@@ -9,6 +8,7 @@ from classifier.config.runtime import Runtime
 from classifier.errors import RunError, UserError
 from classifier.runtime import hardware, private, signals, tpu
 from classifier.runtime.cluster import Cluster, find_cluster
+from classifier.runtime.meeting import meeting
 from classifier.runtime.startup import native_stderr_hidden
 
 HEARTBEAT_SECONDS = 20  # a worker that is silent for this long is taken for dead
@@ -28,8 +28,9 @@ def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
         )
     with native_stderr_hidden():
         devices = _configure_devices(runtime)
-        if cluster and len(cluster.addresses) > 1:
-            return _multi_worker(runtime, cluster)
+    if cluster and len(cluster.addresses) > 1:
+        return _multi_worker(runtime, cluster)
+    with native_stderr_hidden():
         tf.config.list_logical_devices()  # starts TensorFlow, which has its say on stderr
     if name == "off" or (name == "auto" and len(devices) == 1 and runtime.num_gpus is None):
         return tf.distribute.get_strategy()
@@ -102,10 +103,9 @@ def _multi_worker(runtime: Runtime, cluster: Cluster) -> tf.distribute.Strategy:
             "runtime.distribution_strategy: workers must meet before TensorFlow runs anything. "
             "Call train_and_eval first, or make the strategy first and pass it in."
         )
-    _check_port(cluster.address)
     private.configure_coordination(
         {job: len(addresses) for job, addresses in cluster.jobs.items()},
-        startup_seconds=runtime.worker_wait_seconds,
+        startup_seconds=max(runtime.worker_wait_seconds, HEARTBEAT_SECONDS),
         heartbeat_seconds=HEARTBEAT_SECONDS,
     )
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -116,22 +116,11 @@ def _multi_worker(runtime: Runtime, cluster: Cluster) -> tf.distribute.Strategy:
     ]
     options = tf.distribute.experimental.CommunicationOptions(implementation=how)
     try:
-        return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+        with meeting(cluster, runtime.worker_wait_seconds), native_stderr_hidden():
+            return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     except tf.errors.OpError as error:
         raise RunError(
-            f"not all of the workers ({', '.join(cluster.addresses)}) came within "
-            f"{runtime.worker_wait_seconds:g} s. Check that each was started and can reach the "
-            "others, or raise runtime.worker_wait_seconds."
+            f"the workers could not connect: {error.message[:200]} Start all of them again."
         ) from error
     finally:
         signals.reclaim_sigterm()
-
-
-def _check_port(address: str) -> None:
-    try:
-        socket.create_server(("", int(address.rpartition(":")[2]))).close()
-    except OSError as error:
-        raise UserError(
-            f"runtime.worker_hosts: cannot listen as {address}: {os.strerror(error.errno or 0)}. "
-            "Is this job already running? If not, choose another port."
-        ) from None

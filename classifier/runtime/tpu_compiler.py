@@ -10,7 +10,7 @@ import subprocess
 import sys
 from typing import Any
 
-# Where `./run.sh install-tpu-check` puts JAX: apart, since TensorFlow on a TPU needs another libtpu.
+# Where `./run.sh install-tpu-check` puts JAX: apart from the libtpu that TensorFlow needs.
 _APART = os.path.join(sys.prefix, "tpu-check")
 
 

@@ -54,7 +54,7 @@ def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
         f"batch {plan.record.global_batch}, {share} a replica."
     )
     if plan.record.part_size % 8:
-        yield f"A TPU pads {plan.record.part_size} examples to a multiple of 8, and wastes the rest."
+        yield f"A TPU pads {plan.record.part_size} examples to a multiple of 8: a waste."
     alone = dataclasses.replace(
         plan, replicas=1, record=dataclasses.replace(plan.record, global_batch=share)
     )
@@ -68,8 +68,8 @@ def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
         raise UserError(f"model.name: the train step does not compile for a TPU: {report['error']}")
     yield (
         f"The train step compiles, and fits in memory: {report['temporary_bytes'] / 1e9:.2f} GB "
-        f"temporary and {report['held_bytes'] / 1e9:.2f} GB of state, batch and code on each replica; "
-        f"{report['flops'] / 1e12:.2f} TFLOP."
+        f"temporary and {report['held_bytes'] / 1e9:.2f} GB of state, batch and code on each "
+        f"replica; {report['flops'] / 1e12:.2f} TFLOP."
     )
 
 

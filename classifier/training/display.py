@@ -26,9 +26,11 @@ def describe_plan(plan: Plan, splits: Mapping[str, Examples], parameters: int) -
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
     shape = "x".join(map(str, plan.preprocessing.shape))
     return [
-        f"Data: {counts}; {shape}; {len(record.class_names):,} classes: {listing(record.class_names, 10)}.",
+        f"Data: {counts}; {shape}; {len(record.class_names):,} classes: "
+        f"{listing(record.class_names, 10)}.",
         f"Model: {model.name}, {parameters:,} parameters; {model.optimizer.name}, "
-        f"{model.learning_rate.name} rate; {timeline.epochs} epochs of {timeline.steps_per_epoch:,} steps.",
+        f"{model.learning_rate.name} rate; {timeline.epochs} epochs of "
+        f"{timeline.steps_per_epoch:,} steps.",
     ]
 
 

@@ -131,7 +131,7 @@ def test_running_out_of_memory_suggests_accumulation():
 
 @pytest.fixture
 def workers():
-    """Starts worker processes. They listen on every interface, so they get a network of their own."""
+    """Starts worker processes. They listen on every interface, so they get their own network."""
     holder, enter, started = None, [], []
     if (
         shutil.which("ip")

@@ -1,4 +1,4 @@
-"""What can be shown about a TPU without one: XLA compiles the steps, and so does the TPU compiler."""
+"""Without a TPU: XLA compiles the steps, and so does the TPU compiler."""
 
 import re
 import subprocess
