@@ -49,7 +49,7 @@ def _wait_for_peers(cluster: Cluster, seconds: float) -> None:
     except OSError as error:
         raise UserError(
             f"runtime.worker_hosts: cannot listen as {cluster.address}: "
-            f"{os.strerror(error.errno or 0)}. Is this job already running? If not, use another port."
+            f"{os.strerror(error.errno or 0)}. If this job is not running, use another port."
         ) from None
     missing = [address for address in cluster.addresses if address != cluster.address]
     log.info(f"Waiting for {listing(missing, 4)}.")
