@@ -12,7 +12,7 @@ from typing import Any
 from classifier.config import loading, yaml_text
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import MODEL_PARAMS, Model
-from classifier.config.section import Choice, Section, adapter
+from classifier.config.section import Choice, Section, adapter, default_of
 
 _INTRODUCTION = f"""\
 # Config reference
@@ -100,7 +100,7 @@ def _field_schema(field: dataclasses.Field[Any]) -> dict[str, Any]:
         schema = _section_schema(kind)
     else:
         schema = _with_short_forms(adapter(field).json_schema())
-        schema["default"] = field.default_factory()  # type: ignore[misc]
+        schema["default"] = default_of(field)
     return {"description": field.metadata["doc"], **schema}
 
 
@@ -166,7 +166,7 @@ def _row(field: dataclasses.Field[Any], free: bool) -> str:
     schema = adapter(field).json_schema()
     forms = [form.get("items", form) for form in schema.get("anyOf", [schema])]
     choices = ", ".join(f"`{value}`" for form in forms for value in form.get("enum", ()))
-    default = json.dumps(field.default_factory()).strip('"')  # type: ignore[misc]
+    default = json.dumps(default_of(field)).strip('"')
     mark = " †" if free or field.metadata["free"] else ""
     meaning = field.metadata["doc"] + (f" Values: {choices}." if choices else "")
     return f"| `{field.name}`{mark} | `{default}` | {meaning} |"

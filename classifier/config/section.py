@@ -3,8 +3,8 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 
@@ -65,7 +65,7 @@ class Section:
 
     @classmethod
     def default(cls, key: str) -> Any:
-        return cls.fields()[key].default_factory()  # type: ignore[misc]
+        return default_of(cls.fields()[key])
 
     def states(self, key: str) -> bool:
         """Whether the key differs from its default."""
@@ -155,16 +155,20 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return cast(Callable[[], Any], field.default_factory)()
+
+
 @functools.cache
 def adapter(field: dataclasses.Field[Any]) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(field.type)
+    return pydantic.TypeAdapter(cast(Any, field.type))
 
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     if "kind" in field.metadata:
         return field.metadata["kind"].parse(value)
-    if value is field.default_factory():  # type: ignore[misc]
-        return dict(value) if isinstance(value, dict) else value
+    if value is default_of(field):
+        return value
     try:
         return adapter(field).validate_python(value)
     except pydantic.ValidationError as error:

@@ -107,7 +107,8 @@ def _check_size(text: str, source: str) -> None:
     for count, event in enumerate(yaml.parse(text, Loader=_Loader)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        _check_limits(depth, count // 2, f"{source}:{event.start_mark.line + 1}")
+        line = event.start_mark.line if event.start_mark else 0
+        _check_limits(depth, count // 2, f"{source}:{line + 1}")
 
 
 def _check_limits(depth: int, values: int, place: str) -> None:
@@ -138,7 +139,7 @@ class _Reader:
             return self.mapping(node, key, depth + 1)
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, (*key, str(i)), depth + 1) for i, item in enumerate(node.value)]
-        if node.style:
+        if isinstance(node, yaml.ScalarNode) and node.style:
             return node.value
         if not node.value:
             self.blanks.add(key)

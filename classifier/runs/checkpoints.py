@@ -111,7 +111,7 @@ class Checkpoints:
         self, before: float = float("inf")
     ) -> tuple[Checkpoint | None, dict[int, str]]:
         """And what is wrong with each newer one."""
-        faults = {}
+        faults: dict[int, str] = {}
         for step in reversed([step for step in self.steps() if step < before]):
             try:
                 return self.read(step), faults

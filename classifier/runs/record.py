@@ -33,6 +33,7 @@ class Record:
             raise damaged from None
         check_format(values.pop("format", None), path)
         try:
-            return cls(**values | {"config": ExperimentConfig.parse(values["config"])})
+            values["config"] = ExperimentConfig.parse(values["config"])
+            return cls(**values)
         except (ValueError, TypeError, KeyError):
             raise damaged from None

@@ -41,6 +41,7 @@ def _answer(topology: str, module: str) -> dict[str, Any]:
     try:
         import libtpu  # noqa: F401
         from jax.experimental import topologies
+        from jax.interpreters import mlir
         from jaxlib import xla_client
     except ImportError:
         return {"mistake": "needs ./run.sh install-tpu-check, or the `tpu-check` extra."}
@@ -53,7 +54,9 @@ def _answer(topology: str, module: str) -> dict[str, Any]:
         return answer
     try:
         first = xla_client.DeviceList((devices[0],))
-        program = devices[0].client.compile(module, first, xla_client.CompileOptions())
+        with mlir.make_ir_context():
+            parsed = mlir.ir.Module.parse(module)
+            program = devices[0].client.compile(parsed, first, xla_client.CompileOptions())
     except RuntimeError as error:
         reason = re.sub(r"\s+", " ", str(error).split("\n\n")[0])[:400]
         return answer | {"error": reason, "is_memory": "RESOURCE_EXHAUSTED" in reason}

@@ -42,7 +42,7 @@ class Job:
         def read() -> tuple[str, dict] | None:
             found = find()
             contents.update(found.files if found else {})
-            return found and (found.path, found.metadata)
+            return (found.path, found.metadata) if found else None
 
         if (header := self.team.from_chief(read)) is None:
             return None
@@ -63,9 +63,10 @@ def start_job(
             paths = {f"{name}.data_dir": getattr(config, name).data_dir for name in datasets}
             tpu.check_reachable(tpu_name, {"model_dir": config.run_path, **paths})
         strategy = strategy or make_strategy(config.runtime)
-        if config.runtime.deterministic:
-            tf.config.experimental.enable_op_determinism()
         team, device = Team(strategy), hardware.device_type(strategy)
+        # A TPU is repeatable as it is, and the switch makes XLA refuse max pooling's gradient.
+        if config.runtime.deterministic and device != "TPU":
+            tf.config.experimental.enable_op_determinism()
         stack.enter_context(_explained(team))
         with team.together():
             run = RunDirectory(config.run_path)

@@ -159,7 +159,7 @@ class Recorder:
     def _prune(self) -> None:
         options = self.plan.config.train.checkpoint
         best = self.progress.best if self.switches.enable_keep_best else None
-        always = {*(options.at_steps or ()), best and best["step"]}
+        always = {*(options.at_steps or ()), best["step"] if best else None}
         self.job.run.checkpoints.prune(options.keep, always)
 
     def _check_finite(self, tensors: Tensors) -> None:

@@ -83,9 +83,9 @@ class Variables:
             }
         named |= {"optimizer/updates": self.optimizer.iterations, "step": self.step}
         named |= {f"sums/{span}": sums for span, sums in self.sums.items()}
-        for part in [*self.hooks, *filter(None, [self.loss_scale])]:
-            named |= part.variables()
-        return named
+        for hook in self.hooks:
+            named |= hook.variables()
+        return named | (self.loss_scale.variables() if self.loss_scale else {})
 
     def tensors(self, *prefixes: str) -> Tensors:
         named = self.named()

@@ -11,6 +11,7 @@ from classifier.errors import UserError
 from classifier.runtime import hardware, strategy, tpu
 from classifier.runtime.cluster import expand_hosts, find_cluster
 from classifier.runtime.precision import choose_precision
+from classifier.training.job import start_job
 
 
 @pytest.mark.parametrize(
@@ -37,13 +38,18 @@ def test_threads_follow_a_containers_quota(quota, cpus, monkeypatch):
     assert hardware.usable_cpus(Path()) == cpus
 
 
-def test_determinism_can_be_left_off(monkeypatch):
+@pytest.mark.parametrize(
+    ("setting", "device", "is_on"),
+    [(True, "CPU", True), (False, "CPU", False), (True, "TPU", False)],
+)
+def test_op_determinism_is_on_unless_declined_or_on_a_tpu(setting, device, is_on, monkeypatch):
     asked = []
     monkeypatch.setattr(tf.config.experimental, "enable_op_determinism", lambda: asked.append(1))
-    for setting, calls in (("false", []), ("true", [1])):
-        with pytest.raises(UserError, match="does not exist"):
-            support.train(f"runtime.deterministic={setting}", "train.init_checkpoint=nowhere")
-        assert asked == calls
+    monkeypatch.setattr(hardware, "device_type", lambda _: device)
+    config = support.config(f"runtime={{deterministic: {setting}, precision: auto}}")
+    with start_job(config, None, restart=False) as job:
+        assert bool(asked) == is_on
+        assert job.steps_per_loop == (100 if device == "TPU" else 1)
 
 
 @pytest.mark.parametrize(

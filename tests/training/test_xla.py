@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import config
 
 import support
 from classifier.data import embedded
@@ -24,6 +25,12 @@ SCHEDULES = (
     "cosine",
     "linear",
 )
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_tpu():
+    """Other tests turn op determinism on for the process. A TPU job leaves it off."""
+    config.disable_op_determinism()
 
 
 def compiled_steps(*overrides):
@@ -79,8 +86,8 @@ def check(*overrides):
         pytest.skip("needs ./run.sh install-tpu-check")
     if subprocess.run([*offline, "true"], check=False).returncode:
         offline = []
-    config = support.command("runtime.precision=auto", *overrides)[-2:]
-    command = [Path(sys.executable).with_name("classifier"), "check", *config]
+    flags = support.command("runtime.precision=auto", *overrides)[-2:]
+    command = [Path(sys.executable).with_name("classifier"), "check", *flags]
     return support.finish(support.start([*offline, *command, "--tpu_topology", "v5e:2x2"]))
 
 
