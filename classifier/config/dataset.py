@@ -1,39 +1,61 @@
 """The `train_dataset`, `validation_dataset` and `test_dataset` sections."""
 
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from classifier.config import values as v
-from classifier.config.section import Choice, ConfigError, Section, option, part
+from classifier.config.augmenter import AUGMENTERS, Augmenter
+from classifier.config.section import ConfigError, Section, option, part
 
-Builder = Literal["auto", "folder", "idx", "digits", "synthetic"]
+Builder = Literal["auto", "folder", "csv", "records", "tfds", "idx", "digits", "synthetic"]
 GENERATED = ("digits", "synthetic")  # the builders that read no files
-
-
-class NoAugmentation(Section):
-    name: Literal["none"] = option("none", "Train on the images as they are.")
-
-
-class BasicAugmentation(Section):
-    name: Literal["basic"] = option("basic", "Small changes of position, size and angle.")
-    crop: v.Share = option(0.7, "Zoom in on a random part with at least this share of the area.")
-    shift: v.Fraction = option(0.1, "Move by whole pixels, up to this share of each side.")
-    rotate: v.Degrees = option(10.0, "Turn by up to this many degrees either way.")
-    flip: bool = option(False, "Mirror half of the images left to right.")
-
-
-AUGMENTERS = Choice.of(NoAugmentation, BasicAugmentation, default="basic")
-Augmenter = NoAugmentation | BasicAugmentation
 
 
 class Source(Section):
     """The keys that all three datasets have."""
 
+    KEYS_OF: ClassVar[dict[str, tuple[str, ...]]] = {
+        "csv": ("image_dir", "path_column", "label_column", "split_column"),
+        "records": ("filenames", "image_key", "label_key", "first_label", "class_names"),
+        "tfds": ("name", "download", "image_key", "label_key"),
+        "synthetic": ("num_examples",),
+    }
+
     builder: Builder = option("auto", "How to read the data. `auto` looks at `data_dir`.")
-    data_dir: v.Path | None = option(None, "Where the data is.", free=True)
+    data_dir: v.Path | None = option(None, "The data's folder; for `csv`, its table.", free=True)
     split: str | None = option(
-        None, "The sub-folder or IDX file prefix to read. Default: found by its usual names."
+        None, "Which part to read; for `tfds`, perhaps a slice. Default: found by its usual names."
     )
-    num_examples: v.Count | None = option(None, "How many examples `synthetic` makes.")
+    image_dir: v.Path | None = option(
+        None, "`csv`: where the paths start. Default: found beside the table.", free=True
+    )
+    path_column: str | None = option(None, "`csv`: the column of paths or ids. Default: found.")
+    label_column: str | None = option(None, "`csv`: the column of labels. Default: found.")
+    split_column: str | None = option(None, "`csv`: the column of splits. Default: found, if any.")
+    filenames: v.Paths | None = option(
+        None, "`records`: the shards, or patterns such as `a-*`, within `data_dir`.", free=True
+    )
+    image_key: str | None = option(
+        None, "`records`, `tfds`: the image's feature. For `records`, `image/encoded` by default."
+    )
+    label_key: str | None = option(
+        None, "`records`, `tfds`: the label's feature. For `records`, `image/class/label`."
+    )
+    first_label: Annotated[v.Index, Field(le=1)] | None = option(
+        None, "`records`: whether labels start at 0 or 1. Default: found, where that is clear."
+    )
+    class_names: tuple[str, ...] | None = option(
+        None, "`records`: the labels' names, in order. Default: those in the records, or numbers."
+    )
+    name: str | None = option(None, "`tfds`: the data set, as in `cifar10` or `mnist:3.0.1`.")
+    download: bool = option(False, "`tfds`: fetch and prepare it if it isn't there.", free=True)
+    num_examples: v.Count | None = option(None, "`synthetic`: how many to make. Default: 1,024.")
+
+    @property
+    def folder(self) -> str:
+        assert self.data_dir
+        return self.data_dir
 
     def check_source(self, builder: str) -> None:
         for key in ("data_dir", "split"):
@@ -42,8 +64,13 @@ class Source(Section):
                     key,
                     f"the {builder} builder reads no files. Remove {key}, or set builder: auto.",
                 )
-        if self.num_examples and builder != "synthetic":
-            raise ConfigError("num_examples", "examples are counted, not stated. Remove the key.")
+        for key in Source.fields():
+            users = [name for name, keys in self.KEYS_OF.items() if key in keys]
+            may_be_found = builder == "auto" and key != "num_examples"
+            if users and self.states(key) and builder not in users and not may_be_found:
+                raise ConfigError(key, f"only the {' or '.join(users)} builder uses it. Remove it.")
+        if len(set(self.class_names or ())) < len(self.class_names or ()):
+            raise ConfigError("class_names", "lists a name twice. Give each class its own.")
 
 
 class TrainDataset(Source):
@@ -52,6 +79,10 @@ class TrainDataset(Source):
         "The side, or [height, width], that images are resized to. Default: their own size if "
         "small; else 64 for `convnet` and `mlp`, and 224 for other models.",
     )
+    resize: Literal["whole", "center_crop"] = option(
+        "whole", "Squeeze the whole image to `image_size`, or keep its shape and crop its centre."
+    )
+    crop_fraction: v.Share = option(0.875, "How much of the shorter side `center_crop` keeps.")
     num_channels: v.Count | None = option(
         None, "1 for grey or 3 for colour. Default: 3 if any image has colour."
     )
@@ -72,6 +103,15 @@ class TrainDataset(Source):
     validation_fraction: v.Fraction = option(
         0.1, "Held out when there is no validation data. 0 trains on everything."
     )
+    sampling: Literal["uniform", "balanced"] = option(
+        "uniform", "`balanced` draws all classes equally often, and so repeats the rare ones."
+    )
+    on_bad_image: Literal["error", "skip"] = option(
+        "error", "Whether unreadable images stop the start, or are left out.", free=True
+    )
+    cache_dir: v.Path | None = option(
+        None, "For converted images and unpacked shards. Default: `~/.cache/classifier`.", free=True
+    )
     cache: bool | None = option(
         None, "Keep decoded images in memory. Default: up to 2 GiB a dataset.", free=True
     )
@@ -80,6 +120,10 @@ class TrainDataset(Source):
         self.check_source(self.builder)
         if self.num_channels not in (None, 1, 3):
             raise ConfigError("num_channels", f"should be 1 or 3, not {self.num_channels}.")
+        if self.states("crop_fraction") and self.resize == "whole":
+            raise ConfigError("crop_fraction", "has no effect. Set resize: center_crop too.")
+        if self.cache and getattr(self.augmenter, "resized_crop", None):
+            raise ConfigError("cache", "contradicts resized_crop, which needs full-size images.")
         if self.num_classes == 1:
             raise ConfigError("num_classes", "should be 2 or more: one class is no choice.")
 
@@ -96,8 +140,21 @@ class EvalDataset(Source):
 
     @property
     def is_stated(self) -> bool:
-        return self.builder != "auto" or bool(self.data_dir or self.split or self.num_examples)
+        keys = ("builder", "data_dir", "split", "filenames", "name", "num_examples")
+        return any(map(self.states, keys))
 
     def builder_beside(self, train: TrainDataset) -> str:
         inherits = self.builder == "auto" and not (self.data_dir and train.builder in GENERATED)
         return train.builder if inherits else self.builder
+
+    def beside(self, train: TrainDataset) -> "EvalDataset":
+        """With how to read, and perhaps where, taken from the training data."""
+        builder = self.builder_beside(train)
+        keys = {
+            key for name, keys in self.KEYS_OF.items() if builder in (name, "auto") for key in keys
+        }
+        keys -= {"filenames", "num_examples"}
+        if self.split or self.filenames or self.name:
+            keys.add("data_dir")
+        taken = {key: getattr(train, key) for key in keys if not self.states(key)}
+        return self.replace(builder=builder, **taken)

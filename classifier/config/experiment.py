@@ -34,7 +34,8 @@ class ExperimentConfig(Section):
     def run_path(self) -> str:
         """`model_dir`, or its default."""
         data = self.train_dataset
-        name = os.path.basename(os.path.abspath(data.data_dir)) if data.data_dir else data.builder
+        folder = data.data_dir and os.path.basename(os.path.abspath(data.data_dir))
+        name = data.name or (folder or "").removesuffix(".csv") or data.builder
         return self.model_dir or os.path.join("runs", "digits" if name == "auto" else name)
 
     def check(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from classifier.config.dataset import AUGMENTERS
+from classifier.config.augmenter import AUGMENTERS
 from classifier.config.model import Model
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES
 from classifier.config.section import Key

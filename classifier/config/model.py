@@ -81,6 +81,11 @@ class Loss(Section):
     label_smoothing: v.Fraction = option(
         0.0, "The share of each training label that is spread over all classes."
     )
+    class_weights: Literal["balanced"] | dict[str, v.NonNegative] | None = option(
+        None,
+        "Weights in the training loss, by class name (others get 1); or `balanced`, which is "
+        "examples / (classes x the class's examples).",
+    )
 
 
 class Model(Section):

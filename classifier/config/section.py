@@ -172,7 +172,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     try:
         return adapter(field).validate_python(value)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
+        # Of the errors of a union's members, the deepest is about the one that was meant.
+        first = max(error.errors(), key=lambda each: len(each["loc"]))
     if first["type"] == "literal_error":
         known = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         raise ConfigError((), not_one_of(first["input"], known))

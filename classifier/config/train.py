@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from classifier.config import values as v
 from classifier.config.section import ConfigError, Section, option, part
 
-Metric = Literal["accuracy", "top_5"]
+Metric = Literal["accuracy", "top_5", "balanced_accuracy", "macro_f1"]
 
 
 def _named_callback(value: Any) -> Any:
@@ -89,7 +89,9 @@ class Train(Section):
         free=True,
     )
     metrics: Annotated[tuple[Metric, ...], v.Listed] = option(
-        ("accuracy",), "What to log beside the loss. Accuracy is always logged.", free=True
+        ("accuracy",),
+        "What to log beside loss and accuracy. The last two are only evaluated.",
+        free=True,
     )
     max_minutes: v.Positive | None = option(
         None, "Save and exit with status 75 after this long.", free=True

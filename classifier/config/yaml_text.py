@@ -4,7 +4,6 @@ Scalars stay text, because only the key knows whether `off` is a boolean or a st
 a number or a folder. `typed` guesses for the few places that have no declared type.
 """
 
-import codecs
 import dataclasses
 import re
 from typing import Any
@@ -13,6 +12,7 @@ import yaml
 
 from classifier.config.section import Key
 from classifier.errors import UserError
+from classifier.text import decode_text
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
@@ -40,12 +40,7 @@ class Document:
 def decode(data: bytes, source: str) -> str:
     if len(data) > MAX_BYTES:
         raise UserError(f"{source}: is over {MAX_BYTES // 1024} KiB. Is it the config file?")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    return decode_text(data)
 
 
 def parse(text: str, source: str) -> Document:

@@ -4,7 +4,9 @@ import math
 
 import tensorflow as tf
 
-from classifier.config.dataset import Augmenter, BasicAugmentation
+from classifier.config.augmenter import Augmentation, Augmenter, BasicAugmentation
+from classifier.data.policies import apply_policy
+from classifier.data.preprocess import LUMA
 from classifier.runtime.randomness import fold, uniform
 
 _MAX_STRETCH = 4 / 3
@@ -12,12 +14,74 @@ _MAX_STRETCH = 4 / 3
 
 def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor:
     """uint8 [N, H, W, C] to the same."""
-    if isinstance(options, BasicAugmentation):
-        return _move(images, fold(keys, "augment"), options)
-    return images
+    if not isinstance(options, Augmentation):
+        return images
+    if options.crop < 1 or options.shift or options.rotate or options.flip:
+        images = _move(images, fold(keys, "augment"), options)
+    if options.color_jitter or options.hue:
+        images = _recolour(images, fold(keys, "colour"), options)
+    if not isinstance(options, BasicAugmentation):
+        images = apply_policy(images, fold(keys, "policy"), options)
+    return _erase(images, fold(keys, "erase"), options.erase) if options.erase else images
 
 
-def _move(images: tf.Tensor, keys: tf.Tensor, options: BasicAugmentation) -> tf.Tensor:
+def random_part(image: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
+    """Inception's crop of one image of any size, with an aspect ratio from 3/4 to 4/3 if it fits."""
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    area = uniform(fold(key, "part area"), least_area, 1.0) * sides[0] * sides[1]
+    stretch = _MAX_STRETCH ** uniform(fold(key, "part aspect"), -1.0, 1.0)
+    height = tf.clip_by_value(tf.sqrt(area / stretch), area / sides[1], sides[0])
+    kept = tf.clip_by_value(tf.round(tf.stack([height, area / height])), 1.0, sides)
+    corner = tf.floor(uniform(fold(key, "part corner", tf.range(2))) * (sides - kept + 1))
+    top, left = tf.unstack(tf.cast(tf.minimum(corner, sides - kept), tf.int32))
+    return image[top : top + tf.cast(kept[0], tf.int32), left : left + tf.cast(kept[1], tf.int32)]
+
+
+def rectangles(
+    keys: tf.Tensor, size: tf.TensorShape, heights: tf.Tensor, widths: tf.Tensor
+) -> tf.Tensor:
+    """bool [N, H, W]: a rectangle anywhere within each image, with sides as shares of its own."""
+
+    def span(name: str, side: int, shares: tf.Tensor) -> tf.Tensor:
+        length = tf.round(tf.minimum(shares, 1.0) * side)[:, None]
+        start = tf.floor(uniform(fold(keys, name))[:, None] * (side - length + 1))
+        places = tf.range(side, dtype=tf.float32)
+        return (start <= places) & (places < start + length)
+
+    return span("top", size[0], heights)[:, :, None] & span("left", size[1], widths)[:, None, :]
+
+
+def _erase(images: tf.Tensor, keys: tf.Tensor, chance: float) -> tf.Tensor:
+    """Random erasing (Zhong et al. 2020)."""
+    area = uniform(fold(keys, "area"), 0.02, 1 / 3) * tf.cast(uniform(keys) < chance, tf.float32)
+    stretch = 3.0 ** uniform(fold(keys, "aspect"), -1.0, 1.0)
+    erased = rectangles(keys, images.shape[1:3], tf.sqrt(area * stretch), tf.sqrt(area / stretch))
+    return tf.where(erased[..., None], tf.constant(128, tf.uint8), images)
+
+
+def _recolour(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tensor:
+    def draw(name: str, most: float) -> tf.Tensor:
+        return uniform(fold(keys, name), -most, most)[:, None, None, None]
+
+    def away_from(centre: tf.Tensor | float, pixels: tf.Tensor, name: str) -> tf.Tensor:
+        return tf.clip_by_value(
+            pixels + draw(name, options.color_jitter) * (pixels - centre), 0, 255
+        )
+
+    def grey(pixels: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(pixels * LUMA, axis=3, keepdims=True)
+
+    pixels = away_from(0.0, tf.cast(images, tf.float32), "brightness")
+    pixels = away_from(tf.reduce_mean(grey(pixels), (1, 2), keepdims=True), pixels, "contrast")
+    pixels = away_from(grey(pixels), pixels, "saturation")
+    if options.hue and images.shape[3] == 3:
+        hsv = tf.image.rgb_to_hsv(pixels / 255)
+        hue = (hsv[..., :1] + draw("hue", options.hue / 360)) % 1
+        pixels = 255 * tf.image.hsv_to_rgb(tf.concat([hue, hsv[..., 1:]], axis=3))
+    return tf.saturate_cast(tf.round(pixels), tf.uint8)
+
+
+def _move(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tensor:
     """Crop, shift, turn and flip as one map from output to input pixels, so they blur once."""
     height, width = images.shape[1:3]
 

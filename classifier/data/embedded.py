@@ -1,8 +1,12 @@
 """The sources that need no files."""
 
+import dataclasses
+
 import numpy as np
 
+from classifier.config.dataset import Source
 from classifier.data.examples import Examples, digest
+from classifier.data.reading import Reading
 
 
 def digits() -> Examples:
@@ -11,6 +15,12 @@ def digits() -> Examples:
     data = load_digits()
     pixels = np.round(data.images * (255 / 16)).astype(np.uint8)
     return Examples.from_pixels("digits", pixels[..., None], data.target)
+
+
+def read_synthetic(source: Source, split: str | None, reading: Reading) -> Examples:
+    classes, channels = reading.train.num_classes or 10, reading.train.num_channels or 3
+    made = synthetic(str(split), source.num_examples or 1024, classes, channels)
+    return dataclasses.replace(made, class_names=tuple(map(str, range(classes))))
 
 
 def synthetic(split: str, count: int, classes: int, channels: int) -> Examples:

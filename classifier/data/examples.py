@@ -3,14 +3,28 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from classifier.errors import UserError, listing
 
-# `stamp` stands for a file's path, size and time: while that stays, the file isn't read again.
+if TYPE_CHECKING:
+    from classifier.data.shards import Shards
+
+MAX_CLASSES = 100_000
 FACTS = np.dtype(
-    [("stamp", "u8"), ("digest", "u8"), ("height", "u4"), ("width", "u4"), ("channels", "u1")]
+    [
+        ("stamp", "u8"),  # a file's path, size and time: while that stays, it isn't read again
+        ("digest", "u8"),
+        ("height", "u4"),
+        ("width", "u4"),
+        ("channels", "u1"),  # 0 for what is no image
+        ("is_converted", "?"),
+        ("offset", "i8"),  # the rest is of records only
+        ("label", "i8"),
+        ("shard_length", "u4"),
+    ]
 )
 
 
@@ -25,7 +39,10 @@ class Examples:
     labels: np.ndarray  # int32 [N]
     names: np.ndarray  # str [N]: the path within the data folder, or else the index
     facts: np.ndarray  # FACTS [N]
-    images: np.ndarray  # uint8 [N, H, W, C], or the files' paths as bytes [N]
+    images: np.ndarray  # uint8 [N, H, W, C], the files' paths as bytes [N], or places in `shards`
+    shards: "Shards | None" = None
+    first_label: int | None = None  # what records call the first class
+    ignored: int = 0  # the files beside them that are no images
 
     @classmethod
     def from_pixels(cls, origin: str, pixels: np.ndarray, labels: np.ndarray) -> "Examples":
@@ -41,8 +58,11 @@ class Examples:
         return len(self.labels)
 
     @property
-    def is_files(self) -> bool:
-        return self.images.ndim == 1
+    def is_encoded(self) -> bool:
+        return self.images.dtype != np.uint8
+
+    def class_counts(self) -> list[int]:
+        return np.bincount(self.labels, minlength=len(self.class_names)).tolist()
 
     def subset(self, chosen: np.ndarray) -> "Examples":
         columns = ("labels", "names", "facts", "images")

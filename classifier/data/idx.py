@@ -9,17 +9,27 @@ import zlib
 
 import numpy as np
 
-from classifier.data.examples import Examples
+from classifier.config.dataset import Source
+from classifier.data.examples import MAX_CLASSES, Examples
+from classifier.data.reading import Reading
 from classifier.errors import UserError
 from classifier.runtime.files import files_at
 
 MAX_BYTES = 8 * 2**30
-MAX_CLASSES = 100_000
 _NAME = re.compile(r"(?!\.)(.+)[-_.](images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4"}
 
 
-def splits(folder: str) -> dict[str, dict[str, str]]:
+def splits(source: Source) -> list[str]:
+    if names := list(files_by_split(source.folder)):
+        return names
+    raise UserError(
+        f"{source.folder}: has no IDX files. Name them like train-images-idx3-ubyte and "
+        "train-labels-idx1-ubyte."
+    )
+
+
+def files_by_split(folder: str) -> dict[str, dict[str, str]]:
     """For each prefix, such as `train` or `t10k`, the paths of its `images` and `labels`."""
     files, found = files_at(folder), dict[str, dict[str, str]]()
     for name in files.names(folder):
@@ -28,8 +38,9 @@ def splits(folder: str) -> dict[str, dict[str, str]]:
     return found
 
 
-def read(folder: str, split: str) -> Examples:
-    paths = splits(folder)[split]
+def read(source: Source, split: str | None, reading: Reading) -> Examples:
+    folder = source.folder
+    paths = files_by_split(folder)[str(split)]
     for kind in ("images", "labels"):
         if kind not in paths:
             raise UserError(f"{folder}: has no {split}-{kind} file. Put it beside the other one.")

@@ -1,29 +1,76 @@
 """Which examples make up a step: a function of the seed and the step, so a resume is a seek."""
 
+import dataclasses
+
+import numpy as np
 import tensorflow as tf
 
 from classifier.runtime.randomness import fold
 
-
-def permutation(seed: int, data_pass: tf.Tensor, count: int) -> tf.Tensor:
-    """The order of one pass over the data. `fold` is a bijection, so no two examples tie."""
-    ranks = fold(seed, "order", data_pass, tf.range(count))
-    return tf.argsort(tf.bitcast(ranks, tf.int32))
+WINDOW_BLOCKS = 256
 
 
-def training_order(seed: int, count: int, batch: int, first_step: int) -> tf.data.Dataset:
-    """(step, the examples of its global batch), without end.
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A pass permutes blocks of consecutive examples, then shuffles within windows of blocks.
 
-    A pass leaves out the examples that don't fill a batch: other ones each time. Only a set that
-    is smaller than one batch has an example twice in a pass.
+    It leaves out the examples that don't fill a batch: other ones each time. Only balancing, or a
+    set that is smaller than one batch, puts an example twice in a pass.
     """
-    steps_per_pass = max(count // batch, 1)
 
-    def batches(data_pass: tf.Tensor) -> tf.data.Dataset:
-        order = permutation(seed, data_pass, count)
-        rows = tf.reshape(tf.gather(order, tf.range(steps_per_pass * batch) % count), [-1, batch])
-        steps = data_pass * steps_per_pass + tf.range(steps_per_pass, dtype=tf.int64)
-        done = tf.maximum(first_step - steps[0], 0)
-        return tf.data.Dataset.from_tensor_slices((steps[done:], rows[done:]))
+    seed: int
+    labels: np.ndarray
+    batch: int
+    block: int = 1  # more where reading is sequential
+    is_balanced: bool = False
 
-    return tf.data.Dataset.counter(first_step // steps_per_pass).flat_map(batches)
+    @property
+    def window_steps(self) -> int:
+        return -(-self.block * WINDOW_BLOCKS // self.batch)
+
+    def windows(self, first_step: int) -> tf.data.Dataset:
+        """(steps [N], their examples [N, batch]) for each window, without end."""
+        count, length = len(self.labels), self.window_steps
+        steps_per_pass = max(count // self.batch, 1)
+
+        def windows_of(data_pass: tf.Tensor) -> tf.data.Dataset:
+            order = tf.gather(self._pass(data_pass), tf.range(steps_per_pass * self.batch) % count)
+            rows = tf.reshape(order, [-1, self.batch])
+            steps = data_pass * steps_per_pass + tf.range(steps_per_pass, dtype=tf.int64)
+            done = tf.maximum(first_step - steps[0], 0)
+
+            def window(start: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                part = slice(tf.maximum(start, done), start + length)
+                return steps[part], rows[part]
+
+            return tf.data.Dataset.range(done // length * length, steps_per_pass, length).map(
+                window
+            )
+
+        return tf.data.Dataset.counter(first_step // steps_per_pass).flat_map(windows_of)
+
+    def _pass(self, data_pass: tf.Tensor) -> tf.Tensor:
+        places = tf.range(len(self.labels))
+        order = _sorted_by(places // self.block, fold(self.seed, "order", data_pass), places)
+        if self.block > 1:
+            window = tf.cast(places // (self.window_steps * self.batch), tf.int64)
+            ranks = tf.cast(fold(self.seed, "window", data_pass, places), tf.int64)
+            order = tf.gather(order, tf.argsort(window * 2**32 + ranks))
+        return tf.gather(self._balanced(data_pass), order) if self.is_balanced else order
+
+    def _balanced(self, data_pass: tf.Tensor) -> tf.Tensor:
+        """As many draws as examples, from each class in turn. A class is used up before it repeats."""
+        count = len(self.labels)
+        sizes = np.unique(self.labels, return_counts=True)[1]
+        ranks = tf.cast(fold(self.seed, "balance", tf.range(count)), tf.int64)
+        members = tf.argsort(self.labels.astype(np.int64) * 2**32 + ranks)
+        draws = data_pass * count + tf.range(count, dtype=tf.int64)
+        turn = draws % len(sizes)
+        within = draws // len(sizes) % tf.gather(sizes, turn)
+        return tf.sort(tf.gather(members, tf.gather(np.cumsum(sizes) - sizes, turn) + within))
+
+
+def _sorted_by(groups: tf.Tensor, key: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """The places, with their groups in a random order. `fold` is a bijection, so none tie."""
+    ranks = tf.cast(tf.bitcast(fold(key, groups), tf.int32), tf.int64)
+    return tf.argsort(ranks * 2**31 + tf.cast(places, tf.int64))

@@ -7,106 +7,144 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from classifier.config.dataset import Augmenter
-from classifier.data.augment import augment
+from classifier.config.dataset import TrainDataset
+from classifier.data import augment, mixing
+from classifier.data.decode import decode
 from classifier.data.examples import Examples
-from classifier.data.order import training_order
+from classifier.data.order import Order
 from classifier.data.preprocess import Preprocessing
+from classifier.data.shards import BLOCK
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.randomness import fold, step_key
 
 CACHE_BYTES = 2 * 2**30
+_EVALUATION_WINDOW = 512
 Batch = dict[str, tf.Tensor]
 
 
 class Pipeline:
     """Batches are the same bits whether the images are kept in memory or streamed."""
 
-    def __init__(
-        self, examples: Examples, preprocessing: Preprocessing, cache: bool | None
-    ) -> None:
-        self.examples = examples
-        self.preprocessing = preprocessing
-        is_small = len(examples) * math.prod(preprocessing.shape) <= CACHE_BYTES
-        self._caches = examples.is_files and (is_small if cache is None else cache)
+    def __init__(self, examples: Examples, resolved: TrainDataset) -> None:
+        self.examples, self.options = examples, resolved
+        self.preprocessing = Preprocessing.of(resolved)
+        is_small = len(examples) * math.prod(self.preprocessing.shape) <= CACHE_BYTES
+        self._caches = examples.is_encoded and (
+            is_small if resolved.cache is None else resolved.cache
+        )
 
     def for_training(
-        self,
-        context: tf.distribute.InputContext,
-        *,
-        seed: int,
-        batch: int,
-        first_step: int,
-        augmenter: Augmenter,
+        self, context: tf.distribute.InputContext, *, seed: int, batch: int, first_step: int
     ) -> tf.data.Dataset:
-        """Endless `images`, `labels` and `keys`: each example's own randomness."""
+        """Endless `images`, `labels` and `keys`, each example's own randomness; see `mixing` too."""
+        augmenter, positions = self.options.augmenter, _positions(context, batch)
+        block = BLOCK if self.examples.shards else 1
+        order = Order(seed, self.examples.labels, batch, block, self.options.sampling == "balanced")
 
-        def describe(step: tf.Tensor, examples: tf.Tensor, positions: tf.Tensor) -> Batch:
-            return {
-                "ids": tf.gather(examples, positions),
-                "keys": fold(step_key(seed, step), positions),
-            }
+        def describe(steps: tf.Tensor, examples: tf.Tensor) -> Batch:
+            keys = fold(step_key(seed, steps)[:, None, None], positions)
+            return {"ids": tf.gather(examples, positions, axis=1), "keys": keys}
+
+        def crop(image: tf.Tensor, one: Batch) -> tf.Tensor:
+            assert area
+            if image.dtype == tf.string:
+                image = decode(
+                    image, [math.ceil(side / area**0.5) for side in self.preprocessing.shape[:2]]
+                )
+            return self.preprocessing.resized(augment.random_part(image, one["keys"], area)[None])[
+                0
+            ]
 
         def finish(share: Batch) -> Batch:
-            images = augment(share["images"], share["keys"], augmenter)
-            return share | {"images": images, "keys": tf.bitcast(share["keys"], tf.int32)}
+            images = augment.augment(share["images"], share["keys"], augmenter)
+            share = mixing.mix(share | {"images": images}, augmenter)
+            return share | {"keys": tf.bitcast(share["keys"], tf.int32)}
 
-        order = training_order(seed, len(self.examples), batch, first_step)
-        return self._batches(order, describe, finish, batch, context)
+        area = getattr(augmenter, "resized_crop", None)
+        windows = order.windows(first_step).map(describe)
+        return self._batches(windows, positions, finish, crop if area else None)
 
     def for_evaluation(self, context: tf.distribute.InputContext, *, batch: int) -> tf.data.Dataset:
         """`images` and `labels` in order, then the last example without end, as padding."""
+        positions = _positions(context, batch)
 
-        def describe(step: tf.Tensor, positions: tf.Tensor) -> Batch:
-            ids = step * batch + tf.cast(positions, tf.int64)
+        def describe(steps: tf.Tensor) -> Batch:
+            ids = steps[:, None, None] * batch + tf.cast(positions, tf.int64)
             return {"ids": tf.minimum(ids, len(self.examples) - 1)}
 
-        order = tf.data.Dataset.zip((tf.data.Dataset.counter(),))
-        return self._batches(order, describe, lambda share: share, batch, context)
+        windows = tf.data.Dataset.counter().batch(-(-_EVALUATION_WINDOW // batch)).map(describe)
+        return self._batches(windows, positions, lambda share: share)
 
     def _batches(
         self,
-        order: tf.data.Dataset,
-        describe: Callable[..., Batch],
+        windows: tf.data.Dataset,
+        positions: np.ndarray,
         finish: Callable[[Batch], Batch],
-        batch: int,
-        context: tf.distribute.InputContext,
+        crop: Callable[[tf.Tensor, Batch], tf.Tensor] | None = None,
     ) -> tf.data.Dataset:
-        size = context.get_per_replica_batch_size(batch)
-        by_worker = np.arange(batch, dtype=np.int32).reshape(context.num_input_pipelines, -1, size)
-        positions = by_worker[context.input_pipeline_id]
+        """`windows` has `ids` [steps, this worker's replicas, examples]."""
+        size, threads = positions.shape[1], usable_cpus()
         with tf.device("CPU"):
-            labels, images = tf.constant(self.examples.labels), self._images
-        threads = usable_cpus()
+            labels = tf.constant(self.examples.labels)
+            stored = self._decoded if self._caches and not crop else self._stored
+        is_pixels = stored.dtype == tf.uint8
 
-        def gather(share: Batch) -> Batch:
-            ids = share.pop("ids")
-            return share | {"images": tf.gather(images, ids), "labels": tf.gather(labels, ids)}
+        def fetch(part: Batch) -> Batch:
+            ids = part.pop("ids")
+            return part | {"images": self._fetch(stored, ids), "labels": tf.gather(labels, ids)}
+
+        def load(one: Batch) -> Batch:
+            image = one["images"] if is_pixels else self._encoded(one["images"])
+            return one | {
+                "images": crop(image, one) if crop else self.preprocessing.from_bytes(image)
+            }
 
         def fit(share: Batch) -> Batch:
-            pixels = self.preprocessing.from_pixels(share["images"])
-            return finish(share | {"images": tf.ensure_shape(pixels, [size, None, None, None])})
-
-        shares = order.map(lambda *step: describe(*step, positions)).unbatch().map(gather)
-        if images.dtype == tf.string:
-            shares = (
-                shares.unbatch()
-                .map(lambda one: one | {"images": self._load(one["images"])}, threads)
-                .batch(size, drop_remainder=True)
+            is_raw = not (crop or self.examples.is_encoded)
+            pixels = self.preprocessing.from_pixels(share["images"]) if is_raw else share["images"]
+            share = {name: tf.ensure_shape(v, [size, *v.shape[1:]]) for name, v in share.items()}
+            return finish(
+                share | {"images": tf.ensure_shape(pixels, [size, *self.preprocessing.shape])}
             )
+
+        if is_pixels:
+            shares = windows.unbatch().unbatch().map(fetch)
+        else:
+            shares = windows.map(fetch).prefetch(1).unbatch().unbatch()
+        if crop or not is_pixels:
+            shares = shares.unbatch().map(load, threads).batch(size, drop_remainder=True)
         # `repeat` tells tf.distribute that there is no last batch, so that shapes stay static.
-        return _untuned(shares.map(fit, min(threads, 4)).repeat().prefetch(2 * len(positions)))
+        return _untuned(shares.map(fit, min(threads, 8)).repeat().prefetch(2 * len(positions)))
 
     @functools.cached_property
-    def _images(self) -> tf.Tensor:
-        stored = tf.constant(self.examples.images)
-        if not self._caches:
-            return stored
-        loaded = tf.data.Dataset.from_tensor_slices(stored).map(self._load, usable_cpus())
-        return _untuned(loaded.batch(len(stored), drop_remainder=True)).get_single_element()
+    def _stored(self) -> tf.Tensor:
+        return tf.constant(self.examples.images)
 
-    def _load(self, path: tf.Tensor) -> tf.Tensor:
-        return self.preprocessing.from_bytes(tf.io.read_file(path))
+    @functools.cached_property
+    def _decoded(self) -> tf.Tensor:
+        stored, count = self._stored, len(self.examples)
+        ids = tf.data.Dataset.range(count).batch(_EVALUATION_WINDOW)
+        items = ids.map(lambda window: self._fetch(stored, window)).unbatch()
+        images = items.map(
+            lambda item: self.preprocessing.from_bytes(self._encoded(item)), usable_cpus()
+        )
+        return _untuned(images.batch(count, drop_remainder=True)).get_single_element()
+
+    def _fetch(self, stored: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        """Pixels, paths, or the images of records."""
+        if self.examples.shards and stored.dtype != tf.uint8:
+            return self.examples.shards.read(stored, ids)
+        return tf.gather(stored, ids)
+
+    def _encoded(self, item: tf.Tensor) -> tf.Tensor:
+        return item if self.examples.shards else tf.io.read_file(item)
+
+
+def _positions(context: tf.distribute.InputContext, batch: int) -> np.ndarray:
+    """The places in the global batch of each of this worker's replicas."""
+    size = context.get_per_replica_batch_size(batch)
+    by_worker = np.arange(batch, dtype=np.int32).reshape(context.num_input_pipelines, -1, size)
+    return by_worker[context.input_pipeline_id]
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,97 +1,122 @@
 """Reads each file once before training, so that a bad one is named now and not hours in."""
 
 import concurrent.futures
-import io
 import logging
 import os
-import warnings
+import time
+import unicodedata
+from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 
-from classifier.data.examples import FACTS, digest
+from classifier.data import cache, formats
+from classifier.data.examples import FACTS, Examples, digest
+from classifier.data.reading import Reading
 from classifier.errors import UserError
-from classifier.runtime.files import Entry, files_at
+from classifier.runtime.files import Entry, files_at, is_remote
 from classifier.runtime.hardware import usable_cpus
 
 log = logging.getLogger(__name__)
-
-MAX_FILE_BYTES = 512 * 2**20
-_DECODED = ("JPEG", "MPO", "PNG", "GIF", "BMP", "WEBP")
-_EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".webp")
-_OTHER_EXTENSIONS = (".tif", ".tiff", ".heic", ".heif", ".avif", ".pgm", ".ppm")
-_FORMATS = "JPEG, PNG, GIF, BMP or WebP"
-_NO_IMAGE = (0, 0, 0, 0)
-_CHUNK = 64
+_CHUNK = 256
+_PROGRESS_SECONDS = 5
 
 
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_EXTENSIONS + _OTHER_EXTENSIONS)
+def stamp(path: str, entry: Entry) -> int:
+    return digest(os.fsencode(f"{path}:{entry.size}:{entry.modified_ns}"))
 
 
-def inspect(files: list[tuple[str, Entry]], known: np.ndarray) -> np.ndarray:
-    """The FACTS of each file; `channels` is 0 for one that is no image and doesn't claim to be."""
-    facts = np.zeros(len(files), FACTS)
-    stamps = (digest(os.fsencode(f"{path}:{e.size}:{e.modified_ns}")) for path, e in files)
-    facts["stamp"] = np.fromiter(stamps, np.uint64, len(files))
-    _, here, there = np.intersect1d(facts["stamp"], known["stamp"], return_indices=True)
-    facts[here] = known[there]
+def progress(what: str, total: int) -> Callable[[int], None]:
+    """Logs how far indexing has come, now and then."""
+    shown_at = time.monotonic()
+
+    def show(done: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at > _PROGRESS_SECONDS:
+            shown_at = time.monotonic()
+            log.info(f"Indexing: {done:,} of {total:,} {what}.")
+
+    return show
+
+
+def read_files(
+    origin: str,
+    root: str,
+    names: list[str],
+    classes: list[str],
+    stamps: np.ndarray,
+    reading: Reading,
+    *,
+    allows_litter: bool,
+) -> Examples:
+    """The images among the files `root/name`. Litter is what is no image and isn't named as one."""
+    paths = np.array([os.fsencode(os.path.join(root, name)) for name in names], object)
+    facts = np.zeros(len(names), FACTS)
+    facts["stamp"] = stamps
+    _, here, there = np.intersect1d(stamps, reading.known["stamp"], return_indices=True)
+    facts[here] = reading.known[there]
+
+    def converted_path(index: int) -> str:
+        return cache.entry_path(reading.cache_dir, int(facts["digest"][index]), ".png")
+
+    for index in np.flatnonzero(facts["is_converted"]):
+        facts["channels"][index] *= files_at(reading.cache_dir).exists(converted_path(index))
+    problems = _inspect_all(paths, facts, reading.cache_dir, allows_litter)
+    reading.report(problems)
+    for index in np.flatnonzero(facts["is_converted"]):
+        paths[index] = os.fsencode(converted_path(index))
+    # macOS spells an accent as two characters, and other systems as one.
+    names = [unicodedata.normalize("NFC", name) for name in names]
+    kept = sorted(np.flatnonzero(facts["channels"]).tolist(), key=names.__getitem__)
+    spelt = {name: unicodedata.normalize("NFC", name) for name in {classes[i] for i in kept}}
+    ids = {name: label for label, name in enumerate(sorted(set(spelt.values())))}
+    labels = np.array([ids[spelt[classes[index]]] for index in kept], np.int32)
+    return Examples(
+        origin,
+        tuple(ids),
+        labels,
+        np.array(names, object)[kept],
+        facts[kept],
+        paths[kept],
+        ignored=len(names) - len(kept) - len(problems),
+    )
+
+
+def _inspect_all(
+    paths: np.ndarray, facts: np.ndarray, cache_dir: str, allows_litter: bool
+) -> list[str]:
+    """Fills in the facts that aren't known, and returns what is wrong."""
     unread = np.flatnonzero(facts["channels"] == 0)
-    if len(unread) >= 5_000:
-        log.info(f"Reading {len(unread):,} files once, to check them.")
+    show = progress("files", len(unread))
 
     def inspect_chunk(start: int) -> list[str]:
         problems = []
         for index in unread[start : start + _CHUNK]:
+            path = os.fsdecode(paths[index])
             try:
-                facts[index] = (facts["stamp"][index], *_inspect(*files[index]))
-            except Exception as error:  # Pillow's readers raise many kinds
-                problems.append(f"{files[index][0]}: {getattr(error, 'strerror', None) or error}")
+                facts[index] = (facts["stamp"][index], *_inspect(path, cache_dir), 0, 0, 0)
+            except UserError:
+                raise
+            except Exception as error:
+                is_litter = isinstance(error, formats.NoImage | FileNotFoundError) and allows_litter
+                if formats.is_image_name(path) or not is_litter:
+                    problems.append(f"{path}: {getattr(error, 'strerror', None) or error}")
+        show(start)
         return problems
 
-    with warnings.catch_warnings(), concurrent.futures.ThreadPoolExecutor(usable_cpus()) as pool:
-        warnings.simplefilter("ignore")
+    # Threads wait on a remote store, but on a disk they mostly wait for each other.
+    threads = 32 if len(paths) and is_remote(os.fsdecode(paths[0])) else min(usable_cpus(), 8)
+    with formats.pillow_prepared(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
         chunks = pool.map(inspect_chunk, range(0, len(unread), _CHUNK))
-        problems = [problem for chunk in chunks for problem in chunk]
-    if problems:
-        rest = [f"and {len(problems) - 20:,} more"] if len(problems) > 20 else []
-        lines = "\n  ".join(problems[:20] + rest)
-        raise UserError(f"these images cannot be read. Replace or remove them:\n  {lines}")
-    return facts
+        return [problem for chunk in chunks for problem in chunk]
 
 
-def _inspect(path: str, entry: Entry) -> tuple[int, int, int, int]:
-    if entry.size > MAX_FILE_BYTES:
-        if is_image_name(path):
-            raise ValueError(f"is over {MAX_FILE_BYTES // 2**20} MiB")
-        return _NO_IMAGE
-    data = files_at(path).read(path)
-    try:
-        image = Image.open(io.BytesIO(data))
-    except UnidentifiedImageError:
-        if is_image_name(path):
-            raise ValueError(f"is not a {_FORMATS} image" if data else "is empty") from None
-        return _NO_IMAGE
-    if image.format not in _DECODED:
-        if is_image_name(path):
-            raise ValueError(f"is {image.format}; convert it to {_FORMATS}")
-        return _NO_IMAGE
-    width, height = image.size
-    channels = 1 if image.mode in ("1", "L", "LA", "I", "I;16") else 3
-    image.draft(image.mode, (1, 1))  # a JPEG is checked at an eighth of its size
-    image.load()
-    if image.format in ("GIF", "BMP", "WEBP"):
-        _check_with_tensorflow(data)
-    return digest(data), height, width, channels
-
-
-def _check_with_tensorflow(data: bytes) -> None:
-    """Of these formats, TensorFlow decodes fewer variants than Pillow."""
-    import tensorflow as tf
-
-    from classifier.data.decode import decode
-
-    try:
-        decode(tf.constant(data), (1, 1))
-    except tf.errors.OpError:
-        raise ValueError("is a variant that TensorFlow cannot decode; save it as PNG") from None
+def _inspect(path: str, cache_dir: str) -> tuple[int, int, int, int, bool]:
+    files = files_at(path)
+    size = files.entry(*os.path.split(path)).size
+    if size > formats.MAX_FILE_BYTES:
+        raise formats.NoImage(f"is over the limit of {formats.MAX_FILE_BYTES // 2**20} MiB")
+    data = files.read(path) if size else b""  # a pipe has no size, and would never end
+    height, width, channels, converted = formats.check(data)
+    if converted:
+        cache.put(cache.entry_path(cache_dir, digest(data), ".png"), [converted])
+    return digest(data), height, width, channels, converted is not None

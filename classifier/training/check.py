@@ -1,23 +1,29 @@
-"""Rehearses an experiment without training it or writing anything."""
+"""Rehearses an experiment without training it."""
 
 import dataclasses
+import io
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image, ImageDraw, ImageOps
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.runtime import Runtime
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.splits import load_splits
-from classifier.errors import UserError
+from classifier.errors import UserError, listing
+from classifier.data.pipeline import Pipeline
+from classifier.runtime.console import printable
+from classifier.runtime.files import absolute, files_at
 from classifier.runtime import tpu_compiler
 from classifier.runtime.precision import choose_precision
 from classifier.runtime.strategy import make_strategy
 from classifier.training.display import describe_plan
 from classifier.training.model_checks import check_model
-from classifier.training.plan import give_notices, make_plan
+from classifier.training.plan import Plan, give_notices, make_plan
 from classifier.training.step import Learner
 from classifier.training.trainer import compile_learner
 
@@ -29,9 +35,51 @@ def check_experiment(config: ExperimentConfig) -> Iterator[str]:
     splits = load_splits(*datasets, manifest.known_facts([]))
     plan = make_plan(config, splits, 1, None)
     learner = compile_learner(strategy, plan, "float32")
-    give_notices(plan, len(splits["train"]))
     check_model(learner)
     yield from describe_plan(plan, splits, learner.network.count_params())
+    yield from _details(learner, splits)
+    yield f"An augmented batch: {_write_picture(plan, splits['train'], config.run_path)}"
+    give_notices(plan, splits, is_first_start=True)
+
+
+def _details(learner: Learner, splits: dict[str, Examples]) -> Iterator[str]:
+    plan, train = learner.plan, splits["train"]
+    counts = [examples.class_counts() for examples in splits.values()]
+    rows = zip(train.class_names, *counts, strict=True)
+    yield f"Examples by class ({'/'.join(splits)}): " + listing(
+        (f"{name} {'/'.join(map(str, row))}" for name, *row in rows), 100
+    )
+    if ignored := sum({examples.origin: examples.ignored for examples in splits.values()}.values()):
+        yield f"Ignored, as hidden or no images: {ignored:,} files and folders."
+    steps = np.unique(np.linspace(0, plan.timeline.total_steps - 1, 6).astype(int))
+    rates = (f"{float(learner.state.schedule(step)):.3g} at step {step + 1:,}" for step in steps)
+    yield f"Global batch {plan.record.global_batch} on one replica. Rate: {', '.join(rates)}."
+    state = sum(value.nbytes for value in learner.state.tensors().values())
+    pixels = sum(map(len, splits.values())) * math.prod(plan.preprocessing.shape)
+    yield (
+        f"Memory, without activations: {state / 1e6:,.1f} MB of state, which is a checkpoint's "
+        f"size; {pixels / 1e6:,.1f} MB of resized images, if they are kept."
+    )
+
+
+def _write_picture(plan: Plan, examples: Examples, run_path: str) -> str:
+    """Beside the run directory, which has to stay empty until the run starts."""
+    size = min(plan.record.global_batch, 32)
+    batches = Pipeline(examples, plan.config.train_dataset.replace(cache=False)).for_training(
+        tf.distribute.InputContext(), seed=plan.config.seed, batch=size, first_step=0
+    )
+    batch, side = next(batches.as_numpy_iterator()), 128
+    sheet = Image.new("RGB", (8 * (side + 4), -(-size // 8) * (side + 20)), "white")
+    for index, (pixels, label) in enumerate(zip(batch["images"], batch["labels"], strict=True)):
+        left, top = index % 8 * (side + 4) + 2, index // 8 * (side + 20) + 2
+        image = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+        sheet.paste(ImageOps.contain(image, (side, side), Image.Resampling.NEAREST), (left, top))
+        caption = printable(examples.class_names[label])[:22].replace("\n", " ")
+        ImageDraw.Draw(sheet).text((left, top + side + 2), caption, fill="black")
+    sheet.save(png := io.BytesIO(), "PNG")
+    path = f"{run_path.rstrip('/')}-batch.png"
+    files_at(path).write(absolute(path), png.getvalue())
+    return path
 
 
 def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
@@ -45,6 +93,9 @@ def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
     tpu = tpu_compiler.ask(topology)
     strategy = make_strategy(Runtime(distribution_strategy="off"))
     pixels = np.zeros((1, 1, 1, dataset.num_channels or 3), np.uint8)
+    config = config.replace(
+        model=config.model.replace(loss=config.model.loss.replace(class_weights=None))
+    )
     stand_in = Examples.from_pixels("", pixels, np.array([(dataset.num_classes or 0) - 1]))
     plan = make_plan(config, {"train": stand_in, "validation": stand_in}, tpu["devices"], None)
     share = plan.record.global_batch // plan.replicas

@@ -47,7 +47,8 @@ def announce(job: Job, plan: Plan, splits: Mapping[str, Examples], parameters: i
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
     text = f"loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.2%}"
-    return text + (f", top-5 {scores['top_5']:.2%}" if "top_5" in scores else "")
+    others = ("top_5", "balanced_accuracy", "macro_f1")
+    return text + "".join(f", {name} {scores[name]:.2%}" for name in others if name in scores)
 
 
 class Display:

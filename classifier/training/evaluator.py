@@ -31,10 +31,7 @@ class Evaluator:
         self.strategy, self.record = strategy, record
         dataset = record.config.train_dataset
         self.preprocessing = Preprocessing.of(dataset)
-        self.pipelines = {
-            name: Pipeline(examples, self.preprocessing, dataset.cache)
-            for name, examples in splits.items()
-        }
+        self.pipelines = {name: Pipeline(examples, dataset) for name, examples in splits.items()}
         self._datasets: dict[str, tf.distribute.DistributedDataset] = {}
         self._score_batch = tf.function(self._gathered_scores, autograph=False)
 
@@ -70,8 +67,12 @@ class Evaluator:
         for _ in range(0, count, batch):
             before_batch()
             rows.append(self._score_batch(next(batches)).numpy())
-        means = np.concatenate(rows)[:count].mean(axis=0, dtype=np.float64)
-        result = {name: float(means[METRICS.index(name)]) for name in logged_metrics(config)}
+        table = np.concatenate(rows)[:count]
+        found = dict(
+            zip(METRICS, table[:, :-1].mean(axis=0, dtype=np.float64).tolist(), strict=True)
+        )
+        found |= scores.by_class(pipeline.examples.labels[:count], table[:, -1].astype(np.int32))
+        result = {name: found[name] for name in logged_metrics(config)}
         return (
             result
             | {"examples": count}
@@ -79,12 +80,12 @@ class Evaluator:
         )
 
     def replica_scores(self, batch: Batch) -> tf.Tensor:
-        """A row of METRICS an example."""
+        """A row an example: its METRICS, and its predicted class."""
         logits = self.network(self.preprocessing.normalize(batch["images"]), training=False)
         logits, labels = tf.cast(logits, tf.float32), batch["labels"]
-        return tf.stack(
-            [scores.cross_entropy(logits, labels), *scores.hits(logits, labels)], axis=1
-        )
+        predicted = tf.cast(tf.argmax(logits, axis=1, output_type=tf.int32), tf.float32)
+        columns = [scores.cross_entropy(logits, labels), *scores.hits(logits, labels), predicted]
+        return tf.stack(columns, axis=1)
 
     def _gathered_scores(self, batch: Batch) -> tf.Tensor:
         return self.strategy.gather(self.strategy.run(self.replica_scores, (batch,)), axis=0)

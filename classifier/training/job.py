@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -91,9 +90,6 @@ def _explained(team: Team) -> Iterator[None]:
             "to 2 or more, to make the same batch in parts."
         ) from error
     except tf.errors.OpError as error:
-        if missing := re.search(r"(\S.*); No such file or directory", error.message):
-            path = missing[1].split("}} ")[-1]
-            raise UserError(f"{path}: is gone. Put it back, and run the same command.") from error
         lost = ("Unavailable", "Aborted", "Cancelled", "DeadlineExceeded")
         is_lost = type(error).__name__.startswith(lost) or "ollective" in error.message
         if team.size > 1 and is_lost:

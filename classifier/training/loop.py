@@ -82,6 +82,15 @@ class Loop(tf_keras.callbacks.Callback):
             raise Diverged(f"the {split} loss was", self.progress.step)
         return self._moment() | result
 
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether the state is whole, if the input has just failed.
+
+        A lone step begins only once it has its batch. Other replicas or steps may be half done.
+        """
+        is_lone = self.plan.replicas == 1 and self.job.steps_per_loop == 1
+        return is_lone and 0 < self.progress.step == self.learner.state.step.numpy()
+
     def on_train_begin(self, logs: Any = None) -> None:
         self._choose_length()
         self.watch.skip()
@@ -203,7 +212,10 @@ class Loop(tf_keras.callbacks.Callback):
         means = self._means("epoch")
         self.display.result(self.progress.step, means, validation)
         self.recorder.log_weights()
-        self.last_logs = means | {f"val_{name}": validation[name] for name in means if validation}
+        names = logged_metrics(self.config)
+        self.last_logs = means | {
+            f"val_{n}": validation[n] for n in names if validation and n in validation
+        }
         epoch, self.open_epoch = self.open_epoch, None
         with self.job.team.alone():
             self.users.on_epoch_end(epoch, self.last_logs)
@@ -239,4 +251,4 @@ class Loop(tf_keras.callbacks.Callback):
 
     def _means(self, span: str) -> dict[str, float]:
         means = self.learner.state.means(span)
-        return {name: means[name] for name in logged_metrics(self.config)}
+        return {name: means[name] for name in logged_metrics(self.config) if name in means}

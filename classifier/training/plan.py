@@ -9,9 +9,11 @@ import numpy as np
 from classifier.config.dataset import EvalDataset, TrainDataset
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.optimizer import USUAL_RATES, Stepped
+from classifier.config.section import not_one_of
 from classifier.config.timeline import Timeline
 from classifier.data import manifest
 from classifier.data.examples import Examples
+from classifier.data.findings import findings
 from classifier.data.preprocess import Preprocessing
 from classifier.errors import UserError
 from classifier.runs.record import Record
@@ -31,6 +33,7 @@ class Plan:
     timeline: Timeline
     replicas: int
     accumulation_steps: int
+    class_weights: tuple[float, ...] | None
 
     @property
     def config(self) -> ExperimentConfig:
@@ -81,7 +84,13 @@ def make_plan(
         first_step=earlier.first_step if earlier else 0,
         saved_step=earlier.saved_step if earlier else None,
     )
-    return Plan(record, Timeline(epochs, steps), replicas, accumulation)
+    if dataset.augmenter.mixes and batch // replicas % 2:
+        raise UserError(
+            f"train_dataset.batch_size: mixing pairs the examples, but a replica has "
+            f"{batch // replicas}. Make that even."
+        )
+    weights = _class_weights(config, examples)
+    return Plan(record, Timeline(epochs, steps), replicas, accumulation, weights)
 
 
 def evaluation_batch(record: Record, section: EvalDataset, replicas: int) -> int:
@@ -94,10 +103,12 @@ def evaluation_batch(record: Record, section: EvalDataset, replicas: int) -> int
     return (section.batch_size if per_replica else -(-section.batch_size // replicas)) * replicas
 
 
-def give_notices(plan: Plan, examples: int) -> None:
+def give_notices(plan: Plan, splits: dict[str, Examples], is_first_start: bool) -> None:
     """For what is valid, but may not be what was meant."""
     config, epochs = plan.config, plan.timeline.epochs
-    schedule = config.model.learning_rate
+    schedule, examples = config.model.learning_rate, len(splits["train"])
+    for finding in findings(splits) if is_first_start else ():
+        log.warning(finding)
     if schedule.warmup_epochs > epochs:
         log.warning(
             f"the warm-up of {schedule.warmup_epochs:g} epochs outlasts the run's {epochs}."
@@ -126,6 +137,7 @@ def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatas
         image_size=next(filter(None, stated_sizes), None)
         or _usual_size(config.model.name, examples),
         num_channels=channels,
+        first_label=dataset.first_label if examples.first_label is None else examples.first_label,
         num_classes=len(examples.class_names),
         mean=dataset.mean or _IMAGENET[channels][0],
         std=dataset.std or _IMAGENET[channels][1],
@@ -143,7 +155,21 @@ def _usual_size(model: str, examples: Examples) -> tuple[int, int]:
 
 
 def _with_absolute_path(section: S) -> S:
-    return section.replace(data_dir=section.data_dir and absolute(section.data_dir))
+    folder = section.data_dir or (
+        "." if section.filenames and isinstance(section, TrainDataset) else None
+    )
+    paths = {"data_dir": folder, "image_dir": section.image_dir}
+    return section.replace(**{key: absolute(path) for key, path in paths.items() if path})
+
+
+def _class_weights(config: ExperimentConfig, examples: Examples) -> tuple[float, ...] | None:
+    stated, names = config.model.loss.class_weights, examples.class_names
+    if isinstance(stated, str):
+        return tuple(len(examples) / len(names) / max(n, 1) for n in examples.class_counts())
+    for name in stated or ():
+        if name not in names:
+            raise UserError(f"model.loss.class_weights: the class {not_one_of(name, names)}")
+    return tuple(stated.get(name, 1.0) for name in names) if stated else None
 
 
 def _global_batch(dataset: TrainDataset, replicas: int, earlier: Record | None) -> int:

@@ -4,10 +4,13 @@ import json
 import logging
 from typing import Any
 
+import numpy as np
+
 from classifier.config import changes
 from classifier.config.experiment import ExperimentConfig
 from classifier.data import manifest
 from classifier.data.examples import Examples
+from classifier.data.reading import BadImages
 from classifier.data.splits import load_splits
 from classifier.errors import UserError, listing
 from classifier.models import weights
@@ -45,6 +48,22 @@ def plan_run(job: Job, config: ExperimentConfig) -> tuple[Plan, dict[str, Exampl
                 "worker the same config and data."
             )
     return plan, splits
+
+
+def find_data_change(plan: Plan, splits: dict[str, Examples]) -> str | None:
+    config, known = plan.config, np.concatenate([examples.facts for examples in splits.values()])
+    try:
+        now = load_splits(
+            config.train_dataset, config.validation_dataset, config.test_dataset, known
+        )
+    except BadImages as bad:
+        return listing(bad.problems)
+    except UserError as error:
+        return str(error)
+    for name, examples in splits.items():
+        if name in now and manifest.fingerprint(now[name]) != plan.record.data[name]:
+            return manifest.describe_change(manifest.encode(examples), now[name])
+    return None
 
 
 def find_start(job: Job, plan: Plan) -> tuple[Plan, Checkpoint | None, Checkpoint | None]:

@@ -15,12 +15,12 @@ from classifier.optim.schedules import make_schedule
 from classifier.runs.tensors import Tensors
 from classifier.training.plan import Plan
 
-METRICS = ("loss", "accuracy", "top_5")
+METRICS = ("loss", "accuracy", "top_5")  # the means over examples, which training has too
 
 
 def logged_metrics(config: ExperimentConfig) -> list[str]:
     wanted = ("loss", "accuracy", *config.train.metrics, config.evaluation.monitor)
-    return [name for name in METRICS if name in wanted]
+    return list(dict.fromkeys(wanted))
 
 
 @dataclasses.dataclass

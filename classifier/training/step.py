@@ -33,6 +33,10 @@ class Learner(tf_keras.Model):
         return tf.cast(logits, tf.float32)
 
     def train_step(self, batch: Batch) -> dict[str, tf.Tensor]:
+        with tf.control_dependencies([batch["labels"]]):  # if the input fails, nothing changes
+            return self._step(batch)
+
+    def _step(self, batch: Batch) -> dict[str, tf.Tensor]:
         state, parts = self.state, self.plan.replicas * self.plan.accumulation_steps
         before = [tf.identity(statistic) for statistic in state.statistics]
         totals = self._replica_totals(batch, before)
@@ -52,10 +56,7 @@ class Learner(tf_keras.Model):
         """Each part of an accumulated batch is treated as a replica would treat it."""
         count = self.plan.accumulation_steps
         size = self.plan.record.global_batch // self.plan.replicas // count
-        shapes = {"images": self.plan.preprocessing.shape, "labels": (), "keys": ()}
-        parts = {
-            name: tf.reshape(batch[name], [count, size, *shape]) for name, shape in shapes.items()
-        }
+        parts = {name: tf.reshape(v, [count, size, *v.shape[1:]]) for name, v in batch.items()}
 
         def totals_of(index: tf.Tensor | int) -> Totals:
             gradients, sums = self._gradients({name: part[index] for name, part in parts.items()})
@@ -85,7 +86,10 @@ class Learner(tf_keras.Model):
         keys = tf.bitcast(part["keys"], tf.uint32)
         with tf.GradientTape() as tape, replay.keyed(keys, step_key(config.seed, state.step)):
             logits = self.call(part["images"], training=True)
-            losses = scores.cross_entropy(logits, labels, config.model.loss.label_smoothing)
+            losses = self._losses(logits, labels)
+            if "own_shares" in part:
+                others = self._losses(logits, part["other_labels"])
+                losses = others + part["own_shares"] * (losses - others)
             penalty = sum(tf.cast(tf.reduce_sum(loss), tf.float32) for loss in self.network.losses)
             loss = tf.reduce_sum(losses + penalty)
             scale = state.loss_scale.scale if state.loss_scale else 1.0
@@ -99,6 +103,11 @@ class Learner(tf_keras.Model):
             for gradient, weight in zip(gradients, weights, strict=True)
         ]
         return dense, tf.stack([loss, *map(tf.reduce_sum, scores.hits(logits, labels))])
+
+    def _losses(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        losses = scores.cross_entropy(logits, labels, self.plan.config.model.loss.label_smoothing)
+        weights = self.plan.class_weights
+        return losses * tf.gather(weights, labels) if weights else losses
 
     def _update(self, gradients: list[tf.Tensor]) -> None:
         state = self.state

@@ -12,7 +12,7 @@ import tf_keras
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
 from classifier.data.pipeline import Pipeline
-from classifier.errors import Stopped
+from classifier.errors import Stopped, UserError
 from classifier.models.factory import build_network
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.saved import open_saved
@@ -53,7 +53,7 @@ def train_and_eval(
         with job.team.together():
             learner = compile_learner(job.strategy, plan, job.precision, job.steps_per_loop)
             announce(job, plan, splits, learner.network.count_params())
-            give_notices(plan, len(splits["train"]))
+            give_notices(plan, splits, is_first_start=own is None)
             check_model(learner)
             users = user_callbacks(learner, callbacks)
             progress = resume.restore(job, learner, own, other)
@@ -65,8 +65,9 @@ def train_and_eval(
         with _summary_of_any_ending(recorder), Display(plan) as display:
             evaluator = Evaluator(job.strategy, plan.record, splits)
             loop = Loop(learner, evaluator, recorder, display, users)
-            loop.run(_batches(job, plan, splits["train"], progress.step))
-            return _test_and_export(job, loop)
+            with _naming_bad_data(loop, splits):
+                loop.run(_batches(job, plan, splits["train"], progress.step))
+                return _test_and_export(job, loop)
 
 
 def compile_learner(
@@ -88,13 +89,11 @@ def compile_learner(
 def _batches(
     job: Job, plan: Plan, examples: Examples, step: int
 ) -> tf.distribute.DistributedDataset:
-    dataset = plan.config.train_dataset
     make = functools.partial(
-        Pipeline(examples, plan.preprocessing, dataset.cache).for_training,
+        Pipeline(examples, plan.config.train_dataset).for_training,
         seed=plan.config.seed,
         batch=plan.record.global_batch,
         first_step=step,
-        augmenter=dataset.augmenter,
     )
     return job.strategy.distribute_datasets_from_function(make)
 
@@ -135,6 +134,22 @@ def _summary_if_done(job: Job, plan: Plan, own: Checkpoint | None) -> dict[str, 
     is_exported_as_asked = summary["export"]["checkpoint"] == config.export.checkpoint
     is_whole = own and own.step == summary["step"] and is_exported(job.run / "export")
     return summary if is_whole and is_exported_as_asked else None
+
+
+@contextlib.contextmanager
+def _naming_bad_data(loop: Loop, splits: dict[str, Examples]) -> Iterator[None]:
+    """TensorFlow doesn't say which file it failed on, so the changed ones are read again."""
+    try:
+        yield
+    except tf.errors.OpError:
+        change = resume.find_data_change(loop.plan, splits)
+        if change is None:
+            raise
+        if loop.is_between_steps:
+            loop.recorder.save()
+        raise UserError(
+            f"the data changed during the run. Put it back, and run the same command: {change}"
+        ) from None
 
 
 @contextlib.contextmanager

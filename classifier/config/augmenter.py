@@ -1,0 +1,77 @@
+"""The `train_dataset.augmenter` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from classifier.config import values as v
+from classifier.config.section import Choice, Section, option
+
+_CROP = "Zoom in on a random part of the resized image, with at least this share of its area."
+_SHIFT = "Move by whole pixels, up to this share of each side."
+_ROTATE = "Turn by up to this many degrees either way."
+
+
+class Augmenter(Section):
+    name: str = option("", "")
+
+    @property
+    def mixes(self) -> bool:
+        return False
+
+
+class NoAugmentation(Augmenter):
+    name: Literal["none"] = option("none", "Train on the images as they are.")
+
+
+class Augmentation(Augmenter):
+    """In the order in which they apply. A policy comes after `hue`."""
+
+    resized_crop: v.Share | None = option(
+        None,
+        "Random resized crop: train on a part of the full-size image, with at least this share of "
+        "its area. Images are then decoded at every step.",
+    )
+    crop: v.Share = option(1.0, _CROP)
+    shift: v.Fraction = option(0.0, _SHIFT)
+    rotate: v.Degrees = option(0.0, _ROTATE)
+    flip: bool = option(False, "Mirror half of the images left to right.")
+    color_jitter: v.Fraction = option(
+        0.0, "Scale brightness, contrast and saturation, each by 1 +- up to this."
+    )
+    hue: v.Degrees = option(0.0, "Turn the hue by up to this many degrees either way.")
+    erase: v.Probability = option(0.0, "The chance that a rectangle of 2-33% is painted grey.")
+    mixup: v.Positive | None = option(None, "Mixup's alpha.")
+    cutmix: v.Positive | None = option(None, "CutMix's alpha. With `mixup`, each image gets one.")
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+
+class BasicAugmentation(Augmentation):
+    name: Literal["basic"] = option("basic", "Small changes of position, size and angle.")
+    crop: v.Share = option(0.7, _CROP)
+    shift: v.Fraction = option(0.1, _SHIFT)
+    rotate: v.Degrees = option(10.0, _ROTATE)
+
+
+class RandAugment(Augmentation):
+    name: Literal["randaugment"] = option("randaugment", "Random operations (Cubuk et al. 2020).")
+    num_layers: Annotated[v.Count, Field(le=10)] = option(2, "Operations an image.")
+    magnitude: Annotated[v.NonNegative, Field(le=10)] = option(9.0, "Their level, from 0 to 10.")
+
+
+class AutoAugment(Augmentation):
+    name: Literal["autoaugment"] = option("autoaugment", "Model Garden's ImageNet policy, `v0`.")
+
+
+class TrivialAugment(Augmentation):
+    name: Literal["trivialaugment"] = option(
+        "trivialaugment", "One operation at a random level (Müller and Hutter 2021)."
+    )
+
+
+AUGMENTERS = Choice.of(
+    NoAugmentation, BasicAugmentation, RandAugment, AutoAugment, TrivialAugment, default="basic"
+)
