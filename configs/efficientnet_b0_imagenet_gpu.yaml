@@ -1,15 +1,14 @@
-# EfficientNet-B0 on ImageNet with Model Garden's published optimizer and schedule. Not reproduced
-# here. `--data_dir` names a folder with train/ and val/. Garden crops from the full-size photo and
-# adds AutoAugment; this recipe does neither, so expect a lower accuracy than Garden's.
+# EfficientNet-B0 on ImageNet with Model Garden's published hyperparameters. Not reproduced here.
+# `--data_dir` names the TFRecords (train-00000-of-01024, validation-...), or train/ and val/.
 runtime:
   distribution_strategy: auto
 train_dataset:
-  builder: folder
   image_size: 224
+  resize: center_crop
   num_classes: 1000
   batch_size: 32
   use_per_replica_batch_size: true
-  augmenter: {name: basic, crop: 0.08, shift: 0, rotate: 0, flip: true}
+  augmenter: {name: autoaugment, resized_crop: 0.05, flip: true}
 model:
   name: efficientnet
   model_params: {model_name: efficientnet-b0, bn_momentum: 0.99, l2: 5e-6}

@@ -14,6 +14,9 @@ import tf_keras
 from PIL import Image
 
 import classifier
+from classifier.data import manifest
+from classifier.data.splits import load_splits
+from classifier.runtime.console import show_logs
 
 ROOT = Path(__file__).parents[1]
 TINY = [
@@ -43,6 +46,14 @@ def config(*overrides):
     from classifier.config import loading
 
     return loading.load(None, *(loading.override_layer([item]) for item in (*TINY, *overrides)))
+
+
+def load(validation=None, known=(), **train):
+    """The splits of a `train_dataset` section."""
+    show_logs()
+    config = classifier.ExperimentConfig(train_dataset=train, validation_dataset=validation)
+    datasets = (config.train_dataset, config.validation_dataset, config.test_dataset)
+    return load_splits(*datasets, manifest.known_facts(known))
 
 
 def train(*overrides, **options):

@@ -26,7 +26,7 @@ def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor
 
 
 def random_part(image: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
-    """Inception's crop of one image of any size, with an aspect ratio from 3/4 to 4/3 if it fits."""
+    """Inception's crop of an image of any size, with an aspect from 3/4 to 4/3 if that fits."""
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     area = uniform(fold(key, "part area"), least_area, 1.0) * sides[0] * sides[1]
     stretch = _MAX_STRETCH ** uniform(fold(key, "part aspect"), -1.0, 1.0)

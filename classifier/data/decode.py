@@ -17,17 +17,33 @@ def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     elif _is_png_of_whole_bytes(data):
         image = _on_white(tf.io.decode_png(data, channels=4))
     else:
-        image = tf.io.decode_image(data, expand_animations=False)
-        if tf.shape(image)[2] % 2 == 0:
-            image = _on_white(image)
-        image = tf.broadcast_to(image, tf.concat([tf.shape(image)[:2], [3]], 0))
+        image = _decode_other(data)
     return tf.ensure_shape(upright(image, data), [None, None, 3])
+
+
+def _header(data: tf.Tensor, length: int) -> tf.Tensor:
+    return tf.io.decode_raw(tf.strings.substr(data, 0, length), tf.uint8, fixed_length=length)
 
 
 def _is_png_of_whole_bytes(data: tf.Tensor) -> tf.Tensor:
     """Asked for alpha, TensorFlow makes a PNG of under 8 bits a pixel all but transparent."""
-    header = tf.io.decode_raw(tf.strings.substr(data, 0, 25), tf.uint8, fixed_length=25)
-    return (tf.strings.substr(data, 0, 4) == b"\x89PNG") & (header[24] >= 8)
+    return (tf.strings.substr(data, 0, 4) == b"\x89PNG") & (_header(data, 25)[24] >= 8)
+
+
+def _decode_other(data: tf.Tensor) -> tf.Tensor:
+    header = _header(data, 1200)
+    # On an animated WebP, TensorFlow 2.20 writes past its buffer and takes the process down.
+    is_animated = tf.reduce_all(header[8:16] == list(b"WEBPVP8X")) & (header[20] // 2 % 2 == 1)
+    check = tf.debugging.Assert(~is_animated, ["an animated WebP cannot be decoded"])
+    with tf.control_dependencies([check]):
+        image = tf.io.decode_image(tf.identity(data), expand_animations=False)
+    if tf.reduce_all(header[:2] == list(b"BM")) and header[28] == 8:
+        # These are indices into a palette of blue, green, red and a spare byte.
+        palette = 14 + tf.cast(header[14], tf.int32)
+        image = tf.gather(header, palette + 4 * tf.cast(image, tf.int32) + [2, 1, 0])
+    if tf.shape(image)[2] % 2 == 0:
+        image = _on_white(image)
+    return tf.broadcast_to(image, tf.concat([tf.shape(image)[:2], [3]], 0))
 
 
 def _decode_jpeg(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:

@@ -23,14 +23,17 @@ def findings(splits: Mapping[str, Examples]) -> Iterator[str]:
     for name in train.class_names:
         spellings["".join(name.casefold().split())].append(repr(name))
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        yield f"these labels differ only in case or spaces, and are separate classes: {listing(alike)}."
+        yield f"these classes differ only in case or spaces: {listing(alike)}."
     for (name, one), (other_name, other) in itertools.combinations(splits.items(), 2):
         _, here, there = np.intersect1d(
             one.facts["digest"], other.facts["digest"], return_indices=True
         )
         if len(here):
             pairs = [f"{one.names[a]} = {other.names[b]}" for a, b in zip(here, there, strict=True)]
-            yield f"the same images are in the {name} and {other_name} data, which flatters the score: {listing(pairs, 3)}."
+            yield (
+                f"the same images are in the {name} and {other_name} data, which flatters the "
+                f"score: {listing(pairs, 3)}."
+            )
     for name, examples in splits.items():
         if pairs := _under_two_labels(examples):
             yield f"the same images have two labels in the {name} data: {listing(pairs, 3)}."

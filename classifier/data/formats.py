@@ -76,8 +76,8 @@ def check(data: bytes) -> Checked:
 
 def _decodes(data: bytes) -> bool:
     """Of some formats, TensorFlow takes fewer variants than Pillow."""
-    if data.startswith(b"BM") and data[28:30] != b"\x18\0":
-        return False  # it would take a palette's indices for shades of grey
+    if data.startswith(b"BM") and data[28:30] not in (b"\x08\0", b"\x18\0"):
+        return False  # it would take the spare byte of a 32-bit BMP for alpha
     try:
         decode(tf.constant(data), (1, 1))
     except tf.errors.OpError:

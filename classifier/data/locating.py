@@ -64,9 +64,8 @@ def locate(section: Source, role: str, train: TrainDataset | None = None) -> Loc
         is_slice = source.builder == "tfds"
         split = source.split if source.split in names or is_slice else next(usual, None)
         if not split:
-            raise UserError(
-                f"{key}.split: {source.folder} has no {source.split}, only {listing(names) or 'one split'}."
-            )
+            there = listing(names) or "one split"
+            raise UserError(f"{key}.split: {source.folder} has no {source.split}, only {there}.")
         return Location(source, split, names)
     wanted = [role, "test"] if role == "validation" else [role]
     split = next((name for each in wanted for name in names if role_of(name) == each), None)

@@ -59,7 +59,7 @@ class Order:
         return tf.gather(self._balanced(data_pass), order) if self.is_balanced else order
 
     def _balanced(self, data_pass: tf.Tensor) -> tf.Tensor:
-        """As many draws as examples, from each class in turn. A class is used up before it repeats."""
+        """A draw an example, from each class in turn. A class is used up before it repeats."""
         count = len(self.labels)
         sizes = np.unique(self.labels, return_counts=True)[1]
         ranks = tf.cast(fold(self.seed, "balance", tf.range(count)), tf.int64)

@@ -36,7 +36,7 @@ class Pipeline:
     def for_training(
         self, context: tf.distribute.InputContext, *, seed: int, batch: int, first_step: int
     ) -> tf.data.Dataset:
-        """Endless `images`, `labels` and `keys`, each example's own randomness; see `mixing` too."""
+        """Endless `images`, `labels` and `keys` (each example's randomness); see `mixing` too."""
         augmenter, positions = self.options.augmenter, _positions(context, batch)
         block = BLOCK if self.examples.shards else 1
         order = Order(seed, self.examples.labels, batch, block, self.options.sampling == "balanced")

@@ -53,7 +53,11 @@ def operations() -> dict[str, Operation]:
         "TranslateY": lambda image, level, sign: garden.translate_y(
             image, 0.45 * image.shape[0] * level * sign, _GREY
         ),
-        "Invert": lambda image, *_: 255 - image,  # only AutoAugment's policy has it
+        # Only AutoAugment's policy has the rest.
+        "Invert": lambda image, *_: 255 - image,
+        "SolarizeAdd": lambda image, level, _: tf.where(
+            image < 128, image + tf.cast(110 * level, tf.uint8), image
+        ),
     }
 
 

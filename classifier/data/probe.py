@@ -58,11 +58,11 @@ def read_files(
     def converted_path(index: int) -> str:
         return cache.entry_path(reading.cache_dir, int(facts["digest"][index]), ".png")
 
-    for index in np.flatnonzero(facts["is_converted"]):
+    for index in np.flatnonzero(facts["is_converted"]).tolist():
         facts["channels"][index] *= files_at(reading.cache_dir).exists(converted_path(index))
     problems = _inspect_all(paths, facts, reading.cache_dir, allows_litter)
     reading.report(problems)
-    for index in np.flatnonzero(facts["is_converted"]):
+    for index in np.flatnonzero(facts["is_converted"]).tolist():
         paths[index] = os.fsencode(converted_path(index))
     # macOS spells an accent as two characters, and other systems as one.
     names = [unicodedata.normalize("NFC", name) for name in names]

@@ -45,7 +45,7 @@ def splits(source: Source) -> list[str]:
 def read(source: Source, split: str | None, reading: Reading) -> Examples:
     paths = _paths(source, split)
     keys = (source.image_key or "image/encoded", source.label_key or "image/class/label")
-    origin = paths[0] if len(paths) == 1 else f"{os.path.commonprefix(paths)}*"
+    origin = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
     examples = from_shards(origin, [(path, slice(None)) for path in paths], keys, reading)
     stored = examples.facts["label"]
     if stored.min() < 0 or stored.max() >= MAX_CLASSES:
@@ -64,7 +64,7 @@ def read(source: Source, split: str | None, reading: Reading) -> Examples:
             f"{origin}: its labels run from {stored.min()} to {stored.max()}, but {count} classes "
             f"from {first} are expected. Check first_label and the classes."
         )
-    # A number is the class of that name if the classes are numbers, and else the class at that place.
+    # A number is the class of that name if the classes are numbers, or else the one at that place.
     numbers = tuple(map(str, range(count)))
     names = numbers if not source.class_names and set(given or numbers) == set(numbers) else given
     labels = (stored - first).astype(np.int32)

@@ -40,7 +40,7 @@ class Shards:
 
         def read_run(path: tf.Tensor, start: tf.Tensor, length: tf.Tensor) -> tf.data.Dataset:
             variant = tf.raw_ops.TFRecordDatasetV2(
-                filenames=path, compression_type="", buffer_size=2**18, byte_offsets=start[None]
+                filenames=[path], compression_type="", buffer_size=2**18, byte_offsets=[start]
             )
             records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
             return records.take(length).batch(length)
@@ -91,7 +91,7 @@ def features_at(path: str, offset: int) -> dict[str, tf.train.Feature]:
 
 
 def _open(path: str) -> BinaryIO:
-    return tf.io.gfile.GFile(path, "rb") if is_remote(path) else open(path, "rb")  # noqa: SIM115
+    return tf.io.gfile.GFile(path, "rb") if is_remote(path) else open(path, "rb")
 
 
 def _unpacked(path: str, stamp: int, cache_dir: str) -> str:

@@ -54,6 +54,10 @@ def parse(data: bytes, table: str, source: Source, is_file: Callable[[str], bool
                 f"{table}:{line}: has {len(cells)} cells, and the header {len(header)}. Put quotes "
                 "around a name that holds the separator."
             )
+        if any(
+            re.search("[\r\n]", cell) for cell in cells[path : path + 1] + cells[label : label + 1]
+        ):
+            raise UserError(f"{table}:{line}: a path or label spans lines. Check its quotes.")
         if cells != header:  # as where two tables were joined
             cells = cells + [""] * (len(header) - len(cells))
             parsed.append(

@@ -13,12 +13,12 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.config.runtime import Runtime
 from classifier.data import manifest
 from classifier.data.examples import Examples
+from classifier.data.pipeline import Pipeline
 from classifier.data.splits import load_splits
 from classifier.errors import UserError, listing
-from classifier.data.pipeline import Pipeline
+from classifier.runtime import tpu_compiler
 from classifier.runtime.console import printable
 from classifier.runtime.files import absolute, files_at
-from classifier.runtime import tpu_compiler
 from classifier.runtime.precision import choose_precision
 from classifier.runtime.strategy import make_strategy
 from classifier.training.display import describe_plan

@@ -53,9 +53,9 @@ def plan_run(job: Job, config: ExperimentConfig) -> tuple[Plan, dict[str, Exampl
 def find_data_change(plan: Plan, splits: dict[str, Examples]) -> str | None:
     config, known = plan.config, np.concatenate([examples.facts for examples in splits.values()])
     try:
-        now = load_splits(
-            config.train_dataset, config.validation_dataset, config.test_dataset, known
-        )
+        train = config.train_dataset
+        train = train.replace(num_classes=None) if train.builder != "records" else train
+        now = load_splits(train, config.validation_dataset, config.test_dataset, known)
     except BadImages as bad:
         return listing(bad.problems)
     except UserError as error:

@@ -86,9 +86,9 @@ class Learner(tf_keras.Model):
         keys = tf.bitcast(part["keys"], tf.uint32)
         with tf.GradientTape() as tape, replay.keyed(keys, step_key(config.seed, state.step)):
             logits = self.call(part["images"], training=True)
-            losses = self._losses(logits, labels)
+            losses = self._cross_entropy(logits, labels)
             if "own_shares" in part:
-                others = self._losses(logits, part["other_labels"])
+                others = self._cross_entropy(logits, part["other_labels"])
                 losses = others + part["own_shares"] * (losses - others)
             penalty = sum(tf.cast(tf.reduce_sum(loss), tf.float32) for loss in self.network.losses)
             loss = tf.reduce_sum(losses + penalty)
@@ -104,7 +104,7 @@ class Learner(tf_keras.Model):
         ]
         return dense, tf.stack([loss, *map(tf.reduce_sum, scores.hits(logits, labels))])
 
-    def _losses(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    def _cross_entropy(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         losses = scores.cross_entropy(logits, labels, self.plan.config.model.loss.label_smoothing)
         weights = self.plan.class_weights
         return losses * tf.gather(weights, labels) if weights else losses

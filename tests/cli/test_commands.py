@@ -58,7 +58,8 @@ def test_the_public_names_are_few():
 def test_a_folder_alone_is_an_experiment(capsys):
     support.write_photos("my photos")
     status, out, _ = run_in_process(capsys, "check", "--data_dir", "my photos")
-    assert status == 0 and "3 classes: blue, green, red" in out and not Path("runs").exists()
+    assert status == 0 and "3 classes: blue, green, red" in out
+    assert [path.name for path in Path("runs").iterdir()] == ["my photos-batch.png"]
     status, out, _ = run_in_process(
         capsys, "train", "--data_dir", "my photos", "--set", "train.epochs=2"
     )

@@ -86,6 +86,8 @@ def test_a_tilde_is_the_home_folder():
         ("model: {learning_rate: {name: stepped, boundaries: [1]}}", "x.yaml:1: .*list 2 values"),
         ("train_dataset: {builder: digits, data_dir: a}", "data_dir: .* reads no files"),
         ("evaluation: {every_steps: 2, epochs_between_evals: 2}", "every_steps: contradicts"),
+        ("train_dataset: {builder: folder, label_key: y}", "only the records or tfds builder"),
+        ("model: {loss: {class_weights: {a: -1}}}", "class_weights: should be greater"),
         ("train: {freeze_lr: true}", "freeze_lr: needs train.init_checkpoint"),
         ("runtime: {distribution_strategy: off, num_cpu_devices: 2}", "devices: contradicts"),
         ("runtime: {tpu: local, precision: float16}", "a TPU has no float16"),

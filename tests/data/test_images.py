@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from classifier.config.dataset import BasicAugmentation
+from classifier.config.augmenter import BasicAugmentation
 from classifier.data.augment import augment
 from classifier.data.preprocess import Preprocessing
 

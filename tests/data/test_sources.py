@@ -7,17 +7,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from classifier import ExperimentConfig
 from classifier.data import manifest, probe
-from classifier.data.splits import load_splits
 from classifier.errors import UserError
-from support import write_photos
-
-
-def load(validation=None, known=(), **train):
-    config = ExperimentConfig(train_dataset=train, validation_dataset=validation)
-    datasets = (config.train_dataset, config.validation_dataset, config.test_dataset)
-    return load_splits(*datasets, manifest.known_facts(known))
+from support import load, write_photos
 
 
 def write_idx(path, array, zipped=False):
@@ -142,7 +134,7 @@ def test_a_manifest_spares_reading_unchanged_files_and_names_changed_ones(monkey
     shutil.copy(photos / "blue/0.jpg", photos / "red/0.jpg")
     (photos / "green/1.png").rename(photos / "green/2.png")
     read, inspect = [], probe._inspect
-    monkeypatch.setattr(probe, "_inspect", lambda p, e: read.append(e.name) or inspect(p, e))
+    monkeypatch.setattr(probe, "_inspect", lambda p, c: read.append(Path(p).name) or inspect(p, c))
     now = load(known=[stored], data_dir="photos", validation_fraction=0)["train"]
     assert sorted(read) == ["0.jpg", "2.png"]
     assert manifest.describe_change(stored, now) == (

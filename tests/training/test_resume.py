@@ -167,16 +167,24 @@ def test_moved_data_is_the_same_data_but_changed_data_is_not():
     )
 
 
-def test_a_photo_that_goes_missing_is_named():
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("junk")])
+def test_a_photo_that_goes_bad_is_named_after_a_save(spoil):
     photos = support.write_photos("photos", count=60)
+    kept = shutil.copytree(photos, "kept")
 
-    class Remove(tf_keras.callbacks.Callback):
+    class Spoil(tf_keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
-            shutil.rmtree(photos / "red", ignore_errors=True)
+            for path in photos.glob("red/*"):
+                spoil(path)
 
-    with pytest.raises(UserError, match=r"photos/red/\d+"):
-        train(*PHOTOS, "train_dataset.cache=false", callbacks=[Remove()])
-    assert support.summary()["status"] == "failed"
+    job = (*EVERYTHING, *PHOTOS, "test_dataset=null", "train_dataset.cache=false", "train.epochs=1")
+    with pytest.raises(UserError, match=r"red/\d+"):
+        train(*job, callbacks=[Spoil()])
+    assert saved_steps() == [support.summary()["step"]]
+    shutil.copytree(kept, photos, dirs_exist_ok=True)
+    train(*job)
+    train(*job, "model_dir=unbroken")
+    assert outcome() == outcome("unbroken")
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -36,11 +36,11 @@ def _as_on_a_tpu():
 def compiled_steps(*overrides):
     strategy, splits = tf.distribute.get_strategy(), {"train": embedded.synthetic("", 16, 3, 3)}
     plan = make_plan(support.config(*overrides), splits, 1, None)
-    pipeline = Pipeline(splits["train"], plan.preprocessing, None)
-    augmenter, context = plan.config.train_dataset.augmenter, tf.distribute.InputContext()
+    pipeline = Pipeline(splits["train"], plan.config.train_dataset)
+    context = tf.distribute.InputContext()
     steps = {
         compile_learner(strategy, plan, "bfloat16").train_step: pipeline.for_training(
-            context, seed=0, batch=8, first_step=0, augmenter=augmenter
+            context, seed=0, batch=8, first_step=0
         ),
         (evaluator := Evaluator(strategy, plan.record, splits)).replica_scores: (
             pipeline.for_evaluation(context, batch=8)
@@ -65,6 +65,8 @@ def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):
         f"model={{optimizer: {{name: {optimizer}, {HOOKS}}}, learning_rate: {{name: {schedule}}}}}",
         "model.model_params={dropout: 0.1, batch_norm: true}",
         "train.accumulation_steps=2",
+        "train_dataset.augmenter={name: basic, mixup: 1}",
+        "model.loss.class_weights=balanced",
     ):
         assert_static(program)
 

@@ -1,0 +1,106 @@
+import colorsys
+
+import numpy as np
+import pytest
+import scipy.stats
+import tensorflow as tf
+from PIL import Image, ImageEnhance, ImageOps
+
+from classifier.config.augmenter import AUGMENTERS
+from classifier.data import policies
+from classifier.data.augment import augment, random_part
+from classifier.data.mixing import mix
+from classifier.data.preprocess import Preprocessing
+
+ROWS, COLUMNS = np.mgrid[:40, :40]
+PIXELS = np.stack([40 + ROWS * 4, 30 + COLUMNS * 5, 50 + ROWS + COLUMNS * 2], -1).astype("u1")
+PHOTO = Image.fromarray(PIXELS)
+KEYS = tf.cast(tf.range(400), tf.uint32)
+STILL = {"name": "basic", "crop": 1, "shift": 0, "rotate": 0}
+
+
+def augmented(image, keys=KEYS, **options):
+    function = tf.function(lambda images: augment(images, keys, AUGMENTERS.parse(options)))
+    return function(tf.constant(np.stack([image] * len(keys)))).numpy()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),  # at level 0.75
+    [
+        ("AutoContrast", ImageOps.autocontrast(PHOTO)),
+        ("Equalize", ImageOps.equalize(PHOTO)),
+        ("Invert", ImageOps.invert(PHOTO)),
+        ("Posterize", ImageOps.posterize(PHOTO, 3)),
+        ("Solarize", ImageOps.solarize(PHOTO, 192)),
+        ("Color", ImageEnhance.Color(PHOTO).enhance(1.45)),
+        ("Contrast", ImageEnhance.Contrast(PHOTO).enhance(1.45)),
+        ("Brightness", ImageEnhance.Brightness(PHOTO).enhance(1.45)),
+        ("Sharpness", ImageEnhance.Sharpness(PHOTO).enhance(1.45)),
+        ("Rotate", PHOTO.rotate(22.5)),
+    ],
+)
+def test_a_policys_operations_agree_with_pillow(name, expected):
+    found = policies.operations()[name](tf.constant(PIXELS), tf.constant(0.75), tf.constant(1.0))
+    inner = slice(7, -7) if name == "Rotate" else slice(None)  # Garden mirrors into the corners
+    assert np.abs(found.numpy().astype(int) - expected)[inner, inner].mean() < 1.5
+
+
+@pytest.mark.parametrize(
+    ("name", "channels"), [("randaugment", 3), ("autoaugment", 3), ("trivialaugment", 1)]
+)
+def test_a_policy_follows_each_images_own_key(name, channels):
+    results = augmented(
+        PIXELS[:30, :, :channels], tf.concat([KEYS[:40], KEYS[:40][::-1]], 0), name=name
+    )
+    np.testing.assert_array_equal(results[:40], results[40:][::-1])
+    assert len({result.tobytes() for result in results}) > 20
+
+
+def test_randaugment_draws_its_layers_evenly_at_its_magnitude():
+    options = AUGMENTERS.parse({"name": "randaugment", "num_layers": 3, "magnitude": 4})
+    choices, levels = policies._draw(KEYS, options, list(policies.operations()))
+    assert choices.shape == (400, 3) and np.allclose(levels, 0.4)
+    assert scipy.stats.chisquare(np.bincount(np.ravel(choices), minlength=14)).pvalue > 0.01
+
+
+def test_colour_jitter_and_hue_stay_in_their_ranges():
+    greys = augmented(np.full((2, 2, 1), 100, "u1"), **STILL, color_jitter=0.3)
+    assert (greys.min(), greys.max()) == pytest.approx((70, 130), abs=1)
+    turned = augmented(np.full((1, 1, 3), (0, 200, 0), "u1"), **STILL, hue=30)
+    hues = [360 * colorsys.rgb_to_hsv(*pixel.astype(float))[0] for pixel in turned[:, 0, 0]]
+    assert (min(hues), max(hues)) == pytest.approx((90, 150), abs=1)
+
+
+def test_erasing_paints_one_rectangle_with_its_chance():
+    erased = augmented(np.zeros((40, 40, 1), "u1"), **STILL, erase=0.25)[..., 0] == 128
+    areas = erased.mean(axis=(1, 2))
+    assert (areas > 0).mean() == pytest.approx(0.25, abs=0.06) and areas.max() < 0.36
+    np.testing.assert_array_equal(erased, erased.any(2)[:, :, None] & erased.any(1)[:, None, :])
+
+
+def test_a_resized_crop_takes_its_share_of_the_full_image():
+    crop = tf.function(lambda key: tf.shape(random_part(tf.zeros([300, 400, 3]), key, 0.2)))
+    heights, widths, _ = np.transpose([crop(key) for key in KEYS])
+    shares = heights * widths / 120_000
+    assert scipy.stats.kstest(shares, "uniform", (0.2, 0.8)).pvalue > 0.01
+    assert (widths / heights).min() > 0.74 and (widths / heights).max() < 1.35
+
+
+def test_a_centre_crop_is_pillows():
+    found = Preprocessing((10, 20, 3), (0,), (1,), 0.8).from_pixels(tf.constant(PIXELS[None]))[0]
+    expected = PHOTO.crop((4, 12, 36, 28)).resize((20, 10), Image.Resampling.BILINEAR)
+    assert np.abs(found.numpy().astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("kind", ["mixup", "cutmix"])
+def test_mixing_gives_each_label_the_share_of_its_pixels(kind):
+    labels = np.arange(400) % 2
+    images = np.ones((400, 64, 64, 1), "u1") * (200 * labels).astype("u1")[:, None, None, None]
+    mixed = mix({"images": images, "labels": labels, "keys": KEYS}, AUGMENTERS.parse({kind: 2}))
+    own, pixels = mixed["own_shares"].numpy(), mixed["images"].numpy()
+    np.testing.assert_array_equal(mixed["other_labels"], 1 - labels)
+    np.testing.assert_allclose(
+        pixels.mean(axis=(1, 2, 3)), 200 * np.where(labels, own, 1 - own), atol=0.51
+    )
+    assert scipy.stats.kstest(own, "beta", (2, 2)).pvalue > 0.01
+    assert (set(np.unique(pixels)) == {0, 200}) == (kind == "cutmix")
