@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["classifier", "classifier.*"]), "classifier.configs"],
     package_dir={"classifier.configs": "configs"},
-    package_data={"classifier": ["py.typed"], "classifier.configs": ["*.yaml", "*.json"]},
+    package_data={
+        "classifier": ["py.typed"],
+        "classifier.reports": ["*.html"],
+        "classifier.configs": ["*.yaml", "*.json"],
+    },
 )

@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from classifier.config.experiment import ExperimentConfig
     from classifier.config.loading import load_config
     from classifier.serving.export import export
+    from classifier.serving.predictor import Predictor
     from classifier.training.evaluate import evaluate
     from classifier.training.trainer import train_and_eval
 
-__all__ = ["ExperimentConfig", "evaluate", "export", "load_config", "train_and_eval"]
+__all__ = ["ExperimentConfig", "Predictor", "evaluate", "export", "load_config", "train_and_eval"]
 
 _MODULES = {
     "ExperimentConfig": "config.experiment",
@@ -22,6 +23,7 @@ _MODULES = {
     "train_and_eval": "training.trainer",
     "evaluate": "training.evaluate",
     "export": "serving.export",
+    "Predictor": "serving.predictor",
 }
 
 

@@ -10,6 +10,7 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests themselves run
 for name in ("TF_CONFIG", "TPU_NAME", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
 
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 hypothesis.settings.register_profile(
     "quick", max_examples=20, deadline=None, derandomize=True, database=None
 )

@@ -21,6 +21,7 @@ from classifier.runtime.console import show_logs
 ROOT = Path(__file__).parents[1]
 TINY = [
     "model_dir=run",
+    "train.callbacks.enable_report=false",
     "runtime.precision=float32",
     "train_dataset={builder: synthetic, num_examples: 48, num_classes: 3, image_size: 8}",
     "train_dataset={batch_size: 8, augmenter: none}",

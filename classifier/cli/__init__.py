@@ -2,17 +2,25 @@
 
 import argparse
 import importlib.metadata
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from classifier.cli import check, evaluate, export, train
+from classifier.cli import check, evaluate, export, predict, report, train
 from classifier.errors import RunError, UserError
 from classifier.runtime import signals
 from classifier.runtime.console import printable, show_logs
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "check": check}
+_COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "export": export,
+    "predict": predict,
+    "check": check,
+    "report": report,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,6 +52,9 @@ def execute(flags: argparse.Namespace) -> int:
     except (UserError, RunError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return error.exit_status
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except OSError as error:
         if error.filename is None:
             raise

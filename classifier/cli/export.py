@@ -1,4 +1,4 @@
-"""Write a run's model as a SavedModel. Prints its path."""
+"""Write a run's model as a SavedModel, or for LiteRT. Prints its path."""
 
 import argparse
 
@@ -8,9 +8,15 @@ from classifier.cli.flags import add_run_flags
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
-    parser.add_argument("--destination", metavar="DIR", help="default: RUN_DIR/export")
-    parser.add_argument("--format", choices=("saved_model",), default="saved_model")
+    parser.add_argument(
+        "--destination", metavar="DIR", help="default: RUN_DIR/export, or RUN_DIR/tflite"
+    )
+    parser.add_argument("--format", choices=("saved_model", "tflite"), default="saved_model")
+    parser.add_argument(
+        "--precision", choices=("float32", "float16", "int8"), default="float32", help="of tflite"
+    )
 
 
 def run(flags: argparse.Namespace) -> None:
-    print(classifier.export(flags.run_dir, flags.checkpoint, flags.destination))
+    options = {"format": flags.format, "precision": flags.precision}
+    print(classifier.export(flags.run_dir, flags.checkpoint, flags.destination, **options))

@@ -58,9 +58,12 @@ def _closing_words(config: ExperimentConfig, summary: dict[str, Any]) -> str:
     if "export" in summary:
         step = summary["export"]["step"]
         lines.append(f"The model of step {step:,} is exported to {config.run_path}/export.")
+        commands.append(f"classifier predict {run_dir} PHOTO_OR_FOLDER")
         commands.append(
             f"classifier evaluate {run_dir}{'' if summary['best'] else ' --data_dir DIR'}"
         )
+    if config.train.callbacks.enable_report:
+        lines.append(f"The report is {config.run_path}/report.html.")
     if config.train.callbacks.enable_tensorboard:
         commands.append(f"tensorboard --logdir {run_dir}")
     return "\n".join(lines + ["Next:"] * bool(commands) + [f"  {command}" for command in commands])

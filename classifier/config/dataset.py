@@ -10,6 +10,15 @@ from classifier.config.section import ConfigError, Section, option, part
 
 Builder = Literal["auto", "folder", "csv", "records", "tfds", "idx", "digits", "synthetic"]
 GENERATED = ("digits", "synthetic")  # the builders that read no files
+PREPROCESSING_KEYS = (
+    "image_size",
+    "resize",
+    "crop_fraction",
+    "interpolation",
+    "num_channels",
+    "mean",
+    "std",
+)
 
 
 class Source(Section):
@@ -74,15 +83,22 @@ class Source(Section):
 
 
 class TrainDataset(Source):
+    """Under `model.pretrained`, the PREPROCESSING_KEYS default to those of the weights."""
+
     image_size: v.ImageSize | None = option(
         None,
         "The side, or [height, width], that images are resized to. Default: their own size if "
         "small; else 64 for `convnet` and `mlp`, and 224 for other models.",
     )
-    resize: Literal["whole", "center_crop"] = option(
-        "whole", "Squeeze the whole image to `image_size`, or keep its shape and crop its centre."
+    resize: Literal["whole", "center_crop"] | None = option(
+        None, "Squeeze the `whole` image to `image_size` (the default), or crop its centre."
     )
-    crop_fraction: v.Share = option(0.875, "How much of the shorter side `center_crop` keeps.")
+    crop_fraction: v.Share | None = option(
+        None, "How much of the shorter side `center_crop` keeps. Default: 0.875."
+    )
+    interpolation: Literal["bilinear", "bicubic"] | None = option(
+        None, "How to resize, with antialiasing. Default: `bilinear`."
+    )
     num_channels: v.Count | None = option(
         None, "1 for grey or 3 for colour. Default: 3 if any image has colour."
     )
@@ -120,8 +136,8 @@ class TrainDataset(Source):
         self.check_source(self.builder)
         if self.num_channels not in (None, 1, 3):
             raise ConfigError("num_channels", f"should be 1 or 3, not {self.num_channels}.")
-        if self.states("crop_fraction") and self.resize == "whole":
-            raise ConfigError("crop_fraction", "has no effect. Set resize: center_crop too.")
+        if self.crop_fraction and self.resize not in (None, "center_crop"):
+            raise ConfigError("crop_fraction", "has no effect. Set resize: center_crop.")
         if self.cache and getattr(self.augmenter, "resized_crop", None):
             raise ConfigError("cache", "contradicts resized_crop, which needs full-size images.")
         if self.num_classes == 1:

@@ -18,7 +18,11 @@ class ExperimentConfig(Section):
     )
     seed: v.Seed = option(0, "Decides the first weights, the order, augmentation and dropout.")
     runtime: Runtime = part(Runtime, "Where to run.", free=True)
-    train_dataset: TrainDataset = part(TrainDataset, "The training data.")
+    train_dataset: TrainDataset = part(
+        TrainDataset,
+        "The training data. Under `model.pretrained`, the keys from `image_size` to `std` default "
+        "to what the weights were trained with.",
+    )
     validation_dataset: EvalDataset = part(
         EvalDataset, "Default: a `val` split beside the training data, or else a held-out part."
     )

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from classifier.config.augmenter import AUGMENTERS
-from classifier.config.model import Model
+from classifier.config.model import USUAL_MODEL
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES
 from classifier.config.section import Key
 
@@ -43,7 +43,7 @@ class Layer:
             return new
         merged = dict(old) if isinstance(old, dict) else {}
         if key == ("model",):
-            old_name = merged.get("name", Model.default("name"))
+            old_name = merged.get("name") or (None if merged.get("pretrained") else USUAL_MODEL)
             if new.get("name", old_name) != old_name:
                 merged.pop("model_params", None)
         for name, value in new.items():

@@ -65,6 +65,24 @@ class VGGParams(Section):
     dropout: v.Fraction = option(0.5, "Dropout after the two hidden dense layers.")
 
 
+class ViTParams(Section):
+    patch_size: v.Count = option(16, "The side of a patch, in pixels.")
+    width: v.Count = option(384, "The size of a token.")
+    depth: v.Count = option(12, "The number of blocks.")
+    heads: v.Count = option(6, "Attention heads in each block.")
+    mlp_width: v.Count | None = option(None, "Of each block's hidden layer. Default: 4 x `width`.")
+    norm_epsilon: v.Positive = option(1e-6, "Of layer norm.")
+    layer_scale: bool = option(False, "Scale each branch by learnt factors, as DINOv2 does.")
+    pooling: Literal["token", "token_and_mean"] = option(
+        "token", "What the last layer sees: the class token, or the patches' mean too."
+    )
+    dropout: v.Fraction = option(0.0, "Dropout before the last layer.")
+
+    def check(self) -> None:
+        if self.width % self.heads:
+            raise ConfigError("heads", f"should divide the width of {self.width}.")
+
+
 MODEL_PARAMS: dict[str, type[Section]] = {
     "convnet": ConvNetParams,
     "mlp": MLPParams,
@@ -74,7 +92,9 @@ MODEL_PARAMS: dict[str, type[Section]] = {
     "resnet101": ResNetParams,
     "efficientnet": EfficientNetParams,
     "vgg16": VGGParams,
+    "vit": ViTParams,
 }
+USUAL_MODEL = "convnet"
 
 
 class Loss(Section):
@@ -88,32 +108,57 @@ class Loss(Section):
     )
 
 
+class Finetune(Section):
+    freeze_backbone: bool = option(
+        False, "Train only the last layer. Without augmentation, features are then computed once."
+    )
+    freeze_epochs: v.Index = option(0, "Train only the last layer for the first epochs.")
+    freeze_batch_norm: bool = option(False, "Keep batch norm's statistics and weights as they are.")
+    layer_decay: v.Share = option(1.0, "Each block gets this share of the rate of the one above.")
+
+    def check(self) -> None:
+        for key in ("freeze_epochs", "layer_decay"):
+            if self.freeze_backbone and self.states(key):
+                default = self.default(key)
+                raise ConfigError(key, f"contradicts freeze_backbone. Set it to {default:g}.")
+
+
 class Model(Section):
-    name: str = option(
-        "convnet",
-        ", ".join(f"`{name}`" for name in MODEL_PARAMS) + ", or `package.module:function`.",
+    name: str | None = option(
+        None,
+        ", ".join(f"`{name}`" for name in MODEL_PARAMS)
+        + f", or `package.module:function`. Default: that of `pretrained`, or `{USUAL_MODEL}`.",
     )
     model_params: dict[str, Any] | None = option(
         None, "The model's own options, or your function's keyword arguments."
     )
     pretrained: v.Path | None = option(
-        None, "A run or checkpoint whose weights to start from. Its last layer may differ."
+        None,
+        "Weights to start from: a Hugging Face name (`owner/model`, perhaps with `@revision`), a "
+        "folder of one, a run or a checkpoint. The last layer may differ.",
     )
     sync_batch_norm: bool = option(
         False, "Normalise over the global batch, so that the number of replicas changes nothing."
     )
+    finetune: Finetune = part(Finetune, "Which weights are trained, and how fast.")
     loss: Loss = part(Loss, "The loss is cross-entropy, plus any that the model adds.")
     optimizer: Optimizer = part(OPTIMIZERS, "The optimizer.")
     learning_rate: Schedule = part(SCHEDULES, "The learning-rate schedule.")
 
+    @property
+    def import_path(self) -> str | None:
+        return self.name if self.name and v.is_import_path(self.name) else None
+
     def check(self) -> None:
         params = self.model_params or {}
+        if self.name is None and not self.pretrained:
+            object.__setattr__(self, "name", USUAL_MODEL)
         if self.name in MODEL_PARAMS:
             try:
                 params = MODEL_PARAMS[self.name].parse(params).to_dict()
             except ConfigError as error:
                 raise error.under("model_params") from None
-        elif not v.is_import_path(self.name):
+        elif self.name and not v.is_import_path(self.name):
             known = [*MODEL_PARAMS, "package.module:function"]
             raise ConfigError("name", not_one_of(self.name, known))
         object.__setattr__(self, "model_params", params)

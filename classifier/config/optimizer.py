@@ -12,6 +12,7 @@ _DECAY = "Weight decay. It spares biases and norms (all weights of one dimension
 class Optimizer(Section):
     name: str = option("", "")
     weight_decay: v.NonNegative = option(0.0, _DECAY)
+    decay_all_weights: bool = option(False, "Let `weight_decay` act on biases and norms too.")
     global_clipnorm: v.Positive | None = option(None, "Scale the whole gradient down to this norm.")
     clipvalue: v.Positive | None = option(None, "Limit each element of the gradient to this size.")
     lookahead: bool = option(False, "Lookahead (Zhang et al. 2019).")

@@ -31,6 +31,7 @@ class Callbacks(Section):
     enable_tensorboard: bool = option(True, "Write `tensorboard/`.", free=True)
     enable_time_history: bool = option(True, "Log speed and seconds.", free=True)
     enable_metrics_log: bool = option(True, "Write `metrics.jsonl`.", free=True)
+    enable_report: bool = option(True, "Write `report.html` at the end.", free=True)
     custom: CallbackList = option(
         (),
         "Your own Keras callbacks: each is `package.module:Class`, or a section with that as "
@@ -73,7 +74,9 @@ class EarlyStopping(Section):
 
 class Train(Section):
     epochs: v.Count | None = option(
-        None, "Default: enough for 1,000 steps, but from 10 to 100 epochs."
+        None,
+        "Default: enough for 1,000 steps, but from 10 to 100 epochs. With pretrained weights, 400 "
+        "steps and 3 to 30 epochs.",
     )
     steps: v.Count | None = option(None, "Steps an epoch. Default: examples // global batch.")
     steps_per_loop: v.Count | None = option(

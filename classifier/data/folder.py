@@ -65,6 +65,12 @@ def read(source: Source, split: str | None, reading: Reading) -> Examples:
     return dataclasses.replace(examples, ignored=examples.ignored + hidden + len(others))
 
 
+def files_under(folder: str) -> Iterator[str]:
+    """The paths within it of all visible files."""
+    found = _walk(files_at(folder), folder.rstrip("/"), "", set())
+    return (name.lstrip("/") for name, entry in found if entry)
+
+
 def sub_folders(folder: str) -> list[str]:
     files = files_at(folder)
     return [n for n in filter(is_visible, files.names(folder)) if files.is_folder(f"{folder}/{n}")]
@@ -78,7 +84,7 @@ def _walk(
     files: Files, root: str, inner: str, above: set[str]
 ) -> Iterator[tuple[str, Entry | None]]:
     """Each file's path within the root, with no entry if it is hidden."""
-    folder = f"{root}/{inner}"
+    folder = f"{root}/{inner.lstrip('/')}"
     if (real := os.path.realpath(folder)) in above:
         return  # a link back up
     try:

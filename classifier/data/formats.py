@@ -70,7 +70,7 @@ def check(data: bytes) -> Checked:
     if is_native and not is_huge:
         return Checked(height, width, channels, None)
     return Checked(
-        height, width, channels, _as_png(Image.open(io.BytesIO(data)) if is_jpeg else image)
+        height, width, channels, as_png(Image.open(io.BytesIO(data)) if is_jpeg else image)
     )
 
 
@@ -85,7 +85,7 @@ def _decodes(data: bytes) -> bool:
     return True
 
 
-def _as_png(image: Image.Image) -> bytes:
+def as_png(image: Image.Image) -> bytes:
     image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode == "I":
         raise ValueError("has 32-bit pixels, whose range is unknown; save it with 8 or 16 bits")

@@ -25,6 +25,8 @@ Batch = dict[str, tf.Tensor]
 class Pipeline:
     """Batches are the same bits whether the images are kept in memory or streamed."""
 
+    features: tf.Tensor | None = None  # of each example; once set, batches hold them, not images
+
     def __init__(self, examples: Examples, resolved: TrainDataset) -> None:
         self.examples, self.options = examples, resolved
         self.preprocessing = Preprocessing.of(resolved)
@@ -56,8 +58,9 @@ class Pipeline:
             ]
 
         def finish(share: Batch) -> Batch:
-            images = augment.augment(share["images"], share["keys"], augmenter)
-            share = mixing.mix(share | {"images": images}, augmenter)
+            if "images" in share:
+                images = augment.augment(share["images"], share["keys"], augmenter)
+                share = mixing.mix(share | {"images": images}, augmenter)
             return share | {"keys": tf.bitcast(share["keys"], tf.int32)}
 
         area = getattr(augmenter, "resized_crop", None)
@@ -84,6 +87,8 @@ class Pipeline:
     ) -> tf.data.Dataset:
         """`windows` has `ids` [steps, this worker's replicas, examples]."""
         size, threads = positions.shape[1], usable_cpus()
+        if self.features is not None:
+            return self._feature_batches(windows, size, finish)
         with tf.device("CPU"):
             labels = tf.constant(self.examples.labels)
             stored = self._decoded if self._caches and not crop else self._stored
@@ -115,6 +120,17 @@ class Pipeline:
             shares = shares.unbatch().map(load, threads).batch(size, drop_remainder=True)
         # `repeat` tells tf.distribute that there is no last batch, so that shapes stay static.
         return _untuned(shares.map(fit, min(threads, 8)).repeat().prefetch(2 * len(positions)))
+
+    def _feature_batches(
+        self, windows: tf.data.Dataset, size: int, finish: Callable[[Batch], Batch]
+    ) -> tf.data.Dataset:
+        def fetch(share: Batch) -> Batch:
+            share = {name: tf.ensure_shape(values, [size]) for name, values in share.items()}
+            ids = share.pop("ids")
+            found = {"features": self.features, "labels": self.examples.labels}
+            return finish(share | {name: tf.gather(values, ids) for name, values in found.items()})
+
+        return _untuned(windows.unbatch().unbatch().map(fetch).repeat().prefetch(2))
 
     @functools.cached_property
     def _stored(self) -> tf.Tensor:

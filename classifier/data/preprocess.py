@@ -18,14 +18,19 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float | None = None  # None keeps the whole image
+    interpolation: str = "bilinear"
 
     @classmethod
     def of(cls, resolved: TrainDataset) -> "Preprocessing":
         size, channels = resolved.image_size, resolved.num_channels
         assert size and channels and resolved.mean and resolved.std
         height, width = (size, size) if isinstance(size, int) else size
-        crop_fraction = resolved.crop_fraction if resolved.resize == "center_crop" else None
-        return cls((height, width, channels), resolved.mean, resolved.std, crop_fraction)
+        shape, interpolation = (height, width, channels), resolved.interpolation or "bilinear"
+        return cls(shape, resolved.mean, resolved.std, resolved.crop_fraction, interpolation)
+
+    @property
+    def dtype(self) -> tf.DType:
+        return tf.uint8
 
     def from_bytes(self, data: tf.Tensor) -> tf.Tensor:
         return self.from_pixels(decode(data, self.shape[:2])[None])[0]
@@ -43,7 +48,7 @@ class Preprocessing:
     def resized(self, images: tf.Tensor) -> tf.Tensor:
         if images.shape[1:].as_list() == list(self.shape):
             return images
-        pixels = tf.image.resize(images, self.shape[:2], antialias=True)
+        pixels = tf.image.resize(images, self.shape[:2], self.interpolation, antialias=True)
         pixels = tf.broadcast_to(pixels, [tf.shape(pixels)[0], *self.shape[:2], 3])
         if self.shape[2] == 1:
             pixels = tf.reduce_sum(pixels * LUMA, axis=3, keepdims=True)

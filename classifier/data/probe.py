@@ -13,7 +13,7 @@ from classifier.data import cache, formats
 from classifier.data.examples import FACTS, Examples, digest
 from classifier.data.reading import Reading
 from classifier.errors import UserError
-from classifier.runtime.files import Entry, files_at, is_remote
+from classifier.runtime.files import Entry, absolute, files_at, is_remote
 from classifier.runtime.hardware import usable_cpus
 
 log = logging.getLogger(__name__)
@@ -110,12 +110,16 @@ def _inspect_all(
         return [problem for chunk in chunks for problem in chunk]
 
 
-def _inspect(path: str, cache_dir: str) -> tuple[int, int, int, int, bool]:
+def read_limited(path: str) -> bytes:
     files = files_at(path)
-    size = files.entry(*os.path.split(path)).size
+    size = files.entry(*os.path.split(absolute(path))).size
     if size > formats.MAX_FILE_BYTES:
         raise formats.NoImage(f"is over the limit of {formats.MAX_FILE_BYTES // 2**20} MiB")
-    data = files.read(path) if size else b""  # a pipe has no size, and would never end
+    return files.read(path) if size else b""  # a pipe has no size, and would never end
+
+
+def _inspect(path: str, cache_dir: str) -> tuple[int, int, int, int, bool]:
+    data = read_limited(path)
     height, width, channels, converted = formats.check(data)
     if converted:
         cache.put(cache.entry_path(cache_dir, digest(data), ".png"), [converted])

@@ -30,6 +30,9 @@ class Shards:
     paths: tuple[str, ...]
     image_key: str
 
+    def image_at(self, shard: int, offset: int) -> bytes:
+        return features_at(self.paths[shard], offset)[self.image_key].bytes_list.value[0]
+
     def read(self, places: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """The encoded images of examples of any shape, with one seek for each block among them."""
         wanted = tf.unique(tf.sort(tf.reshape(tf.cast(ids, tf.int64), [-1]))).y

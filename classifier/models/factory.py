@@ -11,6 +11,7 @@ from classifier.config.model import MODEL_PARAMS, Model
 from classifier.models import garden, simple
 from classifier.models.custom import custom_model
 from classifier.models.resnet import resnet
+from classifier.models.vit import vit
 from classifier.runtime import private
 from classifier.runtime.precision import layers_in
 
@@ -20,6 +21,7 @@ _BUILDERS: dict[str, Callable[..., tf_keras.Model]] = {
     **{f"resnet{depth}": functools.partial(resnet, depth) for depth in (18, 34, 50, 101)},
     "efficientnet": garden.efficientnet,
     "vgg16": garden.vgg16,
+    "vit": vit,
 }
 
 
@@ -35,6 +37,7 @@ def build_network(
     tf_keras.utils.set_random_seed(seed)
     tf_keras.backend.reset_uids()  # unnamed layers are `dense`, `dense_1`... every time
     params = config.model_params or {}
+    assert config.name
     with layers_in(precision), tf.variable_creator_scope(_read_first_replica):
         if config.name in _BUILDERS:
             network = _BUILDERS[config.name](

@@ -8,6 +8,7 @@ import tf_keras
 
 from classifier.errors import UserError
 from classifier.models.factory import named_weights
+from classifier.models.parts import head_names
 
 
 def first_difference(
@@ -26,13 +27,36 @@ def load_weights(network: tf_keras.Model, values: Mapping[str, np.ndarray], sour
     _assign(named_weights(network), values, source)
 
 
-def load_backbone(network: tf_keras.Model, values: Mapping[str, np.ndarray], source: str) -> None:
-    """All but the last layer that has weights, which stays as it is."""
-    weights = named_weights(network)
-    last_kernel = [name for name, weight in weights.items() if weight.shape.rank > 1][-1]
-    head = last_kernel.rpartition("/")[0] + "/"
-    backbone = {name: weight for name, weight in weights.items() if not name.startswith(head)}
-    _assign(backbone, {name: v for name, v in values.items() if not name.startswith(head)}, source)
+def load_pretrained(
+    network: tf_keras.Model, values: Mapping[str, np.ndarray], source: str, *, may_keep_head: bool
+) -> bool:
+    """Every weight and every value is accounted for, but for the head's. True if that is kept."""
+    weights, head = named_weights(network), head_names(network)
+    values = dict(values)
+    if (name := "tokens/position") in values and name in weights:
+        values[name] = resize_positions(values[name], *weights[name].shape[:2])
+    fits = all(name in values and weights[name].shape == values[name].shape for name in head)
+    dropped = () if may_keep_head and fits else head
+    _assign(
+        {name: weight for name, weight in weights.items() if name not in dropped},
+        {name: value for name, value in values.items() if name not in dropped},
+        source,
+    )
+    return not dropped
+
+
+def resize_positions(grid: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """With PyTorch's bicubic kernel, which the published models use. TensorFlow's is another."""
+
+    def matrix(old: int, new: int) -> np.ndarray:
+        centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+        taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+        d, a = np.abs(centres - taps), -0.75
+        shares = np.where(d <= 1, ((a + 2) * d - a - 3) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4))
+        return np.einsum("nt,nto->no", shares, np.eye(old)[taps.clip(0, old - 1)])
+
+    by_row = np.tensordot(matrix(grid.shape[0], rows), grid, 1)
+    return (matrix(grid.shape[1], columns) @ by_row).astype(np.float32)
 
 
 def _assign(

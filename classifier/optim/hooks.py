@@ -11,6 +11,7 @@ import tensorflow as tf
 from classifier.config.optimizer import Optimizer
 
 Weights = Mapping[str, tf.Variable]
+Gradients = dict[str, tf.Tensor]  # by the weight's name; a frozen weight has none
 
 
 class Hook:
@@ -21,7 +22,7 @@ class Hook:
     def start(self) -> None:
         """Called once the model has the weights that it starts from."""
 
-    def before_update(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+    def before_update(self, gradients: Gradients) -> Gradients:
         return gradients
 
     def after_update(self, updates: tf.Tensor) -> None:
@@ -32,10 +33,13 @@ class Clip(Hook):
     def __init__(self, value: float | None, norm: float | None) -> None:
         self.value, self.norm = value, norm
 
-    def before_update(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+    def before_update(self, gradients: Gradients) -> Gradients:
+        values = list(gradients.values())
         if self.value:
-            gradients = [tf.clip_by_value(g, -self.value, self.value) for g in gradients]
-        return tf.clip_by_global_norm(gradients, self.norm)[0] if self.norm else gradients
+            values = [tf.clip_by_value(g, -self.value, self.value) for g in values]
+        if self.norm:
+            values = tf.clip_by_global_norm(values, self.norm)[0]
+        return dict(zip(gradients, values, strict=True))
 
 
 class _Shadow(Hook):

@@ -1,6 +1,11 @@
-"""The optimizers, all of Keras's current family. Weight decay spares biases and norms."""
+"""The optimizers: an update rule for each name.
 
-from collections.abc import Callable, Sequence
+Like a hook, the optimizer runs on each replica with the gradient of the global batch, and never
+communicates. The rules use TensorFlow's fused kernels, which pass over a weight once.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -8,83 +13,90 @@ import tf_keras
 
 from classifier.config import optimizer as config
 
+Slots = dict[str, tf.Variable]
+
 
 def is_kernel(weight: tf.Variable) -> bool:
-    return weight.shape.rank > 1
+    return weight.shape.rank > 1 and "/position" not in weight.name
 
 
-class Slots(tf_keras.optimizers.Optimizer):
-    """Remembers each slot by its own name and its weight, for checkpoints to name it."""
+@dataclasses.dataclass(frozen=True)
+class _Update:
+    weight: tf.Variable
+    gradient: tf.Tensor
+    rate: tf.Tensor
+    decay: float
+    beta_powers: tuple[tf.Tensor, ...]  # Adam's, for this weight's count of updates
 
-    def __init__(self, *, decay_factor: float = 0.0, **options: Any) -> None:
-        super().__init__(jit_compile=False, **options)
-        self.decay_factor = decay_factor
-        # Not an attribute's own container, which Keras would track.
-        object.__setattr__(self, "slots", {})
-
-    def add_variable_from_reference(
-        self, model_variable: tf.Variable, variable_name: str, *args: Any, **options: Any
-    ) -> tf.Variable:
-        slot = super().add_variable_from_reference(model_variable, variable_name, *args, **options)
-        self.slots[variable_name, self._var_key(model_variable)] = slot
-        return slot
-
-    def slots_of(self, weight: tf.Variable) -> dict[str, tf.Variable]:
-        key = self._var_key(weight)
-        return {name: slot for (name, owner), slot in self.slots.items() if owner == key}
-
-    def decayed(self, direction: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
-        decays = self.decay_factor and is_kernel(weight)
-        return direction + self.decay_factor * weight if decays else direction
+    def decayed(self, direction: tf.Tensor) -> tf.Tensor:
+        return direction + self.decay * self.weight if self.decay else direction
 
 
-class _L2(Slots):
-    """Decay as the papers and PyTorch have it. Keras's own `weight_decay` is AdamW's."""
-
-    def update_step(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
-        super().update_step(self.decayed(gradient, variable), variable)
-
-
-class SGD(_L2, tf_keras.optimizers.SGD):
-    pass
+def _sgd(update: _Update, slots: Slots, options: config.SGD) -> None:
+    tf.raw_ops.ResourceApplyGradientDescent(
+        var=update.weight.handle, alpha=update.rate, delta=update.decayed(update.gradient)
+    )
 
 
-class RMSprop(_L2, tf_keras.optimizers.RMSprop):
-    pass
+def _momentum(update: _Update, slots: Slots, options: config.Momentum | config.LARS) -> None:
+    tf.raw_ops.ResourceApplyKerasMomentum(
+        var=update.weight.handle,
+        accum=slots["m"].handle,
+        lr=update.rate,
+        grad=update.decayed(update.gradient),
+        momentum=options.momentum,
+        use_nesterov=getattr(options, "nesterov", False),
+    )
 
 
-class Adam(_L2, tf_keras.optimizers.Adam):
-    pass
+def _rmsprop(update: _Update, slots: Slots, options: config.RMSprop) -> None:
+    tf.raw_ops.ResourceApplyRMSProp(
+        var=update.weight.handle,
+        ms=slots["velocity"].handle,
+        mom=slots["momentum"].handle,
+        lr=update.rate,
+        rho=options.rho,
+        momentum=options.momentum,
+        epsilon=options.epsilon,
+        grad=update.decayed(update.gradient),
+    )
 
 
-class AdamW(Slots, tf_keras.optimizers.Adam):
-    def update_step(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
-        if self.decay_factor and is_kernel(variable):
-            variable.assign_sub(variable * (self.learning_rate * self.decay_factor))
-        super().update_step(gradient, variable)
+def _adam(update: _Update, slots: Slots, options: config.Adam) -> None:
+    tf.raw_ops.ResourceApplyAdam(
+        var=update.weight.handle,
+        m=slots["m"].handle,
+        v=slots["v"].handle,
+        beta1_power=update.beta_powers[0],
+        beta2_power=update.beta_powers[1],
+        lr=update.rate,
+        beta1=options.beta_1,
+        beta2=options.beta_2,
+        epsilon=options.epsilon,
+        grad=update.decayed(update.gradient),
+    )
 
 
-class LAMB(Slots, tf_keras.optimizers.Adam):
-    def update_step(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
-        slots, updates = self.slots_of(variable), tf.cast(self.iterations + 1, tf.float32)
-        m = self.beta_1 * slots["m"] + (1 - self.beta_1) * gradient
-        v = self.beta_2 * slots["v"] + (1 - self.beta_2) * tf.square(gradient)
-        slots["m"].assign(m)
-        slots["v"].assign(v)
-        root = tf.sqrt(v / (1 - self.beta_2**updates)) + self.epsilon
-        direction = self.decayed(m / (1 - self.beta_1**updates) / root, variable)
-        variable.assign_sub(self.learning_rate * _trust(variable, tf.norm(direction)) * direction)
+def _adamw(update: _Update, slots: Slots, options: config.AdamW) -> None:
+    if update.decay:
+        update.weight.assign(update.weight * (1 - update.rate * update.decay), read_value=False)
+    _adam(dataclasses.replace(update, decay=0.0), slots, options)
 
 
-class LARS(Slots, tf_keras.optimizers.SGD):
-    def __init__(self, *, trust_coefficient: float, **options: Any) -> None:
-        super().__init__(**options)
-        self.trust_coefficient = trust_coefficient
+def _lamb(update: _Update, slots: Slots, options: config.LAMB) -> None:
+    m = options.beta_1 * slots["m"] + (1 - options.beta_1) * update.gradient
+    v = options.beta_2 * slots["v"] + (1 - options.beta_2) * tf.square(update.gradient)
+    slots["m"].assign(m)
+    slots["v"].assign(v)
+    root = tf.sqrt(v / (1 - update.beta_powers[1])) + options.epsilon
+    direction = update.decayed(m / (1 - update.beta_powers[0]) / root)
+    update.weight.assign_sub(update.rate * _trust(update.weight, tf.norm(direction)) * direction)
 
-    def update_step(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
-        size = tf.norm(gradient) + self.decay_factor * tf.norm(variable)
-        trust = _trust(variable, size / self.trust_coefficient)
-        super().update_step(trust * self.decayed(gradient, variable), variable)
+
+def _lars(update: _Update, slots: Slots, options: config.LARS) -> None:
+    size = tf.norm(update.gradient) + update.decay * tf.norm(update.weight)
+    rate = update.rate * _trust(update.weight, size / options.trust_coefficient)
+    _momentum(dataclasses.replace(update, rate=rate), slots, options)
 
 
 def _trust(weight: tf.Variable, update_norm: tf.Tensor) -> tf.Tensor | float:
@@ -95,36 +107,77 @@ def _trust(weight: tf.Variable, update_norm: tf.Tensor) -> tf.Tensor | float:
     return tf.where((norm > 0) & (update_norm > 0), tf.math.divide_no_nan(norm, update_norm), 1.0)
 
 
-class _Rate(tf_keras.optimizers.schedules.LearningRateSchedule):
-    """Follows the run's step, which a batch switch parts from the optimizer's count of updates."""
-
-    def __init__(self, rate: Callable[[], tf.Tensor]) -> None:
-        self.rate = rate
-
-    def __call__(self, updates: tf.Tensor) -> tf.Tensor:
-        return self.rate()
-
-    def get_config(self) -> dict[str, Any]:
-        return {}
-
-
-_CLASSES: dict[str, type[Slots]] = {
-    "sgd": SGD,
-    "momentum": SGD,
-    "rmsprop": RMSprop,
-    "adam": Adam,
-    "adamw": AdamW,
-    "lamb": LAMB,
-    "lars": LARS,
+# Each rule, and the names of its slots, which are part of the stored format.
+_RULES: dict[str, tuple[Callable[[_Update, Slots, Any], None], tuple[str, ...]]] = {
+    "sgd": (_sgd, ()),
+    "momentum": (_momentum, ("m",)),
+    "rmsprop": (_rmsprop, ("velocity", "momentum")),
+    "adam": (_adam, ("m", "v")),
+    "adamw": (_adamw, ("m", "v")),
+    "lamb": (_lamb, ("m", "v")),
+    "lars": (_lars, ("m",)),
 }
 
 
-def make_optimizer(
-    options: config.Optimizer, rate: Callable[[], tf.Tensor], weights: Sequence[tf.Variable]
-) -> Slots:
-    own = {k: v for k, v in options.to_dict().items() if k not in config.Optimizer.fields()}
-    optimizer = _CLASSES[options.name](
-        name=options.name, learning_rate=_Rate(rate), decay_factor=options.weight_decay, **own
-    )
-    optimizer.build(weights)
-    return optimizer
+class Optimizer:
+    """`scales` multiply the rate, by weight. `late` weights get their first update after others."""
+
+    def __init__(
+        self,
+        options: config.Optimizer,
+        rate: Callable[[], tf.Tensor],
+        weights: Mapping[str, tf.Variable],
+        scales: Mapping[str, float],
+        late: Collection[str] = (),
+    ) -> None:
+        self.options, self.rate, self.weights = options, rate, weights
+        self.scales, self.late = scales, late
+        self.rule, slot_names = _RULES[options.name]
+        self.slots = {
+            name: {slot: tf.Variable(tf.zeros(w.shape), trainable=False) for slot in slot_names}
+            for name, w in weights.items()
+        }
+        self.for_keras = _ForKeras(options.name, rate)
+        self.updates = self.for_keras.iterations
+        self.late_updates = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def variables(self) -> dict[str, tf.Variable]:
+        named = {
+            f"optimizer/{name}/{slot_name}": slot
+            for name, slots in self.slots.items()
+            for slot_name, slot in slots.items()
+        }
+        late = {"optimizer/late_updates": self.late_updates} if self.late else {}
+        return named | {"optimizer/updates": self.updates} | late
+
+    def apply(self, gradients: Mapping[str, tf.Tensor]) -> None:
+        options, rate = self.options, self.rate()
+        powers = {False: self._count(self.updates)}
+        if any(name in self.late for name in gradients):
+            powers[True] = self._count(self.late_updates)
+        for name, gradient in gradients.items():
+            weight, scale = self.weights[name], self.scales.get(name, 1)
+            decay = options.weight_decay * (options.decay_all_weights or is_kernel(weight))
+            own_rate = rate if scale == 1 else rate * scale
+            update = _Update(weight, gradient, own_rate, decay, powers[name in self.late])
+            self.rule(update, self.slots[name], options)
+
+    def _count(self, updates: tf.Variable) -> tuple[tf.Tensor, ...]:
+        """Counts one more. Returns Adam's betas to that power."""
+        updates.assign_add(1)
+        if not isinstance(self.options, config.Adam):
+            return ()
+        count = tf.cast(updates, tf.float32)
+        return self.options.beta_1**count, self.options.beta_2**count
+
+
+class _ForKeras(tf_keras.optimizers.Optimizer):
+    """What `compile` takes, and where users' callbacks read `iterations` and `learning_rate`."""
+
+    def __init__(self, name: str, rate: Callable[[], tf.Tensor]) -> None:
+        super().__init__(name=name, jit_compile=False)
+        self.rate = rate
+
+    @property
+    def learning_rate(self) -> tf.Tensor:
+        return self.rate()

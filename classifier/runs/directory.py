@@ -22,7 +22,10 @@ _OURS = (
     "summary.json",
     "metrics.jsonl",
     "params.yaml",
+    "report.html",
+    "predictions.json",
     "export",
+    "tflite",
     "tensorboard",
     "data",
     "checkpoints",
@@ -79,9 +82,10 @@ class RunDirectory:
         self.files.write(self / RECORD, record.encode())
 
     def begin(self, record: Record, manifests: dict[str, bytes]) -> None:
-        """From here until the job ends there is no summary, so that none is ever out of date."""
+        """From here until the job ends there is no summary or report, so none is out of date."""
         self.write_record(record)
-        self.files.delete(self / "summary.json")
+        for name in ("summary.json", "report.html", "predictions.json"):
+            self.files.delete(self / name)
         self.files.write(self / "params.yaml", dump_config(record.config))
         for split, manifest in manifests.items():
             if manifest != self.manifest(split):

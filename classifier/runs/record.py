@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from typing import Any
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.errors import UserError
@@ -19,6 +20,8 @@ class Record:
     first_step: int  # not 0 after an init checkpoint
     import_root: str | None = None  # where a user's own model was imported from
     saved_step: int | None = None  # of the newest checkpoint that was ever committed
+    pretrained: dict[str, Any] | None = None  # the weights' hash, architecture and preprocessing
+    resumed_at: list[int] = dataclasses.field(default_factory=list)
 
     def encode(self) -> bytes:
         values = {"format": FORMAT, **vars(self), "config": self.config.to_dict()}

@@ -39,6 +39,11 @@ def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
     return tf.distribute.MirroredStrategy(devices, _cross_device_ops(runtime, devices))
 
 
+def one_device() -> tf.distribute.Strategy:
+    """For the commands that don't train. It also starts TensorFlow quietly."""
+    return make_strategy(Runtime(distribution_strategy="off"))
+
+
 def strategy_name(strategy: tf.distribute.Strategy) -> str:
     names = {
         tf.distribute.TPUStrategy: "tpu",

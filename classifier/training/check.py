@@ -10,7 +10,6 @@ import tensorflow as tf
 from PIL import Image, ImageDraw, ImageOps
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.config.runtime import Runtime
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.pipeline import Pipeline
@@ -20,7 +19,8 @@ from classifier.runtime import tpu_compiler
 from classifier.runtime.console import printable
 from classifier.runtime.files import absolute, files_at
 from classifier.runtime.precision import choose_precision
-from classifier.runtime.strategy import make_strategy
+from classifier.runtime.strategy import one_device
+from classifier.training import pretrained, resume
 from classifier.training.display import describe_plan
 from classifier.training.model_checks import check_model
 from classifier.training.plan import Plan, give_notices, make_plan
@@ -29,13 +29,17 @@ from classifier.training.trainer import compile_learner
 
 
 def check_experiment(config: ExperimentConfig) -> Iterator[str]:
-    """Reads the data and builds the model, as for one device."""
-    strategy = make_strategy(Runtime(distribution_strategy="off"))
+    """Reads the data, fetches pretrained weights and builds the model, as for one device."""
+    strategy = one_device()
+    borrowed = pretrained.fetch(config.model.pretrained) if config.model.pretrained else None
+    config = pretrained.adopt(config, borrowed.metadata["origin"]) if borrowed else config
     datasets = (config.train_dataset, config.validation_dataset, config.test_dataset)
     splits = load_splits(*datasets, manifest.known_facts([]))
     plan = make_plan(config, splits, 1, None)
     learner = compile_learner(strategy, plan, "float32")
     check_model(learner)
+    if borrowed:
+        resume.start_from(learner, borrowed)
     yield from describe_plan(plan, splits, learner.network.count_params())
     yield from _details(learner, splits)
     yield f"An augmented batch: {_write_picture(plan, splits['train'], config.run_path)}"
@@ -84,6 +88,8 @@ def _write_picture(plan: Plan, examples: Examples, run_path: str) -> str:
 
 def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
     """Compiles one replica's train step from the config's shapes. It reads no data."""
+    if name := config.model.pretrained:
+        config = pretrained.adopt(config, pretrained.fetch(name).metadata["origin"])
     dataset = config.train_dataset
     for key in ("image_size", "num_classes", "batch_size"):
         if getattr(dataset, key) is None:
@@ -91,7 +97,7 @@ def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
     if config.runtime.precision == "float16":
         raise UserError("runtime.precision: a TPU has no float16. Use bfloat16.")
     tpu = tpu_compiler.ask(topology)
-    strategy = make_strategy(Runtime(distribution_strategy="off"))
+    strategy = one_device()
     pixels = np.zeros((1, 1, 1, dataset.num_channels or 3), np.uint8)
     config = config.replace(
         model=config.model.replace(loss=config.model.loss.replace(class_weights=None))

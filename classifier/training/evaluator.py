@@ -13,15 +13,17 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.data.examples import Examples
-from classifier.data.pipeline import Batch, Pipeline
+from classifier.data.pipeline import CACHE_BYTES, Batch, Pipeline
 from classifier.data.preprocess import Preprocessing
+from classifier.models import parts
 from classifier.models.factory import build_network
 from classifier.models.weights import load_weights
+from classifier.reports.figures import Predictions, class_means
 from classifier.runs.record import Record
 from classifier.runs.tensors import Tensors, inference_weights
 from classifier.training import scores
 from classifier.training.plan import evaluation_batch
-from classifier.training.state import METRICS, logged_metrics
+from classifier.training.state import logged_metrics
 
 
 class Evaluator:
@@ -33,7 +35,7 @@ class Evaluator:
         self.preprocessing = Preprocessing.of(dataset)
         self.pipelines = {name: Pipeline(examples, dataset) for name, examples in splits.items()}
         self._datasets: dict[str, tf.distribute.DistributedDataset] = {}
-        self._score_batch = tf.function(self._gathered_scores, autograph=False)
+        self._scores = self._on_replicas(self.replica_scores)
 
     @functools.cached_property
     def network(self) -> tf_keras.Model:
@@ -41,51 +43,111 @@ class Evaluator:
             model, classes = self.record.config.model, len(self.record.class_names)
             return build_network(model, self.preprocessing.shape, classes)
 
-    def score(
+    @functools.cached_property
+    def halves(self) -> tuple[tf_keras.Model, tf_keras.Model] | None:
+        with tf.init_scope():
+            return parts.split(self.network)
+
+    def can_keep_features(self) -> bool:
+        """Whether each example's features stay the same throughout, and fit in memory."""
+        config = self.record.config
+        is_fixed = config.train_dataset.augmenter.name == "none"
+        if not (config.model.finetune.freeze_backbone and is_fixed and self.halves):
+            return False
+        size = 4 * np.prod(self.halves[0].output_shape[1:])
+        return sum(len(p.examples) for p in self.pipelines.values()) * size <= CACHE_BYTES
+
+    def keep_features(self, tensors: Tensors) -> None:
+        """From here on, the training and validation batches hold features."""
+        load_weights(self.network, inference_weights(tensors), "the backbone")
+        assert self.halves
+        backbone, normalize = self.halves[0], self.preprocessing.normalize
+        compute = self._on_replicas(lambda b: backbone(normalize(b["images"]), training=False))
+        for split in sorted({"train", "validation"} & set(self.pipelines)):
+            pipeline = self.pipelines[split]
+            streamed = Pipeline(pipeline.examples, pipeline.options.replace(cache=False))
+            # In the run's own batches, so that no free key changes a bit of them.
+            batch = self.record.part_size * self.strategy.num_replicas_in_sync
+            batches = self._distributed(streamed, batch)
+            rows = _rows(compute, batches, batch, len(pipeline.examples), lambda: None)
+            with tf.device("CPU"):
+                pipeline.features = tf.constant(rows)
+
+    def forget_features(self) -> None:
+        for split, pipeline in self.pipelines.items():
+            if pipeline.features is not None:
+                pipeline.features = None
+                self._datasets.pop(split, None)
+
+    def predict(
         self,
         split: str,
         tensors: Tensors,
         *,
         source: str = "the checkpoint",
-        max_batches: int | None = None,
         before_batch: Callable[[], None] = lambda: None,
-    ) -> dict[str, Any]:
-        """The loss is plain cross-entropy, without smoothing or penalties, so runs compare."""
+    ) -> Predictions:
         load_weights(self.network, inference_weights(tensors), source)
         config, pipeline = self.record.config, self.pipelines[split]
         section = getattr(config, f"{split}_dataset")
         batch = evaluation_batch(self.record, section, self.strategy.num_replicas_in_sync)
         if split not in self._datasets:
-            make = functools.partial(pipeline.for_evaluation, batch=batch)
-            self._datasets[split] = self.strategy.distribute_datasets_from_function(make)
+            self._datasets[split] = self._distributed(pipeline, batch)
         count = len(pipeline.examples)
-        if max_batches:  # counted in the run's own batches, so that other devices score the same
-            count = min(
-                count, max_batches * (batch if section.batch_size else self.record.global_batch)
-            )
-        batches, rows = iter(self._datasets[split]), []
-        for _ in range(0, count, batch):
-            before_batch()
-            rows.append(self._score_batch(next(batches)).numpy())
-        table = np.concatenate(rows)[:count]
-        found = dict(
-            zip(METRICS, table[:, :-1].mean(axis=0, dtype=np.float64).tolist(), strict=True)
-        )
-        found |= scores.by_class(pipeline.examples.labels[:count], table[:, -1].astype(np.int32))
-        result = {name: found[name] for name in logged_metrics(config)}
-        return (
-            result
-            | {"examples": count}
-            | ({"partial": True} if count < len(pipeline.examples) else {})
-        )
+        if split == "validation" and (steps := config.evaluation.steps):
+            # Counted in the run's own batches, so that other devices score the same.
+            count = min(count, steps * (batch if section.batch_size else self.record.global_batch))
+        table = _rows(self._scores, self._datasets[split], batch, count, before_batch)
+        losses, in_top_5, predicted, confidence = table.T
+        labels = pipeline.examples.labels[:count]
+        return Predictions(labels, predicted.astype(np.int32), confidence, losses, in_top_5)
+
+    def score(self, split: str, found: Predictions) -> dict[str, Any]:
+        """The loss is plain cross-entropy, without smoothing or penalties, so runs compare."""
+        figures = class_means(found) | {
+            "loss": float(found.losses.mean(dtype=np.float64)),
+            "accuracy": float(found.is_right.mean()),
+            "top_5": float(found.in_top_5.mean(dtype=np.float64)),
+        }
+        result = {name: figures[name] for name in logged_metrics(self.record.config)}
+        is_partial = len(found.labels) < len(self.pipelines[split].examples)
+        return result | {"examples": len(found.labels)} | ({"partial": True} if is_partial else {})
 
     def replica_scores(self, batch: Batch) -> tf.Tensor:
-        """A row an example: its METRICS, and its predicted class."""
-        logits = self.network(self.preprocessing.normalize(batch["images"]), training=False)
+        """A row an example: its loss, whether it is in the top 5, its class, and how surely."""
+        if "features" in batch and self.halves:
+            logits = self.halves[1](batch["features"], training=False)
+        else:
+            logits = self.network(self.preprocessing.normalize(batch["images"]), training=False)
         logits, labels = tf.cast(logits, tf.float32), batch["labels"]
-        predicted = tf.cast(tf.argmax(logits, axis=1, output_type=tf.int32), tf.float32)
-        columns = [scores.cross_entropy(logits, labels), *scores.hits(logits, labels), predicted]
+        columns = [
+            scores.cross_entropy(logits, labels),
+            scores.hits(logits, labels)[1],
+            tf.cast(tf.argmax(logits, axis=1, output_type=tf.int32), tf.float32),
+            tf.reduce_max(tf.nn.softmax(logits), axis=1),
+        ]
         return tf.stack(columns, axis=1)
 
-    def _gathered_scores(self, batch: Batch) -> tf.Tensor:
-        return self.strategy.gather(self.strategy.run(self.replica_scores, (batch,)), axis=0)
+    def _distributed(self, pipeline: Pipeline, batch: int) -> tf.distribute.DistributedDataset:
+        make = functools.partial(pipeline.for_evaluation, batch=batch)
+        return self.strategy.distribute_datasets_from_function(make)
+
+    def _on_replicas(self, function: Callable[[Batch], tf.Tensor]) -> Callable[[Batch], tf.Tensor]:
+        def gathered(batch: Batch) -> tf.Tensor:
+            return self.strategy.gather(self.strategy.run(function, (batch,)), axis=0)
+
+        return tf.function(gathered, autograph=False)
+
+
+def _rows(
+    compute: Callable[[Batch], tf.Tensor],
+    dataset: tf.distribute.DistributedDataset,
+    batch: int,
+    count: int,
+    before_batch: Callable[[], None],
+) -> np.ndarray:
+    batches, rows = iter(dataset), []
+    for _ in range(0, count, batch):
+        before_batch()
+        rows.append(compute(next(batches)).numpy())
+    return np.concatenate(rows)[:count]

@@ -12,6 +12,7 @@ from typing import Any
 import tf_keras
 
 from classifier.errors import Stopped
+from classifier.reports.figures import Predictions
 from classifier.runs.tensors import Tensors
 from classifier.runtime import private
 from classifier.training import model_checks
@@ -50,6 +51,7 @@ class Loop(tf_keras.callbacks.Callback):
         self.length = 0  # of the execution that is under way
         self.open_epoch: int | None = None
         self.last_logs: dict[str, float] = {}
+        self.predictions: dict[tuple[str, int], Predictions] = {}  # the best and the latest
 
     def run(self, batches: Any) -> None:
         """Trains to the end, or raises Stopped once the state is saved."""
@@ -66,7 +68,7 @@ class Loop(tf_keras.callbacks.Callback):
         self.recorder.profile(False)
         self.users.on_train_end(self.last_logs)
 
-    def score(self, split: str, tensors: Tensors, max_batches: int | None = None) -> dict[str, Any]:
+    def score(self, split: str, tensors: Tensors, step: int) -> dict[str, Any]:
         """A signal ends it between two batches. `max_minutes` doesn't, or it might never finish."""
 
         def answer_signals() -> None:
@@ -74,9 +76,10 @@ class Loop(tf_keras.callbacks.Callback):
                 self._save_and_stop(status)
 
         self.watch.skip()
-        result = self.evaluator.score(
-            split, tensors, max_batches=max_batches, before_batch=answer_signals
-        )
+        found = self.evaluator.predict(split, tensors, before_batch=answer_signals)
+        result, best = self.evaluator.score(split, found), (self.progress.best or {}).get("step")
+        self.predictions = {key: p for key, p in self.predictions.items() if key[1] == best}
+        self.predictions[split, step] = found
         self.watch.evaluated()
         if not math.isfinite(result["loss"]):
             raise Diverged(f"the {split} loss was", self.progress.step)
@@ -100,6 +103,7 @@ class Loop(tf_keras.callbacks.Callback):
         first, last = self.config.train.tensorboard.profile_steps or (0, 0)
         self.recorder.profile(first <= step + 1 <= last)
         self._begin_epoch(step)
+        self.learner.prepare_for(step)
         with self.job.team.alone():
             self.users.on_train_batch_begin(step % self.timeline.steps_per_epoch)
 
@@ -198,7 +202,7 @@ class Loop(tf_keras.callbacks.Callback):
         with self.job.team.alone():
             self.users.on_test_begin()
         weights = self.learner.state.tensors("model/", "average/")
-        result = self.score("validation", weights, self.config.evaluation.steps)
+        result = self.score("validation", weights, progress.step)
         self.recorder.log({"split": "validation", **result})
         progress.note_evaluation(result, self.config.evaluation.monitor, early.min_delta)
         is_stale = early.patience and progress.stale_evaluations >= early.patience

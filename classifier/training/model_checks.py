@@ -2,7 +2,6 @@
 
 import logging
 
-from classifier.config.values import is_import_path
 from classifier.errors import UserError, listing
 from classifier.models import replay
 from classifier.models.factory import batch_norms
@@ -18,6 +17,11 @@ def check_model(learner: Learner) -> None:
     norms = [layer for layer in batch_norms(learner.network) if layer.trainable]
     if config.model.sync_batch_norm and not norms:
         raise UserError("model.sync_batch_norm: this model has no batch norm. Remove the key.")
+    finetune = config.model.finetune
+    if (finetune.freeze_backbone or finetune.freeze_epochs) and not (
+        config.model.pretrained or config.train.init_checkpoint or config.model.import_path
+    ):
+        log.warning("the frozen backbone has random weights. Set model.pretrained.")
     synchronised = [layer.name for layer in norms if layer.synchronized]
     if synchronised and plan.accumulation_steps > 1 and plan.replicas > 1:
         raise UserError(
@@ -42,7 +46,7 @@ def check_model(learner: Learner) -> None:
 def warn_of_stateful_randomness(learner: Learner) -> None:
     """Once, after the step has been traced. The built-in models have none."""
     graph, learner.state.traced_graph = learner.state.traced_graph, None
-    is_users = is_import_path(learner.plan.config.model.name)
+    is_users = learner.plan.config.model.import_path
     if is_users and (layers := replay.unreplayable_layers(learner.network, graph)):
         log.warning(
             f"the layer {listing(layers)} draws random numbers that a resume cannot replay, so a "

@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from typing import TypeVar
+import shlex
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 S = TypeVar("S", TrainDataset, EvalDataset)
 _IMAGENET = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
 _SMALL_MODELS = ("convnet", "mlp")
-_DEFAULT_STEPS = 1000
+_FEW_PHOTOS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,11 @@ class Plan:
 
 
 def make_plan(
-    config: ExperimentConfig, splits: dict[str, Examples], replicas: int, earlier: Record | None
+    config: ExperimentConfig,
+    splits: dict[str, Examples],
+    replicas: int,
+    earlier: Record | None,
+    pretrained: dict[str, Any] | None = None,
 ) -> Plan:
     """`earlier` is the record of the run that is being resumed, whose global batch is kept."""
     examples = splits["train"]
@@ -57,7 +62,8 @@ def make_plan(
     batch = _global_batch(dataset, replicas, earlier)
     accumulation = _accumulation(config, batch, replicas, earlier)
     steps = config.train.steps or max(len(examples) // batch, 1)
-    epochs = config.train.epochs or int(np.clip(-(-_DEFAULT_STEPS // steps), 10, 100))
+    enough, fewest, most = (400, 3, 30) if config.model.pretrained else (1000, 10, 100)
+    epochs = config.train.epochs or int(np.clip(-(-enough // steps), fewest, most))
     schedule = config.model.learning_rate
     if schedule.initial_lr is None:
         schedule = schedule.replace(initial_lr=USUAL_RATES[config.model.optimizer.name])
@@ -83,6 +89,8 @@ def make_plan(
         rate_batch=earlier.rate_batch if earlier else batch,
         first_step=earlier.first_step if earlier else 0,
         saved_step=earlier.saved_step if earlier else None,
+        pretrained=pretrained,
+        resumed_at=earlier.resumed_at if earlier else [],
     )
     if dataset.augmenter.mixes and batch // replicas % 2:
         raise UserError(
@@ -109,6 +117,16 @@ def give_notices(plan: Plan, splits: dict[str, Examples], is_first_start: bool) 
     schedule, examples = config.model.learning_rate, len(splits["train"])
     for finding in findings(splits) if is_first_start else ():
         log.warning(finding)
+    train = splits["train"]
+    is_from_scratch = not (config.model.pretrained or config.train.init_checkpoint)
+    is_small_folder = train.is_encoded and not train.shards and examples < _FEW_PHOTOS
+    if is_first_start and is_from_scratch and is_small_folder:
+        log.info(
+            "With this few images, pretrained weights usually do better: classifier train "
+            f"--config finetune --data_dir {shlex.quote(config.train_dataset.folder)}"
+        )
+    if config.model.finetune.freeze_epochs >= epochs:
+        log.warning(f"the run ends at epoch {epochs}, before the backbone is unfrozen.")
     if schedule.warmup_epochs > epochs:
         log.warning(
             f"the warm-up of {schedule.warmup_epochs:g} epochs outlasts the run's {epochs}."
@@ -133,9 +151,13 @@ def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatas
             raise UserError(f"train_dataset.{key}: the images are grey. Give one value, not three.")
     stated_sizes = (d.image_size for d in (dataset, config.validation_dataset, config.test_dataset))
     count = len(examples)
+    resize = dataset.resize or ("center_crop" if dataset.crop_fraction else "whole")
     return _with_absolute_path(dataset).replace(
         image_size=next(filter(None, stated_sizes), None)
         or _usual_size(config.model.name, examples),
+        resize=resize,
+        crop_fraction=dataset.crop_fraction or (0.875 if resize == "center_crop" else None),
+        interpolation=dataset.interpolation or "bilinear",
         num_channels=channels,
         first_label=dataset.first_label if examples.first_label is None else examples.first_label,
         num_classes=len(examples.class_names),
@@ -146,7 +168,7 @@ def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatas
     )
 
 
-def _usual_size(model: str, examples: Examples) -> tuple[int, int]:
+def _usual_size(model: str | None, examples: Examples) -> tuple[int, int]:
     height, width = (round(np.median(examples.facts[side])) for side in ("height", "width"))
     largest = 64 if model in _SMALL_MODELS else 224
     if max(height, width) > largest:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 import tensorflow as tf
 
-from classifier.config.values import is_import_path
+from classifier.config.dataset import PREPROCESSING_KEYS
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.errors import RunError
@@ -59,10 +59,11 @@ class Recorder:
     @_on_chief
     def begin(self, splits: dict[str, Examples], is_resumed: bool) -> None:
         """Winds the logs back to the step that the job starts from."""
-        run, progress, name = self.job.run, self.progress, self.plan.config.model.name
+        run, progress, name = self.job.run, self.progress, self.plan.config.model.import_path
         self.record = dataclasses.replace(
             self.record,
-            import_root=root_of(name) if is_import_path(name) else None,
+            import_root=root_of(name) if name else None,
+            resumed_at=[*self.record.resumed_at, progress.step] if is_resumed else [],
             saved_step=progress.step if is_resumed else None,
         )
         run.begin(self.record, {name: manifest.encode(split) for name, split in splits.items()})
@@ -170,7 +171,7 @@ class Recorder:
                 raise Diverged(f"{name} was", self.progress.step)
 
     def _metadata(self) -> dict[str, Any]:
-        timeline = self.plan.timeline
+        timeline, config = self.plan.timeline, self.plan.config
         return {
             "step": self.progress.step,
             "epoch": timeline.epoch_at(self.progress.step),
@@ -178,7 +179,10 @@ class Recorder:
             "global_batch": self.record.global_batch,
             "rate_batch": self.record.rate_batch,
             "accumulation_steps": self.plan.accumulation_steps,
-            "optimizer": self.plan.config.model.optimizer.name,
+            "optimizer": config.model.optimizer.name,
+            "model": {"name": config.model.name, "model_params": config.model.model_params},
+            "import_root": self.record.import_root,
+            "preprocessing": {k: getattr(config.train_dataset, k) for k in PREPROCESSING_KEYS},
             "class_names": self.record.class_names,
             **self.job.environment(),
             "progress": vars(self.progress),

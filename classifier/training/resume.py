@@ -19,6 +19,7 @@ from classifier.runs.directory import RunDirectory, find_checkpoint
 from classifier.runs.record import Record
 from classifier.runs.recovery import recover
 from classifier.runs.tensors import inference_weights
+from classifier.training import pretrained
 from classifier.training.job import Job
 from classifier.training.plan import Plan, make_plan
 from classifier.training.state import Progress
@@ -27,16 +28,28 @@ from classifier.training.step import Learner
 log = logging.getLogger(__name__)
 
 
-def plan_run(job: Job, config: ExperimentConfig) -> tuple[Plan, dict[str, Examples]]:
-    """Reads the data. Refuses to go on with a run, or beside a worker, of another experiment."""
+def plan_run(
+    job: Job, config: ExperimentConfig
+) -> tuple[Plan, dict[str, Examples], Checkpoint | None]:
+    """Reads the data and, on a first start, the pretrained weights.
+
+    Refuses to go on with a run, or beside a worker, of another experiment.
+    """
     team, run = job.team, job.run
     stored = team.from_chief(lambda: run.record().encode().decode() if _has_state(run) else None)
     earlier = Record.decode(stored, run.path) if stored else None
+    borrowed = origin = None
+    if name := config.model.pretrained:
+        if earlier and earlier.config.model.pretrained == name:
+            origin = earlier.pretrained
+        elif borrowed := job.checkpoint_from_chief(lambda: pretrained.fetch(name)):
+            origin = borrowed.metadata["origin"]
     with team.together():
+        config = pretrained.adopt(config, origin) if origin else config
         known = manifest.known_facts(run.manifests() if team.is_chief else [])
         datasets = (config.train_dataset, config.validation_dataset, config.test_dataset)
         splits = load_splits(*datasets, known)
-        plan = make_plan(config, splits, job.strategy.num_replicas_in_sync, earlier)
+        plan = make_plan(config, splits, job.strategy.num_replicas_in_sync, earlier, origin)
         if earlier and team.is_chief:
             _check_same_experiment(run, earlier, plan.record, splits)
     mine = json.loads(json.dumps(_shared_by_workers(job, plan), default=str))
@@ -47,14 +60,15 @@ def plan_run(job: Job, config: ExperimentConfig) -> tuple[Plan, dict[str, Exampl
                 f"worker {team.index} differs from the chief in {listing(found, 5)}. Give every "
                 "worker the same config and data."
             )
-    return plan, splits
+    return plan, splits, borrowed
 
 
 def find_data_change(plan: Plan, splits: dict[str, Examples]) -> str | None:
     config, known = plan.config, np.concatenate([examples.facts for examples in splits.values()])
     try:
         train = config.train_dataset
-        train = train.replace(num_classes=None) if train.builder != "records" else train
+        if splits["train"].is_encoded and not splits["train"].shards:  # a whole class may be gone
+            train = train.replace(num_classes=None)
         now = load_splits(train, config.validation_dataset, config.test_dataset, known)
     except BadImages as bad:
         return listing(bad.problems)
@@ -66,15 +80,23 @@ def find_data_change(plan: Plan, splits: dict[str, Examples]) -> str | None:
     return None
 
 
-def find_start(job: Job, plan: Plan) -> tuple[Plan, Checkpoint | None, Checkpoint | None]:
+def find_start(
+    job: Job, plan: Plan, borrowed: Checkpoint | None
+) -> tuple[Plan, Checkpoint | None, Checkpoint | None]:
     """The run's own newest checkpoint, or else the one that it is to start from, if any."""
     run, config = job.run, plan.config
     own = job.checkpoint_from_chief(lambda: recover(run, plan.record) if run.is_run else None)
-    if own or not (config.train.init_checkpoint or config.model.pretrained):
+    if own:
         return plan, own, None
-    if not config.train.init_checkpoint:
-        return plan, None, _borrow(job, "model.pretrained", str(config.model.pretrained), "best")
-    init = _borrow(job, "train.init_checkpoint", config.train.init_checkpoint, "latest")
+    if not (path := config.train.init_checkpoint):
+        if (name := config.model.pretrained) and not borrowed:
+            borrowed = job.checkpoint_from_chief(lambda: pretrained.fetch(name))
+        return plan, None, borrowed
+    try:
+        init = job.checkpoint_from_chief(lambda: find_checkpoint(path))
+    except UserError as error:
+        raise UserError(f"train.init_checkpoint: {error}") from None
+    assert init
     step = init.step * plan.timeline.steps_per_epoch // init.metadata["steps_per_epoch"]
     if step >= plan.timeline.total_steps:
         raise UserError(
@@ -99,13 +121,21 @@ def restore(
         log.info(f"Going on from {other.path}, at epoch {other.metadata['epoch']:g}.")
         return Progress(plan.record.first_step)
     if other:
-        same_classes = other.metadata["class_names"] == plan.record.class_names
-        load = weights.load_weights if same_classes else weights.load_backbone
-        load(learner.network, inference_weights(other.tensors()), f"model.pretrained: {other.path}")
-        log.info(f"Starting from the weights of {other.path}.")
+        start_from(learner, other)
     for hook in state.hooks:
         hook.start()
     return Progress(0)
+
+
+def start_from(learner: Learner, borrowed: Checkpoint) -> None:
+    """Published weights name no classes, so their head is kept if it has the right size."""
+    is_kept = weights.load_pretrained(
+        learner.network,
+        inference_weights(borrowed.tensors()),
+        f"model.pretrained: {borrowed.path}",
+        may_keep_head=borrowed.metadata["class_names"] in (None, learner.plan.record.class_names),
+    )
+    log.info(f"Starting from {borrowed.path}, with {'its' if is_kept else 'a new'} last layer.")
 
 
 def _has_state(run: RunDirectory) -> bool:
@@ -158,15 +188,6 @@ def _shared_by_workers(job: Job, plan: Plan) -> dict[str, object]:
     }
     data = {f"{name} data": fingerprint[:8] for name, fingerprint in plan.record.data.items()}
     return data | changes.fixed_values(plan.config) | timing | devices
-
-
-def _borrow(job: Job, key: str, path: str, of_a_run: str) -> Checkpoint:
-    try:
-        checkpoint = job.checkpoint_from_chief(lambda: find_checkpoint(path, of_a_run))
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
-    assert checkpoint
-    return checkpoint
 
 
 def _continue_from(learner: Learner, init: Checkpoint) -> None:

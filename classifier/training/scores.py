@@ -1,6 +1,5 @@
 """What training and evaluation measure of each example."""
 
-import numpy as np
 import tensorflow as tf
 
 
@@ -17,17 +16,3 @@ def hits(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
     is_ahead = (logits > own) | ((logits == own) & (tf.range(classes) < labels[:, None]))
     rank = tf.reduce_sum(tf.cast(is_ahead, tf.int32), axis=1)
     return [tf.cast(rank < top, tf.float32) for top in (1, 5)]
-
-
-def by_class(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """As scikit-learn has them: recall over the classes present, F1 over those predicted too."""
-    classes = max(labels.max(), predicted.max()) + 1
-    true, said, right = (
-        np.bincount(values, minlength=classes)
-        for values in (labels, predicted, labels[labels == predicted])
-    )
-    either = true + said > 0
-    return {
-        "balanced_accuracy": float(np.mean(right[true > 0] / true[true > 0])),
-        "macro_f1": float(np.mean(2 * right[either] / (true + said)[either])),
-    }

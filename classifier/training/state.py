@@ -7,10 +7,11 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.models.factory import named_weights
+from classifier.models.factory import batch_norms, named_weights
+from classifier.models.parts import depths_below_head, head_names
 from classifier.optim.hooks import make_hooks
 from classifier.optim.loss_scale import LossScale
-from classifier.optim.optimizers import make_optimizer
+from classifier.optim.optimizers import Optimizer
 from classifier.optim.schedules import make_schedule
 from classifier.runs.tensors import Tensors
 from classifier.training.plan import Plan
@@ -56,10 +57,18 @@ class Variables:
     """Made in the strategy's scope. Every replica holds the same values between steps."""
 
     def __init__(self, network: tf_keras.Model, plan: Plan, precision: str) -> None:
-        model = plan.config.model
+        model, finetune = plan.config.model, plan.config.model.finetune
         self.weights = named_weights(network)
+        self.head = head_names(network) if self.weights else []
+        if finetune.freeze_backbone or finetune.freeze_batch_norm:
+            for layer in batch_norms(network):
+                layer.trainable = False
         trained = {id(weight) for weight in network.trainable_weights}
-        self.trainable = {name: w for name, w in self.weights.items() if id(w) in trained}
+        self.trainable = {
+            name: weight
+            for name, weight in self.weights.items()
+            if id(weight) in trained and (name in self.head or not finetune.freeze_backbone)
+        }
         on_read = tf.VariableSynchronization.ON_READ
         self.statistics = [w for w in self.weights.values() if w.synchronization == on_read]
         self.step = _variable(tf.constant(plan.record.first_step, tf.int64))
@@ -67,8 +76,13 @@ class Variables:
         self.sums = {span: _variable(tf.zeros(len(METRICS) + 1)) for span in ("line", "epoch")}
         self.diverged_at = _variable(tf.constant(0, tf.int64))  # a state with this set is not saved
         self.schedule = make_schedule(model.learning_rate, plan.timeline, plan.record.rate_batch)
-        self.optimizer = make_optimizer(
-            model.optimizer, lambda: self.schedule(self.step), list(self.trainable.values())
+        depths = depths_below_head(network)
+        self.optimizer = Optimizer(
+            model.optimizer,
+            lambda: self.schedule(self.step),
+            self.trainable,
+            scales={name: finetune.layer_decay**depth for name, depth in depths.items()},
+            late=set(self.trainable) - set(self.head) if finetune.freeze_epochs else (),
         )
         self.hooks = make_hooks(model.optimizer, self.weights, self.trainable)
         self.loss_scale = LossScale() if precision == "float16" else None
@@ -77,11 +91,7 @@ class Variables:
     def named(self) -> dict[str, tf.Variable]:
         """By checkpoint name. These names are part of the stored format."""
         named = {f"model/{name}": weight for name, weight in self.weights.items()}
-        for name, weight in self.trainable.items():
-            named |= {
-                f"optimizer/{name}/{k}": v for k, v in self.optimizer.slots_of(weight).items()
-            }
-        named |= {"optimizer/updates": self.optimizer.iterations, "step": self.step}
+        named |= self.optimizer.variables() | {"step": self.step}
         named |= {f"sums/{span}": sums for span, sums in self.sums.items()}
         for hook in self.hooks:
             named |= hook.variables()

@@ -1,19 +1,19 @@
 """The one train step, the same under every strategy."""
 
-from typing import Any
-
 import tensorflow as tf
 import tf_keras
 
 from classifier.data.pipeline import Batch
-from classifier.models import replay
+from classifier.models import parts, replay
+from classifier.models.factory import batch_norms
+from classifier.optim.hooks import Gradients
 from classifier.runtime.randomness import step_key
 from classifier.training import scores
 from classifier.training.plan import Plan
 from classifier.training.state import METRICS, Variables, logged_metrics
 
 # One part of a batch adds to three things: the gradients, the metrics, and the statistics' change.
-Totals = tuple[list[tf.Tensor], tf.Tensor, list[tf.Tensor]]
+Totals = tuple[Gradients, tf.Tensor, list[tf.Tensor]]
 
 
 class Learner(tf_keras.Model):
@@ -25,7 +25,23 @@ class Learner(tf_keras.Model):
         self.network = network
         self.plan = plan
         self.state = Variables(network, plan, precision)
+        self.is_backbone_frozen = False  # for now: under `freeze_epochs`
         self.built = True
+
+    def prepare_for(self, step: int) -> None:
+        """Called before each execution. Where the step's graph has to change, it is traced anew."""
+        is_frozen = step < self.plan.timeline.steps(self.plan.config.model.finetune.freeze_epochs)
+        if is_frozen != self.is_backbone_frozen:
+            self.is_backbone_frozen = is_frozen
+            trained = {id(weight) for weight in self.state.trainable.values()}
+            for layer in batch_norms(self.network):
+                if any(id(weight) in trained for weight in layer.weights):
+                    layer.trainable = not is_frozen
+            self.make_train_function(force=True)
+
+    def weights_in_training(self) -> dict[str, tf.Variable]:
+        names = self.state.head if self.is_backbone_frozen else self.state.weights
+        return {name: weight for name, weight in self.state.trainable.items() if name in names}
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Pixels from 0 to 255, at the training size, to logits."""
@@ -37,15 +53,15 @@ class Learner(tf_keras.Model):
             return self._step(batch)
 
     def _step(self, batch: Batch) -> dict[str, tf.Tensor]:
-        state, parts = self.state, self.plan.replicas * self.plan.accumulation_steps
+        state, shares = self.state, self.plan.replicas * self.plan.accumulation_steps
         before = [tf.identity(statistic) for statistic in state.statistics]
         totals = self._replica_totals(batch, before)
         if self.plan.replicas > 1:
             totals = tf.distribute.get_replica_context().all_reduce("SUM", totals)
         gradients, sums, changes = totals
-        if parts > 1:
+        if shares > 1:
             for statistic, old, change in zip(state.statistics, before, changes, strict=True):
-                statistic.assign(old + change / parts)
+                statistic.assign(old + change / shares)
         if state.loss_scale:
             self._update_unless_overflowed(gradients)
         else:
@@ -56,10 +72,12 @@ class Learner(tf_keras.Model):
         """Each part of an accumulated batch is treated as a replica would treat it."""
         count = self.plan.accumulation_steps
         size = self.plan.record.global_batch // self.plan.replicas // count
-        parts = {name: tf.reshape(v, [count, size, *v.shape[1:]]) for name, v in batch.items()}
+        pieces = {name: tf.reshape(v, [count, size, *v.shape[1:]]) for name, v in batch.items()}
 
         def totals_of(index: tf.Tensor | int) -> Totals:
-            gradients, sums = self._gradients({name: part[index] for name, part in parts.items()})
+            gradients, sums = self._gradients(
+                {name: piece[index] for name, piece in pieces.items()}
+            )
             return (
                 gradients,
                 sums,
@@ -74,18 +92,18 @@ class Learner(tf_keras.Model):
         if count == 1:
             return totals_of(0)
         zeros = (
-            [tf.zeros(weight.shape) for weight in self.state.trainable.values()],
+            {name: tf.zeros(w.shape) for name, w in self.weights_in_training().items()},
             tf.zeros(len(METRICS)),
             [tf.zeros(statistic.shape) for statistic in before],
         )
         return tf.while_loop(lambda i, _: i < count, add_part, (0, zeros), parallel_iterations=1)[1]
 
-    def _gradients(self, part: Batch) -> tuple[list[tf.Tensor], tf.Tensor]:
+    def _gradients(self, part: Batch) -> tuple[Gradients, tf.Tensor]:
         """This part's share of the global batch's gradient, and its metrics' sums."""
         state, config, labels = self.state, self.plan.config, part["labels"]
         keys = tf.bitcast(part["keys"], tf.uint32)
         with tf.GradientTape() as tape, replay.keyed(keys, step_key(config.seed, state.step)):
-            logits = self.call(part["images"], training=True)
+            logits = self._logits(part)
             losses = self._cross_entropy(logits, labels)
             if "own_shares" in part:
                 others = self._cross_entropy(logits, part["other_labels"])
@@ -94,44 +112,43 @@ class Learner(tf_keras.Model):
             loss = tf.reduce_sum(losses + penalty)
             scale = state.loss_scale.scale if state.loss_scale else 1.0
             objective = loss * (scale / self.plan.record.global_batch)
-        weights = list(state.trainable.values())
+        weights = self.weights_in_training()
         gradients = tape.gradient(objective, weights)
         if not tf.executing_eagerly():
             state.traced_graph = tf.compat.v1.get_default_graph()
-        dense = [
-            tf.zeros(weight.shape) if gradient is None else tf.convert_to_tensor(gradient)
-            for gradient, weight in zip(gradients, weights, strict=True)
-        ]
+        dense = {
+            name: tf.zeros(weights[name].shape) if found is None else tf.convert_to_tensor(found)
+            for name, found in gradients.items()
+        }
         return dense, tf.stack([loss, *map(tf.reduce_sum, scores.hits(logits, labels))])
+
+    def _logits(self, part: Batch) -> tf.Tensor:
+        if "images" in part:
+            return self.call(part["images"], training=True)
+        with tf.init_scope():
+            halves = parts.split(self.network)
+        assert halves
+        return tf.cast(halves[1](part["features"], training=True), tf.float32)
 
     def _cross_entropy(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         losses = scores.cross_entropy(logits, labels, self.plan.config.model.loss.label_smoothing)
         weights = self.plan.class_weights
         return losses * tf.gather(weights, labels) if weights else losses
 
-    def _update(self, gradients: list[tf.Tensor]) -> None:
+    def _update(self, gradients: Gradients) -> None:
         state = self.state
         for hook in state.hooks:
             gradients = hook.before_update(gradients)
-        pairs = zip(gradients, state.trainable.values(), strict=True)
-        state.optimizer.apply_gradients(pairs, skip_gradients_aggregation=True)
+        state.optimizer.apply(gradients)
         for hook in state.hooks:
-            hook.after_update(state.optimizer.iterations)
+            hook.after_update(state.optimizer.updates)
 
-    def _update_unless_overflowed(self, scaled: list[tf.Tensor]) -> None:
+    def _update_unless_overflowed(self, scaled: Gradients) -> None:
         loss_scale = self.state.loss_scale
         assert loss_scale
-        gradients = [gradient / loss_scale.scale for gradient in scaled]
-        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in gradients])
-
-        # The optimizer synchronises the replicas, which only a branch taken for all can contain.
-        def branch(strategy: tf.distribute.Strategy, is_finite: Any, gradients: Any) -> None:
-            def update() -> None:
-                strategy.extended.call_for_each_replica(self._update, args=(gradients,))
-
-            tf.cond(strategy.experimental_local_results(is_finite)[0], update, lambda: None)
-
-        tf.distribute.get_replica_context().merge_call(branch, args=(is_finite, gradients))
+        gradients = {name: gradient / loss_scale.scale for name, gradient in scaled.items()}
+        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in gradients.values()])
+        tf.cond(is_finite, lambda: self._update(gradients), lambda: None)
         loss_scale.adjust(is_finite)
 
     def _count(self, means: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -11,16 +11,13 @@ import tf_keras
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
-from classifier.data.pipeline import Pipeline
 from classifier.errors import Stopped, UserError
 from classifier.models.factory import build_network
-from classifier.runs.checkpoints import Checkpoint
-from classifier.runs.saved import open_saved
-from classifier.serving.export import is_exported, write_export
 from classifier.training import resume
 from classifier.training.callbacks import user_callbacks
 from classifier.training.display import Display, announce
 from classifier.training.evaluator import Evaluator
+from classifier.training.finish import finish, summary_if_done
 from classifier.training.job import Job, start_job
 from classifier.training.loop import Loop
 from classifier.training.model_checks import check_model
@@ -44,9 +41,9 @@ def train_and_eval(
     `train.max_minutes` the run is saved, and SystemExit is raised with the command's exit status.
     """
     with start_job(config, strategy, restart) as job:
-        plan, splits = resume.plan_run(job, config)
-        plan, own, other = resume.find_start(job, plan)
-        if summary := job.team.from_chief(lambda: _summary_if_done(job, plan, own)):
+        plan, splits, other = resume.plan_run(job, config)
+        plan, own, other = resume.find_start(job, plan, other)
+        if summary := job.team.from_chief(lambda: summary_if_done(job, plan, own)):
             log.info(f"{job.run.shown} has already finished: there is nothing to train.")
             return summary
 
@@ -66,8 +63,8 @@ def train_and_eval(
             evaluator = Evaluator(job.strategy, plan.record, splits)
             loop = Loop(learner, evaluator, recorder, display, users)
             with _naming_bad_data(loop, splits):
-                loop.run(_batches(job, plan, splits["train"], progress.step))
-                return _test_and_export(job, loop)
+                loop.run(_batches(job, loop))
+                return finish(job, loop)
 
 
 def compile_learner(
@@ -78,7 +75,7 @@ def compile_learner(
         network = build_network(config.model, shape, classes, seed=config.seed, precision=precision)
         learner = Learner(network, plan, precision)
         learner.compile(
-            learner.state.optimizer,
+            learner.state.optimizer.for_keras,
             steps_per_execution=steps_per_loop,
             run_eagerly=config.runtime.run_eagerly,
         )
@@ -86,54 +83,18 @@ def compile_learner(
     return learner
 
 
-def _batches(
-    job: Job, plan: Plan, examples: Examples, step: int
-) -> tf.distribute.DistributedDataset:
+def _batches(job: Job, loop: Loop) -> tf.distribute.DistributedDataset:
+    evaluator, plan = loop.evaluator, loop.plan
+    if evaluator.can_keep_features() and not loop.progress.is_finished(plan.timeline.total_steps):
+        log.info("The backbone is frozen: computing each image's features once.")
+        evaluator.keep_features(loop.learner.state.tensors("model/"))
     make = functools.partial(
-        Pipeline(examples, plan.config.train_dataset).for_training,
+        evaluator.pipelines["train"].for_training,
         seed=plan.config.seed,
         batch=plan.record.global_batch,
-        first_step=step,
+        first_step=loop.progress.step,
     )
     return job.strategy.distribute_datasets_from_function(make)
-
-
-def _test_and_export(job: Job, loop: Loop) -> dict[str, Any]:
-    """Nothing here changes the state, so a job that is stopped just does all of it again."""
-    config, recorder = loop.config, loop.recorder
-    chosen = None
-    if config.train.callbacks.enable_checkpoint_and_export:
-        recorder.save()
-        chosen = job.checkpoint_from_chief(lambda: open_saved(job.run)[1])
-    tensors = chosen.tensors() if chosen else loop.learner.state.tensors()
-    step = chosen.step if chosen else loop.progress.step
-    results: dict[str, Any] = {}
-    if "test" in loop.evaluator.pipelines and not config.evaluation.skip_eval:
-        results["test"] = loop.score("test", tensors) | {"checkpoint_step": step}
-        recorder.log({"split": "test", **results["test"]})
-    if chosen:
-        results["export"] = {"checkpoint": config.export.checkpoint, "step": step}
-        with job.team.alone():
-            if job.team.is_chief:
-                write_export(recorder.record, chosen, job.run / "export")
-    if status := job.team.vote(job.stop.exit_status):
-        raise Stopped(status)
-    summary = recorder.summary("finished", **results)
-    with job.team.together():
-        recorder.end(summary)
-    return summary
-
-
-def _summary_if_done(job: Job, plan: Plan, own: Checkpoint | None) -> dict[str, Any] | None:
-    summary, config = job.run.summary(), plan.config
-    has_ended = summary.get("stopped_early") or summary.get("step") == plan.timeline.total_steps
-    if summary.get("status") != "finished" or not has_ended:
-        return None
-    if not config.train.callbacks.enable_checkpoint_and_export:
-        return summary
-    is_exported_as_asked = summary["export"]["checkpoint"] == config.export.checkpoint
-    is_whole = own and own.step == summary["step"] and is_exported(job.run / "export")
-    return summary if is_whole and is_exported_as_asked else None
 
 
 @contextlib.contextmanager

@@ -48,6 +48,7 @@ def test_help_and_mistakes_are_answered_without_tensorflow(arguments, status, ex
 def test_the_public_names_are_few():
     assert dir(classifier) == [
         "ExperimentConfig",
+        "Predictor",
         "evaluate",
         "export",
         "load_config",

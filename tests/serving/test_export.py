@@ -66,8 +66,10 @@ def test_pixels_and_bytes_give_the_same_answer(run):
     )
     assert set(from_bytes) == {"probabilities", "class_id", "class_name"}
     assert from_bytes["probabilities"].dtype == tf.float32
-    for name, value in from_bytes.items():
-        np.testing.assert_array_equal(value, from_pixels[name])
+    # The two graphs are optimised apart, and may round differently.
+    np.testing.assert_allclose(from_bytes["probabilities"], from_pixels["probabilities"], atol=1e-6)
+    for name in ("class_id", "class_name"):
+        np.testing.assert_array_equal(from_bytes[name], from_pixels[name])
     np.testing.assert_array_equal(
         model.weights["logits/kernel"], support.tensors(run)["average/logits/kernel"]
     )

@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.utils.class_weight import compute_class_weight
 
 import classifier
 import support
 from classifier.data import embedded
 from classifier.errors import UserError
-from classifier.training import scores
 from classifier.training.plan import make_plan
 from classifier.training.trainer import compile_learner
 from datasets import write_records, write_table, write_tfds
@@ -74,18 +72,6 @@ def test_each_source_resumes_bit_for_bit(source, options):
     train(*job)
     assert outcome() == outcome("unbroken")
     assert classifier.evaluate("run")["macro_f1"] == support.summary()["best"]["macro_f1"]
-
-
-@pytest.mark.filterwarnings("ignore:y_pred contains")
-def test_the_metrics_by_class_are_scikit_learns():
-    labels, predicted = np.random.default_rng(0).choice([0, 1, 1, 1, 4], (2, 50))
-    predicted[:3] = 6
-    assert scores.by_class(labels, predicted) == pytest.approx(
-        {
-            "balanced_accuracy": balanced_accuracy_score(labels, predicted),
-            "macro_f1": f1_score(labels, predicted, average="macro"),
-        }
-    )
 
 
 @pytest.mark.parametrize("stated", ["balanced", "{0: 3, 2: 0.5}"])

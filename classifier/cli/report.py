@@ -1,0 +1,41 @@
+"""Rebuild a run's report.html, or compare several runs. Prints the page's path."""
+
+import argparse
+import logging
+
+from classifier.errors import UserError
+from classifier.runtime.console import printable
+from classifier.runtime.startup import import_tensorflow
+
+log = logging.getLogger(__name__)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dirs", metavar="RUN_DIR", nargs="+")
+    parser.add_argument(
+        "--destination",
+        metavar="FILE",
+        help="default: RUN_DIR/report.html, or comparison.html for several runs",
+    )
+
+
+def run(flags: argparse.Namespace) -> None:
+    import_tensorflow()
+    from classifier.reports import page
+    from classifier.reports.details import stored_details
+    from classifier.runs.directory import RunDirectory
+    from classifier.training.evaluate import details_of
+
+    runs = [RunDirectory(path) for path in flags.run_dirs]
+    histories = [page.History.read(run) for run in runs]
+    if len(runs) > 1:
+        html, usual = page.comparison(histories), "comparison.html"
+    else:
+        try:
+            details = stored_details(runs[0]) or details_of(runs[0])
+        except UserError as error:
+            log.warning(f"the report has only curves: {error}")
+            details = None
+        html, usual = page.report(histories[0], details), f"{runs[0].shown}/report.html"
+    page.write(html, path := flags.destination or usual)
+    print(printable(path))

@@ -1,0 +1,137 @@
+"""The HTML pages: one file each, with no script, and nothing to fetch."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+import jinja2
+
+from classifier.config.loading import dump_config
+from classifier.errors import UserError
+from classifier.reports import charts, figures
+from classifier.reports.charts import Series
+from classifier.reports.details import Details
+from classifier.runs.directory import RunDirectory
+from classifier.runs.record import Record
+from classifier.runtime.files import absolute, files_at
+
+_MOST_IN_MATRIX = 30
+_CURVES = {
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+    "learning_rate": "Learning rate",
+    "examples_per_second": "Images a second",
+}
+_SHARES = ("accuracy",)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("classifier.reports", ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["share"] = lambda value: "-" if value is None else f"{value:.2%}"
+_TEMPLATES.filters["count"] = "{:,}".format
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    name: str
+    record: Record
+    lines: list[dict[str, Any]]
+    summary: dict[str, Any]  # empty while a job runs
+
+    @classmethod
+    def read(cls, run: RunDirectory) -> "History":
+        """It changes nothing, so it is safe beside a running job."""
+        record = run.record()
+        try:
+            text = run.files.read(run / "metrics.jsonl")
+            lines = [json.loads(line) for line in text.split(b"\n")[:-1]]  # the last is under way
+        except (FileNotFoundError, ValueError):
+            saved, _ = run.checkpoints.newest_whole()
+            lines = saved.metadata["progress"]["lines"] if saved else []
+        return cls(run.shown, record, lines, run.summary())
+
+    @property
+    def status(self) -> str:
+        return self.summary.get("status", "running, or killed")
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        monitor = self.record.config.evaluation.monitor
+        scored = [line for line in reversed(self.lines) if line["split"] == "validation"]
+        choose = min if monitor.endswith("loss") else max
+        return self.summary.get("best") or choose(scored, key=lambda s: s[monitor], default=None)
+
+    def points(self, split: str, key: str) -> list[tuple[float, float]]:
+        return [(s["epoch"], s[key]) for s in self.lines if s["split"] == split and key in s]
+
+    def stops(self) -> list[float]:
+        stopped = [self.summary["step"]] if self.status in ("stopped", "failed") else []
+        last = self.lines[-1] if self.lines else {"epoch": 0, "step": 1}
+        return [step * last["epoch"] / last["step"] for step in self.record.resumed_at + stopped]
+
+
+def report(history: History, details: Details | None) -> str:
+    def curve(key: str) -> dict[str, Any] | None:
+        splits = enumerate(("train", "validation"))
+        series = [Series(split, history.points(split, key), colour) for colour, split in splits]
+        return charts.chart(_CURVES[key], series, history.stops(), is_share=key in _SHARES)
+
+    return _TEMPLATES.get_template("report.html").render(
+        run=history,
+        charts=list(filter(None, map(curve, _CURVES))),
+        details=details and details | _views(details),
+        config=dump_config(history.record.config).decode(),
+    )
+
+
+def comparison(histories: list[History]) -> str:
+    def curve(key: str, split: str) -> dict[str, Any] | None:
+        series = [
+            Series(history.name, history.points(split, key), index % 8, index // 8 % 2 == 1)
+            for index, history in enumerate(histories)
+        ]
+        return charts.chart(f"{_CURVES[key]}, {split}", series, is_share=key in _SHARES)
+
+    values = [{key: value for key, value, _ in h.record.config.leaves()} for h in histories]
+    keys = dict.fromkeys(key for each in values for key in each if key != "model_dir")
+    rows = {
+        key: [json.dumps(each.get(key), ensure_ascii=False, default=str) for each in values]
+        for key in keys
+    }
+    curves = (curve(key, split) for split in ("validation", "train") for key in _CURVES)
+    return _TEMPLATES.get_template("comparison.html").render(
+        runs=histories,
+        interval=figures.wilson_interval,
+        charts=list(filter(None, curves)),
+        differences={key: row for key, row in rows.items() if len(set(row)) > 1},
+    )
+
+
+def write(html: str, path: str) -> None:
+    path = absolute(os.path.expanduser(path))
+    if not path.lower().endswith((".html", ".htm")):
+        raise UserError(f"--destination: {path} should end in .html.")
+    files_at(path).write(path, html.encode(errors="replace"))
+
+
+def _views(details: Details) -> dict[str, Any]:
+    names, confusions = list(details["classes"]), details["confusions"]
+    bins = [(each["confidence"], each["accuracy"]) for each in details["calibration"]]
+    series = [Series("perfect", [(0, 0), (1, 1)], 7, True), Series("this model", bins, 0)]
+    wrong = sorted((c for c in confusions if c[0] != c[1]), key=lambda cell: -cell[2])
+    is_small = len(names) <= _MOST_IN_MATRIX
+    rows = list(details["classes"].items())
+    return {
+        "names": names,
+        "interval": figures.wilson_interval(details["accuracy"], details["examples"]),
+        "calibration_error": figures.calibration_error(details["calibration"]),
+        "reliability": charts.chart("How often it is right", series, (), "confidence", True),
+        "matrix": {(t, p): count for t, p, count in confusions} if is_small else None,
+        "map": None if is_small else charts.confusion_map(confusions, len(names)),
+        "common": [(names[true], names[said], count) for true, said, count in wrong[:15]],
+        "rows": rows if is_small else sorted(rows, key=lambda r: (r[1]["f1"] is None, r[1]["f1"])),
+    }

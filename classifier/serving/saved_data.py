@@ -1,0 +1,56 @@
+"""The data of a saved run, read again from where it was."""
+
+import logging
+import os
+
+from classifier.config.dataset import EvalDataset
+from classifier.data import manifest, splits
+from classifier.data.examples import Examples
+from classifier.data.locating import locate, recognise
+from classifier.data.reading import Reading
+from classifier.errors import UserError
+from classifier.runs.directory import RunDirectory
+from classifier.runs.record import Record
+from classifier.runtime.files import absolute
+
+log = logging.getLogger(__name__)
+
+
+def scored_data(run: RunDirectory, record: Record) -> tuple[str, Examples]:
+    """Its validation data, or else its test data."""
+    split = next((name for name in ("validation", "test") if name in record.data), None)
+    if split is None:
+        raise UserError(f"{run.shown}: has no validation or test data. Name some with --data_dir.")
+    return split, own_data(run, record, split)
+
+
+def own_data(run: RunDirectory, record: Record, split: str) -> Examples:
+    config, reading = record.config, _reading(run, record)
+    train, section = config.train_dataset, getattr(config, f"{split}_dataset")
+    if split != "train" and section.is_stated:  # the training data need not be there any more
+        examples = locate(section, split, train).read(reading)
+    else:
+        sections = (train, config.validation_dataset, config.test_dataset)
+        if split not in (found := splits.load_splits(*sections, reading.known)):
+            raise UserError(f"{train.data_dir}: has lost its {split} data. Use --data_dir.")
+        examples = found[split]
+    examples = examples.labelled_as(record.class_names)
+    if manifest.fingerprint(examples) != record.data[split]:
+        change = manifest.describe_change(run.manifest(split), examples)
+        log.warning(f"the {split} data has changed since training: {change}.")
+    return examples
+
+
+def other_data(run: RunDirectory, record: Record, path: str) -> Examples:
+    """If it is of the training data's kind, it is read with the same columns, keys and labels."""
+    train = record.config.train_dataset
+    builder = recognise(absolute(os.path.expanduser(path)))
+    keys = set(train.KEYS_OF.get(builder, ())) - {"filenames", "image_dir", "name", "download"}
+    options = {key: getattr(train, key) for key in keys}
+    place = locate(EvalDataset(builder=builder, data_dir=path, **options), "validation")
+    return place.read(_reading(run, record)).labelled_as(record.class_names)
+
+
+def _reading(run: RunDirectory, record: Record) -> Reading:
+    known = manifest.known_facts(run.manifests())
+    return Reading(record.config.train_dataset, known, record.class_names)

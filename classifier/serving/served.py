@@ -1,0 +1,58 @@
+"""A trained model with its preprocessing and class names: what is exported, and what predicts."""
+
+import tensorflow as tf
+
+from classifier.data.preprocess import Preprocessing
+from classifier.models.factory import build_network, named_weights
+from classifier.models.weights import load_weights
+from classifier.runs.checkpoints import Checkpoint
+from classifier.runs.record import Record
+from classifier.runs.tensors import inference_weights
+
+Outputs = dict[str, tf.Tensor]
+
+
+class Served:
+    def __init__(self, record: Record, checkpoint: Checkpoint) -> None:
+        self.class_names = record.class_names
+        self.preprocessing = Preprocessing.of(record.config.train_dataset)
+        self.network = build_network(
+            record.config.model, self.preprocessing.shape, len(self.class_names)
+        )
+        load_weights(self.network, inference_weights(checkpoint.tensors()), checkpoint.path)
+        self.serve_bytes = tf.function(
+            self._serve_bytes, input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")]
+        )
+        self.serve_pixels = tf.function(
+            self._serve_pixels, input_signature=[tf.TensorSpec([None] * 4, tf.uint8, "images")]
+        )
+
+    def module(self) -> tf.Module:
+        """With the variables, but not the Keras model around them, which loading would need."""
+        module = tf.Module()
+        module.weights = named_weights(self.network)
+        module.serve_bytes, module.serve_pixels = self.serve_bytes, self.serve_pixels
+        return module
+
+    def probabilities(self, images: tf.Tensor) -> tf.Tensor:
+        """Of images that have been resized."""
+        logits = self.network(self.preprocessing.normalize(images), training=False)
+        return tf.nn.softmax(tf.cast(logits, tf.float32))
+
+    def _serve_bytes(self, image_bytes: tf.Tensor) -> Outputs:
+        image = tf.TensorSpec(self.preprocessing.shape, self.preprocessing.dtype)
+        images = tf.map_fn(self.preprocessing.from_bytes, image_bytes, fn_output_signature=image)
+        return self._classify(images)
+
+    def _serve_pixels(self, images: tf.Tensor) -> Outputs:
+        return self._classify(self.preprocessing.from_pixels(images))
+
+    def _classify(self, images: tf.Tensor) -> Outputs:
+        probabilities = self.probabilities(images)
+        class_id = tf.argmax(probabilities, axis=1)
+        names = [name.encode(errors="replace") for name in self.class_names]
+        return {
+            "probabilities": probabilities,
+            "class_id": class_id,
+            "class_name": tf.gather(names, class_id),
+        }

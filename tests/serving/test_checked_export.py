@@ -1,0 +1,54 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from PIL import Image
+
+import classifier
+import support
+from classifier.errors import RunError, UserError
+from classifier.serving.served import Served
+
+
+def test_an_export_says_what_it_is(trained):
+    about = json.loads((trained / "export/assets.extra/classifier.json").read_text())
+    summary = support.summary(trained)
+    assert about["metrics"]["validation"] == {"split": "validation", **summary["best"]}
+    assert about["versions"]["tensorflow"] == tf.__version__
+    assert about["preprocessing"]["shape"] == [8, 6, 3] and about["check"]["is_real_data"]
+
+
+def test_an_export_that_differs_from_the_model_replaces_nothing(copy, monkeypatch):
+    before, serve = support.snapshot("run/export"), Served._classify
+    monkeypatch.setattr(Served, "_classify", lambda self, images: serve(self, 255 - images))
+    with pytest.raises(RunError, match="differ from the model's"):
+        classifier.export("run", "latest")
+    assert support.snapshot("run/export") == before
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("int8", 0.1)]
+)
+def test_litert_gives_the_probabilities_of_the_saved_model(copy, precision, tolerance, capsys):
+    folder = Path(classifier.export("run", format="tflite", precision=precision))
+    photo = Image.open(support.write_photos("new", ["red"], count=1) / "red/0.jpg")
+    pixels = np.asarray(photo.resize((1, 1)).resize((6, 8)))  # one colour, which no crop changes
+    interpreter = Interpreter(str(folder / "model.tflite"))
+    found = interpreter.get_signature_runner()(image=pixels[None])["probabilities"][0]
+    (result,) = classifier.Predictor("run/export").predict(pixels, top_k=4)
+    labels = (folder / "labels.txt").read_text().splitlines()
+    assert dict(zip(labels, found, strict=True)) == pytest.approx(
+        {each["class_name"]: each["probability"] for each in result["top_k"]}, abs=tolerance
+    )
+    assert np.dtype(precision) in [tensor["dtype"] for tensor in interpreter.get_tensor_details()]
+    check = json.loads((folder / "classifier.json").read_text())["check"]
+    assert check["trained_accuracy"] == support.summary()["best"]["accuracy"]
+    assert f"accuracy {check['accuracy']:.2%}" in capsys.readouterr().err
+
+
+def test_a_saved_model_has_no_other_precision():
+    with pytest.raises(UserError, match="use tflite"):
+        classifier.export("run", precision="int8")

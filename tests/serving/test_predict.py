@@ -1,0 +1,71 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+import classifier
+import support
+from classifier import cli
+from classifier.errors import UserError
+
+
+def predict(capsys, *arguments):
+    status = cli.execute(cli.parse(["predict", *map(str, arguments)]))
+    return status, *capsys.readouterr()
+
+
+def test_a_run_its_export_and_the_signature_agree(trained):
+    paths = sorted(support.write_photos("new", count=7, seed=1).glob("*/*"))
+    model = tf.saved_model.load(str(trained / "export")).signatures["serving_default"]
+    served = model(image_bytes=tf.constant([path.read_bytes() for path in paths]))
+    for source in (trained, trained / "export"):
+        results = classifier.Predictor(source).predict("new", top_k=9)
+        assert [result["path"] for result in results] == list(map(str, paths))
+        assert [r["class_name"].encode() for r in results] == list(served["class_name"].numpy())
+        found = [[each["probability"] for each in result["top_k"]] for result in results]
+        np.testing.assert_allclose(found, -np.sort(-served["probabilities"]), atol=1e-6)
+
+
+def test_every_kind_of_input_gives_the_same_answer(trained):
+    path = support.write_photos("new [1]", ["red"], count=2) / "red/1.png"
+    (image := Image.open(path)).save("scan.tiff")
+    pixels = np.asarray(image)
+    inputs = [path, "*/**/1.p?g", "*.tiff", path.read_bytes(), image, pixels, pixels[None]]
+    predictor = classifier.Predictor(trained)
+    found = [result["probability"] for result in predictor.predict(inputs)]
+    assert found == pytest.approx([found[0]] * len(inputs), abs=1e-6)
+    with pytest.raises(UserError, match="uint8"):
+        predictor.predict(pixels / 255)
+
+
+def test_unreadable_files_are_named_and_the_rest_scored(trained, capsys):
+    support.write_photos("new", ["red"], count=2)
+    Path("new/red/cut.jpg").write_bytes(Path("new/red/0.jpg").read_bytes()[:300])
+    Path("new/notes.txt").write_text("litter")
+    Path("new/._0.jpg").write_text("litter")
+    status, out, err = predict(capsys, trained, "new", "gone*.png", "--output_format=jsonl")
+    assert [json.loads(line)["path"] for line in out.splitlines()] == [
+        "new/red/0.jpg",
+        "new/red/1.png",
+    ]
+    assert status == 2 and "cut.jpg" in err and "gone*.png" in err and "notes" not in err
+
+
+def test_names_stay_text_in_a_spreadsheet_and_a_terminal(trained, capsys):
+    Image.new("RGB", (9, 9)).save(name := '@a,"b"\n\x1b[0m.png')
+    _, out, _ = predict(capsys, trained, name, "--top_k=4", "--output_format=csv")
+    (row,) = csv.DictReader(io.StringIO(out))
+    assert row["path"] == '\'@a,"b"\\n\\x1b[0m.png' and "'=1+1\\x1b[2J" in row.values()
+    assert sum(float(row[key]) for key in row if "probability" in key) == pytest.approx(1, abs=1e-5)
+    status, out, _ = predict(capsys, trained, name, "--top_k=4")
+    assert status == 0 and "\x1b" not in out and out.count("\n") == 1
+
+
+def test_a_folder_that_holds_no_model_is_refused():
+    with pytest.raises(UserError, match="is no run and no SavedModel"):
+        classifier.Predictor(".")
