@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from classifier.cli import check, evaluate, export, predict, report, train
 from classifier.errors import RunError, UserError
+from classifier.garden import flags as garden_flags
 from classifier.runtime import signals
 from classifier.runtime.console import printable, show_logs
 
@@ -72,10 +73,17 @@ def run() -> NoReturn:
 
 def run_script() -> NoReturn:
     """`python classifier/train.py`."""
+    _run_process(parse_script(sys.argv[1:]))
+
+
+def parse_script(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(description=train.__doc__)
     train.add_flags(parser, with_mode=True)
     parser.set_defaults(command=train.run)
-    _run_process(parser.parse_args())
+    try:
+        return parser.parse_args(garden_flags.expand(arguments))
+    except UserError as error:
+        parser.error(str(error))
 
 
 def _run_process(flags: argparse.Namespace) -> NoReturn:

@@ -7,6 +7,7 @@ from pathlib import Path
 from classifier.config import loading
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.layers import set_key
+from classifier.garden import flags as garden_flags
 from classifier.runtime.imports import search_also
 
 
@@ -26,10 +27,17 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 def config_from(flags: argparse.Namespace) -> ExperimentConfig:
     shortcuts = loading.Layer()
     for flag, key in (("model_dir", ("model_dir",)), ("data_dir", ("train_dataset", "data_dir"))):
-        if (value := getattr(flags, flag, None)) is not None:
+        is_gardens = flag == "data_dir" and getattr(flags, "model_type", None)
+        if (value := getattr(flags, flag, None)) is not None and not is_gardens:
             set_key(shortcuts.values, key, value)
             shortcuts.places[key] = f"--{flag}"
-    config = loading.load(flags.config, shortcuts, loading.override_layer(flags.set))
+    config = loading.load(
+        flags.config,
+        shortcuts,
+        loading.override_layer(flags.set),
+        gardens=garden_flags.layers(flags) if "model_type" in flags else (),
+        model_type=getattr(flags, "model_type", None),
+    )
     if flags.config:  # a user's model or callback may lie beside the config
         search_also(os.path.abspath(loading.find(flags.config, Path()).parent))
     return config

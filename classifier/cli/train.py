@@ -9,8 +9,10 @@ import classifier
 from classifier.cli.flags import add_config_flags, config_from
 from classifier.config.experiment import ExperimentConfig
 from classifier.errors import UserError
+from classifier.garden import flags as garden_flags
 from classifier.runtime import tpu
 from classifier.runtime.console import printable
+from classifier.runtime.startup import import_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser, with_mode: bool = False) -> None:
@@ -26,6 +28,7 @@ def add_flags(parser: argparse.ArgumentParser, with_mode: bool = False) -> None:
             choices=("train_and_eval", "train", "eval", "export_only"),
             help="train skips evaluation; eval and export_only use the run in model_dir",
         )
+        garden_flags.add_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -34,10 +37,11 @@ def run(flags: argparse.Namespace) -> None:
     if flags.restart and flags.mode in ("eval", "export_only"):
         raise UserError(f"--restart: has no meaning with --mode {flags.mode}. Remove it.")
     config = config_from(flags)
-    if flags.mode == "eval":
-        print(json.dumps(classifier.evaluate(config.run_path, config.export.checkpoint)))
-    elif flags.mode == "export_only":
-        print(classifier.export(config.run_path, config.export.checkpoint))
+    if flags.mode in ("eval", "export_only"):
+        import_tensorflow()
+        from classifier.training.modes import evaluate_only, export_only
+
+        print(json.dumps(evaluate_only(config)) if flags.mode == "eval" else export_only(config))
     else:
         if name := tpu.wanted_tpu(config.runtime):
             tpu.prepare_environment(name)

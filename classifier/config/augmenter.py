@@ -1,6 +1,6 @@
 """The `train_dataset.augmenter` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -10,6 +10,27 @@ from classifier.config.section import Choice, Section, option
 _CROP = "Zoom in on a random part of the resized image, with at least this share of its area."
 _SHIFT = "Move by whole pixels, up to this share of each side."
 _ROTATE = "Turn by up to this many degrees either way."
+
+Operation = Literal[
+    "Identity",
+    "AutoContrast",
+    "Equalize",
+    "Posterize",
+    "Solarize",
+    "Color",
+    "Contrast",
+    "Brightness",
+    "Sharpness",
+    "Rotate",
+    "ShearX",
+    "ShearY",
+    "TranslateX",
+    "TranslateY",
+    "Invert",
+    "SolarizeAdd",
+    "Cutout",
+]
+PAPER_OPERATIONS = get_args(Operation)[:14]
 
 
 class Augmenter(Section):
@@ -56,17 +77,34 @@ class BasicAugmentation(Augmentation):
     rotate: v.Degrees = option(10.0, _ROTATE)
 
 
-class RandAugment(Augmentation):
+class Policy(Augmentation):
+    translate_pixels: v.NonNegative | None = option(
+        None, "How far a translation goes at level 10. Default: 45% of the side."
+    )
+    cutout_pixels: v.NonNegative | None = option(
+        None, "Half the side of `Cutout`'s square at level 10. Default: 18% of the image's."
+    )
+
+
+class RandAugment(Policy):
     name: Literal["randaugment"] = option("randaugment", "Random operations (Cubuk et al. 2020).")
     num_layers: Annotated[v.Count, Field(le=10)] = option(2, "Operations an image.")
-    magnitude: Annotated[v.NonNegative, Field(le=10)] = option(9.0, "Their level, from 0 to 10.")
+    magnitude: Annotated[v.NonNegative, Field(le=30)] = option(9.0, "Their level; 10 is full.")
+    magnitude_std: v.NonNegative = option(0.0, "Adds normal noise to each level, within 0 to 10.")
+    probability: v.Probability = option(1.0, "The chance that each operation is applied.")
+    operations: Annotated[tuple[Operation, ...], Field(min_length=1), v.Listed] | None = option(
+        None, "Those to choose from. Default: the paper's, which are all but the last three."
+    )
 
 
-class AutoAugment(Augmentation):
-    name: Literal["autoaugment"] = option("autoaugment", "Model Garden's ImageNet policy, `v0`.")
+class AutoAugment(Policy):
+    name: Literal["autoaugment"] = option("autoaugment", "A learnt policy (Cubuk et al. 2019).")
+    policy: Literal["v0", "reduced_imagenet", "reduced_cifar10", "svhn", "simple"] = option(
+        "v0", "Which of Model Garden's."
+    )
 
 
-class TrivialAugment(Augmentation):
+class TrivialAugment(Policy):
     name: Literal["trivialaugment"] = option(
         "trivialaugment", "One operation at a random level (Müller and Hutter 2021)."
     )

@@ -90,8 +90,10 @@ class TrainDataset(Source):
         "The side, or [height, width], that images are resized to. Default: their own size if "
         "small; else 64 for `convnet` and `mlp`, and 224 for other models.",
     )
-    resize: Literal["whole", "center_crop"] | None = option(
-        None, "Squeeze the `whole` image to `image_size` (the default), or crop its centre."
+    resize: Literal["whole", "center_crop", "model_garden"] | None = option(
+        None,
+        "Squeeze the `whole` image to `image_size` (the default), crop its centre, or crop and "
+        "resize exactly as Model Garden does.",
     )
     crop_fraction: v.Share | None = option(
         None, "How much of the shorter side `center_crop` keeps. Default: 0.875."
@@ -129,7 +131,10 @@ class TrainDataset(Source):
         None, "For converted images and unpacked shards. Default: `~/.cache/classifier`.", free=True
     )
     cache: bool | None = option(
-        None, "Keep decoded images in memory. Default: up to 2 GiB a dataset.", free=True
+        None,
+        "Keep decoded images in memory; under `resized_crop`, their files. Default: up to 2 GiB of "
+        "decoded images a dataset.",
+        free=True,
     )
 
     def check(self) -> None:
@@ -138,8 +143,10 @@ class TrainDataset(Source):
             raise ConfigError("num_channels", f"should be 1 or 3, not {self.num_channels}.")
         if self.crop_fraction and self.resize not in (None, "center_crop"):
             raise ConfigError("crop_fraction", "has no effect. Set resize: center_crop.")
-        if self.cache and getattr(self.augmenter, "resized_crop", None):
-            raise ConfigError("cache", "contradicts resized_crop, which needs full-size images.")
+        if self.resize == "model_garden" and self.interpolation:
+            raise ConfigError("interpolation", "has no effect under resize: model_garden.")
+        if self.resize == "model_garden" and isinstance(self.image_size, tuple):
+            raise ConfigError("image_size", "should be one number under resize: model_garden.")
         if self.num_classes == 1:
             raise ConfigError("num_classes", "should be 2 or more: one class is no choice.")
 
@@ -153,6 +160,7 @@ class EvalDataset(Source):
     use_per_replica_batch_size: bool | None = option(
         None, "Default: that of `train_dataset`.", free=True
     )
+    cache: bool | None = option(None, "Default: that of `train_dataset`.", free=True)
 
     @property
     def is_stated(self) -> bool:

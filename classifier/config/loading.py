@@ -1,7 +1,7 @@
 """From a file or recipe name, with its bases and overrides, to an ExperimentConfig."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.config.layers import Layer, set_key
 from classifier.config.section import Choice, ConfigError, Key, Section, UnknownKeyError, nearest
 from classifier.errors import UserError, listing
+from classifier.garden.translate import translate
 
 MAX_BASES = 16
 _PACKAGE = Path(__file__).parents[1]
@@ -25,7 +26,13 @@ def load_config(
     return load(path, override_layer(overrides))
 
 
-def load(path: str | os.PathLike[str] | None, *later: Layer) -> ExperimentConfig:
+def load(
+    path: str | os.PathLike[str] | None,
+    *later: Layer,
+    gardens: Sequence[Layer] = (),
+    model_type: str | None = None,
+) -> ExperimentConfig:
+    """The file and Model Garden's layers are merged and translated; then the later ones apply."""
     layer = Layer()
     if path is not None:
         file = find(os.fspath(path), Path())
@@ -34,9 +41,14 @@ def load(path: str | os.PathLike[str] | None, *later: Layer) -> ExperimentConfig
             layer.values["model_dir"] = str(file.parent)  # the run may have been moved
         elif layer.values.get("model_dir") is None:
             layer.values["model_dir"] = os.path.join("runs", file.stem)
+    layer = translate([layer, *gardens], model_type)
     for overrides in later:
         layer = overrides.over(layer)
-    return _build(layer)
+    return build(translate([layer]))
+
+
+def file_layer(name: str) -> Layer:
+    return _file_layer(find(name, Path()), ())
 
 
 def dump_config(config: ExperimentConfig) -> bytes:
@@ -63,23 +75,23 @@ def find(name: str, folder: Path) -> Path:
     raise UserError(f"{name}: no such file or recipe. {fix}")
 
 
-def override_layer(overrides: Iterable[str]) -> Layer:
+def override_layer(overrides: Iterable[str], flag: str = "--set") -> Layer:
     layer = Layer()
     for override in overrides:
         dotted, equals, text = override.partition("=")
         key = tuple(dotted.strip().split("."))
         if not equals or not all(key) or len(key) > yaml_text.MAX_DEPTH:
-            raise UserError(f"--set {override[:60]}: write KEY=VALUE, as in train.epochs=5.")
+            raise UserError(f"{flag} {override[:60]}: write KEY=VALUE, as in train.epochs=5.")
         text = text.strip()
         # Only what opens like YAML is YAML, so that a path may hold `#` or `: `.
         is_yaml = text.startswith(("[", "{", "'", '"')) or text in yaml_text.NULLS
-        value = yaml_text.parse(text, "--set").value if is_yaml else yaml_text.Unquoted(text)
+        value = yaml_text.parse(text, flag).value if is_yaml else yaml_text.Unquoted(text)
         set_key(layer.values, key, value)
-        layer.places.update({key[: n + 1]: "--set" for n in range(len(key))})
+        layer.places.update({key[: n + 1]: flag for n in range(len(key))})
     return layer
 
 
-def _text_layer(data: bytes, source: str) -> Layer:
+def text_layer(data: bytes, source: str) -> Layer:
     document = yaml_text.parse(yaml_text.decode(data, source), source)
     if not isinstance(document.value, dict | None):
         raise UserError(
@@ -92,7 +104,7 @@ def _text_layer(data: bytes, source: str) -> Layer:
 def _file_layer(file: Path, children: tuple[Path, ...]) -> Layer:
     try:
         with file.open("rb") as stream:
-            layer = _text_layer(stream.read(yaml_text.MAX_BYTES + 1), str(file))
+            layer = text_layer(stream.read(yaml_text.MAX_BYTES + 1), str(file))
     except OSError as error:
         raise UserError(f"{file}: cannot be read: {error.strerror}.") from None
     name = layer.values.pop("base", None)
@@ -113,7 +125,7 @@ def _file_layer(file: Path, children: tuple[Path, ...]) -> Layer:
     return layer.over(_file_layer(base, chain))
 
 
-def _build(layer: Layer) -> ExperimentConfig:
+def build(layer: Layer) -> ExperimentConfig:
     try:
         return ExperimentConfig.parse(_with_types(layer.values, ()))
     except ConfigError as error:

@@ -7,6 +7,15 @@ from classifier.config.optimizer import OPTIMIZERS, SCHEDULES, Optimizer, Schedu
 from classifier.config.section import ConfigError, Section, not_one_of, option, part
 
 Activation = Literal["relu", "swish", "gelu", "tanh"]
+EFFICIENTNET_SIDES = {
+    f"efficientnet-{size}": side
+    for size, side in zip(
+        (*(f"b{number}" for number in range(9)), "l2"),
+        (224, 240, 260, 300, 380, 456, 528, 600, 672, 800),
+        strict=True,
+    )
+}
+_L2 = "Adds this x the kernels' sum of squares to the loss, as Model Garden does."
 _MOMENTUM = "The share of its statistics that batch norm keeps at each step."
 
 
@@ -39,30 +48,41 @@ class ResNetParams(Section):
     padding: Literal["torch", "same"] = option(
         "torch", "How strided 3x3 layers pad: evenly as PyTorch does, or as TensorFlow does."
     )
+    init: Literal["identity", "model_garden"] = option(
+        "identity", "Whether each block starts as the identity, or as in Model Garden."
+    )
     bn_momentum: v.Fraction = option(0.9, _MOMENTUM)
     dropout: v.Fraction = option(0.0, "Dropout before the last layer.")
+    l2: v.NonNegative = option(0.0, _L2)
 
 
 class EfficientNetParams(Section):
-    model_name: Literal[
-        "efficientnet-b0",
-        "efficientnet-b1",
-        "efficientnet-b2",
-        "efficientnet-b3",
-        "efficientnet-b4",
-        "efficientnet-b5",
-        "efficientnet-b6",
-        "efficientnet-b7",
-    ] = option("efficientnet-b0", "The size.")
+    model_name: str = option("efficientnet-b0", "The size: `efficientnet-b0` to `-b8`, or `-l2`.")
     bn_momentum: v.Fraction = option(0.9, _MOMENTUM)
     dropout: v.Fraction | None = option(None, "Before the last layer. Default: the size's own.")
     drop_connect: v.Fraction = option(0.2, "How often the deepest blocks are skipped.")
-    l2: v.NonNegative = option(0.0, "Adds this x the kernels' sum of squares to the loss.")
+    l2: v.NonNegative = option(0.0, _L2)
+    activation: Literal["swish", "simple_swish", "hard_swish", "relu", "relu6", "gelu"] = option(
+        "swish", "Follows the convolutions."
+    )
+    bn_epsilon: v.Positive = option(1e-3, "Added to batch norm's variance.")
+    width_coefficient: v.Positive | None = option(None, "Default: the size's own.")
+    depth_coefficient: v.Positive | None = option(None, "Default: the size's own.")
+    stem_base_filters: v.Count = option(32, "The first convolution's width, before scaling.")
+    top_base_filters: v.Count = option(1280, "The last convolution's width, before scaling.")
+    depth_divisor: v.Count = option(8, "Widths are rounded to a multiple of this.")
+    min_depth: v.Count | None = option(None, "The least width. Default: `depth_divisor`.")
+    use_se: bool = option(True, "Squeeze and excitation.")
+
+    def check(self) -> None:
+        if self.model_name not in EFFICIENTNET_SIDES:
+            raise ConfigError("model_name", not_one_of(self.model_name, EFFICIENTNET_SIDES))
 
 
 class VGGParams(Section):
     bn_momentum: v.Fraction = option(0.9, _MOMENTUM)
     dropout: v.Fraction = option(0.5, "Dropout after the two hidden dense layers.")
+    l2: v.NonNegative = option(0.0, _L2)
 
 
 class ViTParams(Section):

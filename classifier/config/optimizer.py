@@ -110,6 +110,10 @@ class Stepped(Schedule):
     name: Literal["stepped"] = option("stepped", "peak x the multiplier of the current stretch.")
     boundaries: v.Amounts = option((), "The epochs at which the multiplier changes.")
     multipliers: v.Amounts = option((1.0,), "One more than `boundaries`. They don't compound.")
+    warmup_lr: v.NonNegative | None = option(None, "Where the warm-up ends. Default: at the peak.")
+    examples_per_epoch: v.Count | None = option(
+        None, "Model Garden's count for the boundaries. A notice says if the real one differs."
+    )
 
     def check(self) -> None:
         if any(a >= b for a, b in itertools.pairwise(self.boundaries)):

@@ -13,6 +13,10 @@ class Runtime(Section):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "Of the train step. `auto` is bfloat16 on hardware with instructions for it."
     )
+    loss_scale: Literal["dynamic"] | v.Positive | None = option(
+        None, "What float16 multiplies the loss by: a number, or `dynamic`, the default."
+    )
+    enable_xla: bool = option(False, "Let TensorFlow compile parts of the step with XLA on GPUs.")
     deterministic: bool = option(
         True, "Use only repeatable kernels. Without them, a GPU does not resume bit for bit."
     )
@@ -26,6 +30,12 @@ class Runtime(Section):
         "How GPUs sum gradients: `nccl` or `hierarchical_copy` on one machine, `nccl` or `ring` "
         "between workers. Default: TensorFlow's choice.",
     )
+    num_packs: v.Index = option(1, "`mirrored`: into how many tensors GPUs pack the gradients.")
+    gpu_thread_mode: Literal["global", "gpu_private", "gpu_shared"] | None = option(
+        None, "Which threads launch the GPUs' kernels."
+    )
+    per_gpu_thread_count: v.Index = option(0, "How many, under `gpu_thread_mode`. 0 means 2.")
+    batchnorm_spatial_persistent: bool = option(False, "cuDNN's faster batch norm, for float16.")
     worker_hosts: v.Addresses | None = option(
         None, "Each worker's `host:port`, the chief first. Default: from `TF_CONFIG` or Slurm."
     )

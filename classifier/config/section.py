@@ -169,8 +169,12 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         return field.metadata["kind"].parse(value)
     if value is default_of(field):
         return value
+    return validated(adapter(field), value)
+
+
+def validated(kind: pydantic.TypeAdapter[Any], value: Any) -> Any:
     try:
-        return adapter(field).validate_python(value)
+        return kind.validate_python(value)
     except pydantic.ValidationError as error:
         # Of the errors of a union's members, the deepest is about the one that was meant.
         first = max(error.errors(), key=lambda each: len(each["loc"]))

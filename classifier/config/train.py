@@ -79,6 +79,7 @@ class Train(Section):
         "steps and 3 to 30 epochs.",
     )
     steps: v.Count | None = option(None, "Steps an epoch. Default: examples // global batch.")
+    examples_per_epoch: v.Count | None = option(None, "Or that, with this many for the examples.")
     steps_per_loop: v.Count | None = option(
         None,
         "The most steps that run on the device without a return to Python. It changes no "
@@ -99,8 +100,12 @@ class Train(Section):
     max_minutes: v.Positive | None = option(
         None, "Save and exit with status 75 after this long.", free=True
     )
+    resume_checkpoint: bool = option(True, "If false, every start is a `--restart`.", free=True)
     init_checkpoint: v.Path | None = option(
         None, "A run or checkpoint to go on from, with its weights, optimizer and epoch."
+    )
+    init_batch_size: v.Count | None = option(
+        None, "The global batch of `init_checkpoint`, which Model Garden's do not record."
     )
     freeze_lr: bool = option(
         False, "Scale the rate by the batch of `init_checkpoint`, not by this run's."
@@ -112,8 +117,9 @@ class Train(Section):
     tensorboard: TensorBoard = part(TensorBoard, "What TensorBoard gets.", free=True)
 
     def check(self) -> None:
-        if self.freeze_lr and not self.init_checkpoint:
-            raise ConfigError("freeze_lr", "needs train.init_checkpoint. Set it, or remove this.")
+        for key in ("freeze_lr", "init_batch_size"):
+            if self.states(key) and not self.init_checkpoint:
+                raise ConfigError(key, "needs train.init_checkpoint. Set it, or remove this.")
         switches = {
             "checkpoint": "enable_checkpoint_and_export",
             "max_minutes": "enable_checkpoint_and_export",
@@ -145,4 +151,7 @@ class Export(Section):
         "best",
         "What is scored on the test set and exported: `best`, `latest` or a checkpoint's path. "
         "A run without a best checkpoint uses its latest.",
+    )
+    destination: v.Path | None = option(
+        None, "Where `--mode export_only` writes. Default: the run's `export/`, as training does."
     )

@@ -4,37 +4,54 @@ import math
 
 import tensorflow as tf
 
-from classifier.config.augmenter import Augmentation, Augmenter, BasicAugmentation
+from classifier.config.augmenter import Augmentation, Augmenter, Policy
 from classifier.data.policies import apply_policy
-from classifier.data.preprocess import LUMA
+from classifier.data.preprocess import LUMA, as_bytes
 from classifier.runtime.randomness import fold, uniform
 
 _MAX_STRETCH = 4 / 3
 
 
 def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor:
-    """uint8 [N, H, W, C] to the same."""
+    """[N, H, W, C] to the same, as uint8 if there is any augmentation."""
     if not isinstance(options, Augmentation):
         return images
-    if options.crop < 1 or options.shift or options.rotate or options.flip:
+    images = as_bytes(images)
+    if options.crop < 1 or options.shift or options.rotate:
         images = _move(images, fold(keys, "augment"), options)
+    elif options.flip:
+        is_flipped = uniform(fold(keys, "augment", "flip"))[:, None, None, None] < 0.5
+        images = tf.where(is_flipped, tf.reverse(images, [2]), images)
     if options.color_jitter or options.hue:
         images = _recolour(images, fold(keys, "colour"), options)
-    if not isinstance(options, BasicAugmentation):
+    if isinstance(options, Policy):
         images = apply_policy(images, fold(keys, "policy"), options)
     return _erase(images, fold(keys, "erase"), options.erase) if options.erase else images
 
 
-def random_part(image: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
-    """Inception's crop of an image of any size, with an aspect from 3/4 to 4/3 if that fits."""
-    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+def random_part(sides: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
+    """Inception's crop, [top, left, height, width], with an aspect from 3/4 to 4/3 if that fits."""
+    sides = tf.cast(sides, tf.float32)
     area = uniform(fold(key, "part area"), least_area, 1.0) * sides[0] * sides[1]
     stretch = _MAX_STRETCH ** uniform(fold(key, "part aspect"), -1.0, 1.0)
     height = tf.clip_by_value(tf.sqrt(area / stretch), area / sides[1], sides[0])
     kept = tf.clip_by_value(tf.round(tf.stack([height, area / height])), 1.0, sides)
     corner = tf.floor(uniform(fold(key, "part corner", tf.range(2))) * (sides - kept + 1))
-    top, left = tf.unstack(tf.cast(tf.minimum(corner, sides - kept), tf.int32))
-    return image[top : top + tf.cast(kept[0], tf.int32), left : left + tf.cast(kept[1], tf.int32)]
+    return tf.cast(tf.concat([tf.minimum(corner, sides - kept), kept], 0), tf.int32)
+
+
+def gardens_part(sides: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
+    """TensorFlow's sampler with Model Garden's settings, which also reject under a tenth."""
+    corner, kept, _ = tf.image.stateless_sample_distorted_bounding_box(
+        tf.concat([sides, [3]], 0),
+        bounding_boxes=[[[0.0, 0.0, 1.0, 1.0]]],
+        seed=tf.bitcast(fold(key, "part", tf.range(2)), tf.int32),
+        min_object_covered=0.1,
+        aspect_ratio_range=[0.75, 1.33],
+        area_range=[least_area, 1.0],
+        use_image_if_no_bounding_boxes=True,
+    )
+    return tf.concat([corner[:2], kept[:2]], 0)
 
 
 def rectangles(
@@ -78,7 +95,7 @@ def _recolour(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.T
         hsv = tf.image.rgb_to_hsv(pixels / 255)
         hue = (hsv[..., :1] + draw("hue", options.hue / 360)) % 1
         pixels = 255 * tf.image.hsv_to_rgb(tf.concat([hue, hsv[..., 1:]], axis=3))
-    return tf.saturate_cast(tf.round(pixels), tf.uint8)
+    return as_bytes(pixels)
 
 
 def _move(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tensor:
@@ -115,4 +132,4 @@ def _move(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tenso
         interpolation="BILINEAR",
         fill_mode="NEAREST",
     )
-    return tf.ensure_shape(tf.saturate_cast(tf.round(moved), tf.uint8), images.shape)
+    return tf.ensure_shape(as_bytes(moved), images.shape)

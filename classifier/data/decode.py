@@ -1,10 +1,11 @@
 """An encoded file to upright RGB pixels, in TensorFlow operations only."""
 
 import functools
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from classifier.data.exif import upright
+from classifier.data.exif import orientation_of, upright
 
 _RATIOS = (1, 2, 4, 8)
 
@@ -18,7 +19,51 @@ def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
         image = _on_white(tf.io.decode_png(data, channels=4))
     else:
         image = _decode_other(data)
-    return tf.ensure_shape(upright(image, data), [None, None, 3])
+    return tf.ensure_shape(upright(image, orientation_of(data)), [None, None, 3])
+
+
+def decode_part(
+    data: tf.Tensor, choose: Callable[[tf.Tensor], tf.Tensor], needed_size: tuple[int, int] | None
+) -> tf.Tensor:
+    """The part [top, left, height, width] that `choose` picks from the image's [height, width].
+
+    Of an upright JPEG, nothing else is decoded. Without a `needed_size`, that is done just as
+    Model Garden does it: at full size, with TensorFlow's less exact transform.
+    """
+
+    def of_any() -> tf.Tensor:
+        image = decode(data, [4 * side for side in needed_size] if needed_size else [2**20] * 2)
+        return cropped(image, choose(tf.shape(image)[:2]))
+
+    def of_jpeg() -> tf.Tensor:
+        window = choose(tf.image.extract_jpeg_shape(data)[:2])
+        if needed_size is None:
+            return tf.image.decode_and_crop_jpeg(data, window, channels=3)
+
+        def at_ratio(ratio: int) -> tf.Tensor:
+            options = {"channels": 3, "ratio": ratio, "dct_method": "INTEGER_ACCURATE"}
+            return tf.image.decode_and_crop_jpeg(data, window // ratio, **options)
+
+        choice = _ratio_choice(window[2:], needed_size)
+        return tf.switch_case(choice, [functools.partial(at_ratio, ratio) for ratio in _RATIOS])
+
+    return tf.ensure_shape(tf.cond(_is_upright_jpeg(data), of_jpeg, of_any), [None, None, 3])
+
+
+def cropped(images: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+    top, left, height, width = tf.unstack(window, 4)
+    return images[..., top : top + height, left : left + width, :]
+
+
+@tf.function(input_signature=[tf.TensorSpec([], tf.string)])
+def _is_upright_jpeg(data: tf.Tensor) -> tf.Tensor:
+    return tf.strings.substr(data, 0, 2) == b"\xff\xd8" and orientation_of(data) == 1
+
+
+def _ratio_choice(sides: tf.Tensor, needed_size: tf.Tensor | tuple[int, int]) -> tf.Tensor:
+    """Twice what is needed stays, for the resize to filter."""
+    spare = tf.reduce_min(sides) // tf.reduce_max(needed_size)
+    return tf.reduce_sum(tf.cast(spare >= 2 * tf.constant(_RATIOS[1:]), tf.int32))
 
 
 def _header(data: tf.Tensor, length: int) -> tf.Tensor:
@@ -47,9 +92,7 @@ def _decode_other(data: tf.Tensor) -> tf.Tensor:
 
 
 def _decode_jpeg(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
-    spare = tf.reduce_min(tf.image.extract_jpeg_shape(data)[:2]) // tf.reduce_max(needed_size)
-    # Twice what is needed stays, for the resize to filter.
-    choice = tf.reduce_sum(tf.cast(spare >= 2 * tf.constant(_RATIOS[1:]), tf.int32))
+    choice = _ratio_choice(tf.image.extract_jpeg_shape(data)[:2], needed_size)
     at_ratio = functools.partial(tf.io.decode_jpeg, data, channels=3, dct_method="INTEGER_ACCURATE")
     return tf.switch_case(choice, [functools.partial(at_ratio, ratio=r) for r in _RATIOS])
 

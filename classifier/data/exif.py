@@ -5,9 +5,8 @@ import tensorflow as tf
 _ORIENTATION_TAG = 0x0112
 
 
-def upright(image: tf.Tensor, data: tf.Tensor) -> tf.Tensor:
-    """The image that was decoded from `data`, as a viewer shows it."""
-    orientation = _orientation(data)
+def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    """As a viewer shows it."""
     if orientation >= 5:
         image = tf.transpose(image, [1, 0, 2])
     if tf.reduce_any(orientation == [2, 3, 6, 7]):
@@ -17,7 +16,7 @@ def upright(image: tf.Tensor, data: tf.Tensor) -> tf.Tensor:
     return image
 
 
-def _orientation(data: tf.Tensor) -> tf.Tensor:
+def orientation_of(data: tf.Tensor) -> tf.Tensor:
     """From 1 to 8; 1 if the file has none, or a damaged one."""
     file = _Bytes(data)
     tiff = _find_exif(file)
@@ -67,10 +66,9 @@ class _Bytes:
     def number(
         self, at: tf.Tensor, length: int, little_endian: tf.Tensor | bool = False
     ) -> tf.Tensor:
-        weights = tf.constant([256**place for place in range(length)], tf.int64)
-        return tf.reduce_sum(
-            self._read(at, length) * tf.where(little_endian, weights, weights[::-1]), -1
-        )
+        rising = [256**place for place in range(length)]
+        weights, falling = tf.constant(rising, tf.int64), tf.constant(rising[::-1], tf.int64)
+        return tf.reduce_sum(self._read(at, length) * tf.where(little_endian, weights, falling), -1)
 
     def _read(self, at: tf.Tensor, length: int) -> tf.Tensor:
         places = at[..., None] + tf.range(length, dtype=tf.int64)

@@ -9,10 +9,9 @@ import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
 from classifier.data import augment, mixing
-from classifier.data.decode import decode
 from classifier.data.examples import Examples
 from classifier.data.order import Order
-from classifier.data.preprocess import Preprocessing
+from classifier.data.preprocess import Preprocessing, as_bytes
 from classifier.data.shards import BLOCK
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.randomness import fold, step_key
@@ -30,7 +29,10 @@ class Pipeline:
     def __init__(self, examples: Examples, resolved: TrainDataset) -> None:
         self.examples, self.options = examples, resolved
         self.preprocessing = Preprocessing.of(resolved)
-        is_small = len(examples) * math.prod(self.preprocessing.shape) <= CACHE_BYTES
+        is_small = (
+            len(examples) * math.prod(self.preprocessing.shape) * self.preprocessing.dtype.size
+            <= CACHE_BYTES
+        )
         self._caches = examples.is_encoded and (
             is_small if resolved.cache is None else resolved.cache
         )
@@ -48,14 +50,9 @@ class Pipeline:
             return {"ids": tf.gather(examples, positions, axis=1), "keys": keys}
 
         def crop(image: tf.Tensor, one: Batch) -> tf.Tensor:
-            assert area
-            if image.dtype == tf.string:
-                image = decode(
-                    image, [math.ceil(side / area**0.5) for side in self.preprocessing.shape[:2]]
-                )
-            return self.preprocessing.resized(augment.random_part(image, one["keys"], area)[None])[
-                0
-            ]
+            choose = augment.gardens_part if self.preprocessing.is_gardens else augment.random_part
+            part = self.preprocessing.part_of(image, lambda s: choose(s, one["keys"], area))
+            return as_bytes(part)
 
         def finish(share: Batch) -> Batch:
             if "images" in share:
@@ -63,7 +60,7 @@ class Pipeline:
                 share = mixing.mix(share | {"images": images}, augmenter)
             return share | {"keys": tf.bitcast(share["keys"], tf.int32)}
 
-        area = getattr(augmenter, "resized_crop", None)
+        area = getattr(augmenter, "resized_crop", None) or 0.0
         windows = order.windows(first_step).map(describe)
         return self._batches(windows, positions, finish, crop if area else None)
 
@@ -91,15 +88,19 @@ class Pipeline:
             return self._feature_batches(windows, size, finish)
         with tf.device("CPU"):
             labels = tf.constant(self.examples.labels)
-            stored = self._decoded if self._caches and not crop else self._stored
-        is_pixels = stored.dtype == tf.uint8
+            keeps_files = bool(crop and self.options.cache and self.examples.is_encoded)
+            if keeps_files:
+                stored = self._loaded(lambda data: data)
+            else:
+                stored = self._decoded if self._caches and not crop else self._stored
+        is_pixels = stored.dtype in (tf.uint8, tf.float32)
 
         def fetch(part: Batch) -> Batch:
             ids = part.pop("ids")
             return part | {"images": self._fetch(stored, ids), "labels": tf.gather(labels, ids)}
 
         def load(one: Batch) -> Batch:
-            image = one["images"] if is_pixels else self._encoded(one["images"])
+            image = one["images"] if is_pixels or keeps_files else self._encoded(one["images"])
             return one | {
                 "images": crop(image, one) if crop else self.preprocessing.from_bytes(image)
             }
@@ -138,17 +139,19 @@ class Pipeline:
 
     @functools.cached_property
     def _decoded(self) -> tf.Tensor:
+        return self._loaded(self.preprocessing.from_bytes)
+
+    def _loaded(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """What `convert` makes of each example's file."""
         stored, count = self._stored, len(self.examples)
         ids = tf.data.Dataset.range(count).batch(_EVALUATION_WINDOW)
         items = ids.map(lambda window: self._fetch(stored, window)).unbatch()
-        images = items.map(
-            lambda item: self.preprocessing.from_bytes(self._encoded(item)), usable_cpus()
-        )
+        images = items.map(lambda item: convert(self._encoded(item)), usable_cpus())
         return _untuned(images.batch(count, drop_remainder=True)).get_single_element()
 
     def _fetch(self, stored: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """Pixels, paths, or the images of records."""
-        if self.examples.shards and stored.dtype != tf.uint8:
+        if self.examples.shards and stored.dtype == tf.int64:
             return self.examples.shards.read(stored, ids)
         return tf.gather(stored, ids)
 

@@ -8,13 +8,13 @@ import tensorflow as tf
 from classifier.config import augmenter as config
 from classifier.runtime.randomness import fold, uniform
 
-# (an RGB image, a strength from 0 to 1, a sign) to an image
+# (an RGB image, a strength that is full at 1, a draw from -1 to 1) to an image
 Operation = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
 _GREY = [128, 128, 128]
 
 
-def operations() -> dict[str, Operation]:
-    """With the ranges of the AutoAugment paper; a translation goes up to 45% of the side."""
+def operations(options: config.Policy) -> dict[str, Operation]:
+    """With the ranges of the AutoAugment paper."""
     from official.vision.ops import augment as garden  # slow to import
 
     def enhance(operation: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Operation:
@@ -29,10 +29,31 @@ def operations() -> dict[str, Operation]:
         return tf.saturate_cast(mean + factor * (tf.cast(image, tf.float32) - mean), tf.uint8)
 
     def posterize(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        return garden.posterize(image, tf.cast(tf.maximum(whole(level, 4), 1), tf.uint8))
+        return garden.posterize(image, tf.cast(tf.clip_by_value(whole(level, 4), 1, 8), tf.uint8))
 
     def solarize(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
         return tf.where(tf.cast(image, tf.int32) < whole(level, 256), image, 255 - image)
+
+    def solarize_add(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+        added = tf.saturate_cast(tf.cast(image, tf.int32) + whole(level, 110), tf.uint8)
+        return tf.where(image < 128, added, image)
+
+    def move(operation: Callable[..., tf.Tensor], most: Callable[[tf.Tensor], float]) -> Operation:
+        return lambda image, level, draw: operation(
+            image, most(image) * tf.where(draw < 0, -level, level), _GREY
+        )
+
+    def reach(axis: int) -> Callable[[tf.Tensor], float]:
+        pixels = options.translate_pixels
+        return lambda image: 0.45 * image.shape[axis] if pixels is None else pixels
+
+    def cutout(image: tf.Tensor, level: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
+        sides, most = image.shape[:2], options.cutout_pixels
+        half = tf.floor(level * (0.18 * min(sides) if most is None else most))
+        centre = uniform(fold(tf.bitcast(draw, tf.uint32), tf.range(2))) * sides.as_list()
+        offsets = (tf.range(sides[i], dtype=tf.float32) - tf.floor(centre[i]) for i in (0, 1))
+        rows, columns = ((-half <= offset) & (offset < half) for offset in offsets)
+        return tf.where((rows[:, None] & columns)[..., None], tf.constant(_GREY, tf.uint8), image)
 
     return {
         "Identity": lambda image, *_: image,
@@ -44,29 +65,21 @@ def operations() -> dict[str, Operation]:
         "Contrast": enhance(contrast),
         "Brightness": enhance(garden.brightness),
         "Sharpness": enhance(garden.sharpness),
-        "Rotate": lambda image, level, sign: garden.wrapped_rotate(image, 30 * level * sign, _GREY),
-        "ShearX": lambda image, level, sign: garden.shear_x(image, 0.3 * level * sign, _GREY),
-        "ShearY": lambda image, level, sign: garden.shear_y(image, 0.3 * level * sign, _GREY),
-        "TranslateX": lambda image, level, sign: garden.translate_x(
-            image, 0.45 * image.shape[1] * level * sign, _GREY
-        ),
-        "TranslateY": lambda image, level, sign: garden.translate_y(
-            image, 0.45 * image.shape[0] * level * sign, _GREY
-        ),
-        # Only AutoAugment's policy has the rest.
+        "Rotate": move(garden.wrapped_rotate, lambda _: 30),
+        "ShearX": move(garden.shear_x, lambda _: 0.3),
+        "ShearY": move(garden.shear_y, lambda _: 0.3),
+        "TranslateX": move(garden.translate_x, reach(1)),
+        "TranslateY": move(garden.translate_y, reach(0)),
         "Invert": lambda image, *_: 255 - image,
-        "SolarizeAdd": lambda image, level, _: tf.where(
-            image < 128, image + tf.cast(110 * level, tf.uint8), image
-        ),
+        "SolarizeAdd": solarize_add,
+        "Cutout": cutout,
     }
 
 
-def apply_policy(images: tf.Tensor, keys: tf.Tensor, options: config.Augmenter) -> tf.Tensor:
-    table = operations()
+def apply_policy(images: tf.Tensor, keys: tf.Tensor, options: config.Policy) -> tf.Tensor:
+    table = operations(options)
     choices, levels = _draw(keys, options, list(table))
-    signs = tf.where(
-        uniform(fold(keys[:, None], "sign", tf.range(choices.shape[1]))) < 0.5, -1.0, 1.0
-    )
+    signs = uniform(fold(keys[:, None], "sign", tf.range(choices.shape[1])), -1.0, 1.0)
     shape = [*images.shape[1:3], 3]
 
     def run(operation: Operation, *arguments: tf.Tensor) -> tf.Tensor:
@@ -96,18 +109,25 @@ def _draw(
         return uniform(fold(keys[:, None], name, tf.range(layers)))
 
     def any_operation(layers: int) -> tf.Tensor:
-        return tf.cast(draws("operation", layers) * names.index("Invert"), tf.int32)
+        allowed = getattr(options, "operations", None) or config.PAPER_OPERATIONS
+        picks = tf.cast(draws("operation", layers) * len(allowed), tf.int32)
+        return tf.gather([names.index(name) for name in allowed], picks)
 
     if isinstance(options, config.RandAugment):
-        choices = any_operation(options.num_layers)
-        return choices, tf.fill(tf.shape(choices), options.magnitude / 10)
+        layers = options.num_layers
+        levels = tf.fill([keys.shape[0], layers], options.magnitude)
+        if options.magnitude_std:
+            noise = options.magnitude_std * tf.math.ndtri(draws("level", layers))
+            levels = tf.clip_by_value(levels + noise, 0, 10)
+        is_applied = draws("chance", layers) < options.probability
+        return tf.where(is_applied, any_operation(layers), 0), levels / 10
     if isinstance(options, config.TrivialAugment):
         return any_operation(1), draws("level", 1)
     from official.vision.ops.augment import AutoAugment
 
-    policy = [
-        [(names.index(name), *rest) for name, *rest in pair] for pair in AutoAugment.policy_v0()
-    ]
+    assert isinstance(options, config.AutoAugment)
+    pairs = AutoAugment().available_policies[options.policy]
+    policy = [[(names.index(name), *rest) for name, *rest in pair] for pair in pairs]
     chosen = tf.gather(
         tf.constant(policy, tf.float32), tf.cast(draws("pair", 1)[:, 0] * len(policy), tf.int32)
     )

@@ -1,59 +1,94 @@
 """The one preprocessing, which training, evaluation and the exported model share."""
 
 import dataclasses
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
-from classifier.data.decode import decode
+from classifier.data.decode import cropped, decode, decode_part
 
 LUMA = (0.299, 0.587, 0.114)
+_GARDEN_PADDING = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """Images stay uint8 up to the device, where `normalize` is the model's first step."""
+    """Pixels stay from 0 to 255 up to the device, where `normalize` is the model's first step."""
 
     shape: tuple[int, int, int]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float | None = None  # None keeps the whole image
-    interpolation: str = "bilinear"
+    interpolation: str = "bilinear"  # or bicubic; `model_garden` brings its own crop too
 
     @classmethod
     def of(cls, resolved: TrainDataset) -> "Preprocessing":
         size, channels = resolved.image_size, resolved.num_channels
         assert size and channels and resolved.mean and resolved.std
         height, width = (size, size) if isinstance(size, int) else size
-        shape, interpolation = (height, width, channels), resolved.interpolation or "bilinear"
+        is_gardens = resolved.resize == "model_garden"
+        interpolation = "model_garden" if is_gardens else resolved.interpolation or "bilinear"
+        shape = (height, width, channels)
         return cls(shape, resolved.mean, resolved.std, resolved.crop_fraction, interpolation)
 
     @property
+    def is_gardens(self) -> bool:
+        return self.interpolation == "model_garden"
+
+    @property
     def dtype(self) -> tf.DType:
-        return tf.uint8
+        """Model Garden doesn't round what it has resized."""
+        return tf.float32 if self.is_gardens else tf.uint8
 
     def from_bytes(self, data: tf.Tensor) -> tf.Tensor:
+        if self.is_gardens:
+            return self.part_of(data, self._centre)
         return self.from_pixels(decode(data, self.shape[:2])[None])[0]
 
     def from_pixels(self, images: tf.Tensor) -> tf.Tensor:
-        """uint8 [N, any, any, 1 or 3] to uint8 [N, *shape]."""
-        if self.crop_fraction:
-            sides, target = tf.shape(images)[1:3], tf.constant(self.shape[:2], tf.float32)
-            scale = self.crop_fraction * tf.reduce_min(tf.cast(sides, tf.float32) / target)
-            kept = tf.maximum(tf.cast(tf.round(scale * target), tf.int32), 1)
-            top, left = tf.unstack((sides - kept) // 2)
-            images = images[:, top : top + kept[0], left : left + kept[1]]
-        return self.resized(images)
+        """uint8 [N, any, any, 1 or 3] to [N, *shape]."""
+        if self.crop_fraction or self.is_gardens:
+            images = cropped(images, self._centre(tf.shape(images)[1:3]))
+        return self._resized(images)
 
-    def resized(self, images: tf.Tensor) -> tf.Tensor:
-        if images.shape[1:].as_list() == list(self.shape):
-            return images
-        pixels = tf.image.resize(images, self.shape[:2], self.interpolation, antialias=True)
-        pixels = tf.broadcast_to(pixels, [tf.shape(pixels)[0], *self.shape[:2], 3])
-        if self.shape[2] == 1:
-            pixels = tf.reduce_sum(pixels * LUMA, axis=3, keepdims=True)
-        return tf.ensure_shape(tf.saturate_cast(tf.round(pixels), tf.uint8), [None, *self.shape])
+    def part_of(self, image: tf.Tensor, choose: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """Of one image, encoded or not: the window that `choose` picks from its sides, resized."""
+        image = tf.convert_to_tensor(image)
+        if image.dtype == tf.string:
+            part = decode_part(image, choose, None if self.is_gardens else self.shape[:2])
+        else:
+            part = cropped(image, choose(tf.shape(image)[:2]))
+        return self._resized(part[None])[0]
 
     def normalize(self, images: tf.Tensor) -> tf.Tensor:
         mean, std = tf.constant(self.mean), tf.constant(self.std)
         return (tf.cast(images, tf.float32) - 255 * mean) / (255 * std)
+
+    def _centre(self, sides: tf.Tensor) -> tf.Tensor:
+        scale = tf.cast(sides, tf.float32)
+        if self.is_gardens:
+            share = self.shape[0] / (self.shape[0] + _GARDEN_PADDING)
+            kept = tf.maximum(tf.cast(share * tf.reduce_min(scale), tf.int32), [1, 1])
+            return tf.concat([(sides - kept + 1) // 2, kept], 0)
+        target = tf.constant(self.shape[:2], tf.float32)
+        scale = self.crop_fraction * tf.reduce_min(scale / target)
+        kept = tf.maximum(tf.cast(tf.round(scale * target), tf.int32), 1)
+        return tf.concat([(sides - kept) // 2, kept], 0)
+
+    def _resized(self, images: tf.Tensor) -> tf.Tensor:
+        if images.shape[1:].as_list() == list(self.shape):
+            return tf.cast(images, self.dtype)
+        if self.is_gardens:
+            pixels = tf.compat.v1.image.resize_bilinear(images, self.shape[:2])
+        else:
+            pixels = tf.image.resize(images, self.shape[:2], self.interpolation, antialias=True)
+        pixels = tf.broadcast_to(pixels, [tf.shape(pixels)[0], *self.shape[:2], 3])
+        if self.shape[2] == 1:
+            pixels = tf.reduce_sum(pixels * LUMA, axis=3, keepdims=True)
+        pixels = pixels if self.is_gardens else as_bytes(pixels)
+        return tf.ensure_shape(pixels, [None, *self.shape])
+
+
+def as_bytes(pixels: tf.Tensor) -> tf.Tensor:
+    return pixels if pixels.dtype == tf.uint8 else tf.saturate_cast(tf.round(pixels), tf.uint8)

@@ -53,7 +53,12 @@ def read(source: Source, split: str | None, reading: Reading) -> Examples:
             f"{origin}: labels should be from 0 to {MAX_CLASSES - 1:,}. Check label_key."
         )
     texts = {} if source.class_names else _texts(examples)
-    if texts and set(texts.values()) <= set(reading.class_names or texts.values()):
+    is_every_class = reading.class_names or reading.train.num_classes in (None, len(texts))
+    if (
+        texts
+        and is_every_class
+        and set(texts.values()) <= set(reading.class_names or texts.values())
+    ):
         labels = np.searchsorted(list(texts), stored).astype(np.int32)
         return dataclasses.replace(examples, class_names=tuple(texts.values()), labels=labels)
     given = source.class_names or reading.class_names

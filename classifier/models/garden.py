@@ -11,16 +11,10 @@ Shape = tuple[int, int, int]
 def efficientnet(shape: Shape, classes: int, params: EfficientNetParams) -> tf_keras.Model:
     from official.legacy.image_classification.efficientnet import efficientnet_model
 
-    config = efficientnet_model.MODEL_CONFIGS[params.model_name]
-    config = config.replace(
-        num_classes=classes,
-        input_channels=shape[2],
-        rescale_input=False,
-        activation="swish",
-        bn_momentum=params.bn_momentum,
-        dropout_rate=config.dropout_rate if params.dropout is None else params.dropout,
-        drop_connect_rate=params.drop_connect,
-        weight_decay=params.l2,
+    theirs = {"dropout": "dropout_rate", "drop_connect": "drop_connect_rate", "l2": "weight_decay"}
+    stated = {theirs.get(k, k): v for k, v in params.to_dict().items() if v is not None}
+    config = efficientnet_model.MODEL_CONFIGS[params.model_name].replace(
+        num_classes=classes, input_channels=shape[2], rescale_input=False, **stated
     )
     images = tf_keras.Input(shape, name="images")
     whole = tf_keras.Model(images, efficientnet_model.efficientnet(images, config))
@@ -39,5 +33,7 @@ def vgg16(shape: Shape, classes: int, params: VGGParams) -> tf_keras.Model:
         config = layer.get_config()
         if isinstance(layer, tf_keras.layers.Dropout):
             config["rate"] = params.dropout
+        if params.l2 and "kernel_regularizer" in config:
+            config["kernel_regularizer"] = tf_keras.regularizers.L2(params.l2)
         x = type(layer).from_config(config)(x)
     return tf_keras.Model(images, x, name="vgg16")

@@ -12,6 +12,9 @@ _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23,
 def resnet(
     depth: int, shape: tuple[int, int, int], classes: int, params: ResNetParams
 ) -> tf_keras.Model:
+    is_gardens = params.init == "model_garden"
+    penalty = tf_keras.regularizers.L2(params.l2) if params.l2 else None
+
     def conv(x: tf.Tensor, width: int, size: int, stride: int, name: str) -> tf.Tensor:
         # At stride 2, `same` pads only after the image. Model Garden's stem pads evenly too.
         even = stride > 1 and (size == 7 or (size == 3 and params.padding == "torch"))
@@ -20,7 +23,14 @@ def resnet(
         he = tf_keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal")
         padding = "valid" if even else "same"
         return layers.Conv2D(
-            width, size, stride, padding, use_bias=False, kernel_initializer=he, name=name
+            width,
+            size,
+            stride,
+            padding,
+            use_bias=False,
+            kernel_initializer="he_normal" if is_gardens else he,
+            kernel_regularizer=penalty,
+            name=name,
         )(x)
 
     def norm(x: tf.Tensor, name: str, gamma: str = "ones") -> tf.Tensor:
@@ -36,7 +46,7 @@ def resnet(
             is_last = number == len(convolutions)
             y = conv(y, *convolution, f"{name}.conv{number}")
             # Each block starts as the identity (Goyal et al. 2017).
-            y = norm(y, f"{name}.bn{number}", "zeros" if is_last else "ones")
+            y = norm(y, f"{name}.bn{number}", "zeros" if is_last and not is_gardens else "ones")
             y = y if is_last else layers.ReLU(name=f"{name}.act{number}")(y)
         if stride > 1 or x.shape[-1] != y.shape[-1]:
             x = norm(
@@ -60,4 +70,12 @@ def resnet(
             )
     x = layers.GlobalAveragePooling2D(name="global_pool")(x)
     x = layers.Dropout(params.dropout, name="dropout")(x)
-    return tf_keras.Model(images, layers.Dense(classes, name="logits")(x), name=f"resnet{depth}")
+    first = tf_keras.initializers.RandomNormal(stddev=0.01) if is_gardens else "glorot_uniform"
+    head = layers.Dense(
+        classes,
+        kernel_initializer=first,
+        kernel_regularizer=penalty,
+        bias_regularizer=penalty,
+        name="logits",
+    )
+    return tf_keras.Model(images, head(x), name=f"resnet{depth}")

@@ -8,14 +8,19 @@ GROWTH_STEPS = 2000
 class LossScale:
     """Halves at an overflow, whose update is skipped; doubles after GROWTH_STEPS without one."""
 
-    def __init__(self) -> None:
-        self.scale = tf.Variable(2.0**15, trainable=False)
+    def __init__(self, fixed: float | None = None) -> None:
+        self.fixed = fixed
+        self.scale = tf.Variable(fixed or 2.0**15, trainable=False)
         self.good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def variables(self) -> dict[str, tf.Variable]:
+        if self.fixed:
+            return {}
         return {"loss_scale/scale": self.scale, "loss_scale/good_steps": self.good_steps}
 
     def adjust(self, is_finite: tf.Tensor) -> None:
+        if self.fixed:
+            return
         good_steps = tf.where(is_finite, self.good_steps + 1, tf.zeros([], tf.int64))
         factor = tf.where(is_finite, tf.where(good_steps >= GROWTH_STEPS, 2.0, 1.0), 0.5)
         self.scale.assign(tf.clip_by_value(self.scale * factor, 1.0, 2.0**24))

@@ -18,6 +18,8 @@ def make_schedule(
     peak = options.initial_lr * (
         options.scale_by_batch_size * batch if options.scale_by_batch_size else 1
     )
+    stated = getattr(options, "warmup_lr", None)
+    target = peak if stated is None else stated
     warmup_steps = float(timeline.steps(options.warmup_epochs))
 
     def rate(step: tf.Tensor) -> tf.Tensor:
@@ -25,7 +27,8 @@ def make_schedule(
         factor = _DECAYS[options.name](options, timeline, step)
         if warmup_steps:
             is_warming = step < timeline.first_step_at(options.warmup_epochs)
-            factor = tf.where(is_warming, tf.cast(step, tf.float32) / warmup_steps, factor)
+            rising = target * (tf.cast(step, tf.float32) / warmup_steps)
+            return tf.where(is_warming, rising, peak * factor)
         return peak * factor
 
     return rate

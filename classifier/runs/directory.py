@@ -10,6 +10,8 @@ from typing import Any
 
 from classifier.config.loading import dump_config
 from classifier.errors import StorageError, UserError, listing
+from classifier.garden import checkpoints as garden_checkpoints
+from classifier.garden import directory as garden_directory
 from classifier.runs.checkpoints import METADATA, Checkpoint, Checkpoints, read_checkpoint
 from classifier.runs.lock import Lock
 from classifier.runs.record import Record
@@ -83,6 +85,7 @@ class RunDirectory:
 
     def begin(self, record: Record, manifests: dict[str, bytes]) -> None:
         """From here until the job ends there is no summary or report, so none is out of date."""
+        garden_directory.keep_params(self.files, self.path)
         self.write_record(record)
         for name in ("summary.json", "report.html", "predictions.json"):
             self.files.delete(self / name)
@@ -114,7 +117,8 @@ class RunDirectory:
         """`best`, `latest` or a path. It changes nothing, so it is safe beside a running job."""
         if which not in ("best", "latest"):
             inside = (self / f"{folder}{os.fspath(which)}" for folder in ("", "checkpoints/"))
-            return find_checkpoint(next(filter(self.files.exists, inside), os.fspath(which)))
+            there = (p for p in inside if self.files.exists(p) or self.files.exists(f"{p}.index"))
+            return find_checkpoint(next(there, os.fspath(which)))
         latest, faults = self.checkpoints.newest_whole()
         for step, fault in faults.items():
             log.warning(f"{self.checkpoints.path(step)} is not used: {fault}.")
@@ -130,12 +134,16 @@ class RunDirectory:
     def _check_is_ours(self) -> None:
         if self.is_run or self.files.exists(self / _RESTARTING):
             return
-        others = [
-            name
-            for name in self.files.names(self.path)
-            if name in _OURS
-            or not (name.startswith(".") or name.endswith(_HARMLESS) or name == _EARLIER)
-        ]
+        names = self.files.names(self.path)
+        if garden_directory.is_model_dir(self.files, self.path):
+            others = [name for name in names if name in _OURS and name != "params.yaml"]
+        else:
+            others = [
+                name
+                for name in names
+                if name in _OURS
+                or not (name.startswith(".") or name.endswith(_HARMLESS) or name == _EARLIER)
+            ]
         if others:
             raise UserError(
                 f"model_dir: {self.shown} is not a run directory (it has no {RECORD}), but holds "
@@ -157,10 +165,12 @@ class RunDirectory:
 
 
 def find_checkpoint(path: str, of_a_run: str = "latest") -> Checkpoint:
-    """From the path of a checkpoint's folder, or of a run."""
+    """From the path of a checkpoint's folder or of a run, ours or Model Garden's."""
     place = RunDirectory(path)
     if place.is_run:
         return place.checkpoint(of_a_run)
+    if gardens := garden_checkpoints.find(place.files, place.path):
+        return gardens
     if not place.files.exists(place.path):
         raise UserError(f"{path}: does not exist. Name a run directory, or one of its checkpoints.")
     if not place.files.exists(place / METADATA):

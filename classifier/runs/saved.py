@@ -15,7 +15,7 @@ def open_saved(
     """`which` is `best`, `latest` or a path; by default, the run's `export.checkpoint`."""
     record = run.record()
     checkpoint = run.checkpoint(which or record.config.export.checkpoint)
-    if (classes := checkpoint.metadata["class_names"]) != record.class_names:
+    if (classes := checkpoint.metadata["class_names"]) not in (None, record.class_names):
         raise UserError(
             f"{checkpoint.path}: has the classes {listing(classes)}, but {run.shown} has "
             f"{listing(record.class_names)}. Use one of this run's checkpoints."

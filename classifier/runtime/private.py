@@ -5,6 +5,7 @@ from typing import Any
 
 import tf_keras
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.eager import context
 from tf_keras.src.backend import RandomGenerator
 
@@ -28,6 +29,11 @@ def change_generator_class(layer: tf_keras.layers.Layer, subclass: type[RandomGe
 def pass_tensors_to(callback: tf_keras.callbacks.Callback) -> None:
     """Otherwise Keras waits for the device after every step, to turn the logs into numbers."""
     callback._supports_tf_logs = True
+
+
+def object_graph(reader: Any) -> Any:
+    """Of an object-based checkpoint: each variable's name, and which is whose slot."""
+    return TrackableObjectGraph.FromString(reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH"))
 
 
 def devices_are_fixed() -> bool:

@@ -66,6 +66,10 @@ def _configure_devices(runtime: Runtime) -> list[str]:
         )
     if runtime.all_reduce_alg in ("nccl", "hierarchical_copy") and not wanted:
         raise UserError(f"runtime.all_reduce_alg: {runtime.all_reduce_alg} needs GPUs. Remove it.")
+    if wanted:
+        _tune_gpus(runtime)
+    if runtime.enable_xla:
+        tf.config.optimizer.set_jit("autoclustering")
     if not private.devices_are_fixed():
         if not tf.config.threading.get_intra_op_parallelism_threads():
             threads = int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or hardware.usable_cpus()
@@ -88,14 +92,24 @@ def _configure_devices(runtime: Runtime) -> list[str]:
     return [f"/device:{kind}:{index}" for index in range(count)]
 
 
+def _tune_gpus(runtime: Runtime) -> None:
+    """TensorFlow reads these as it starts a GPU."""
+    if runtime.gpu_thread_mode:
+        os.environ["TF_GPU_THREAD_MODE"] = runtime.gpu_thread_mode
+        os.environ["TF_GPU_THREAD_COUNT"] = str(runtime.per_gpu_thread_count or 2)
+    if runtime.batchnorm_spatial_persistent:
+        os.environ["TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"] = "1"
+
+
 def _cross_device_ops(runtime: Runtime, devices: list[str]) -> tf.distribute.CrossDeviceOps | None:
     if runtime.all_reduce_alg == "ring":
         raise UserError("runtime.all_reduce_alg: ring is for several workers. Use nccl.")
     if "CPU" in devices[0]:
         return tf.distribute.ReductionToOneDevice()  # the default crashes a second strategy
     if runtime.all_reduce_alg == "hierarchical_copy":
-        return tf.distribute.HierarchicalCopyAllReduce()
-    return tf.distribute.NcclAllReduce() if runtime.all_reduce_alg else None
+        return tf.distribute.HierarchicalCopyAllReduce(runtime.num_packs)
+    is_stated = runtime.all_reduce_alg or runtime.states("num_packs")
+    return tf.distribute.NcclAllReduce(runtime.num_packs) if is_stated else None
 
 
 def _multi_worker(runtime: Runtime, cluster: Cluster) -> tf.distribute.Strategy:

@@ -20,7 +20,7 @@ from classifier.runtime.console import printable
 from classifier.runtime.files import absolute, files_at
 from classifier.runtime.precision import choose_precision
 from classifier.runtime.strategy import one_device
-from classifier.training import pretrained, resume
+from classifier.training import pretrained, start
 from classifier.training.display import describe_plan
 from classifier.training.model_checks import check_model
 from classifier.training.plan import Plan, give_notices, make_plan
@@ -39,7 +39,7 @@ def check_experiment(config: ExperimentConfig) -> Iterator[str]:
     learner = compile_learner(strategy, plan, "float32")
     check_model(learner)
     if borrowed:
-        resume.start_from(learner, borrowed)
+        start.start_from(learner, borrowed)
     yield from describe_plan(plan, splits, learner.network.count_params())
     yield from _details(learner, splits)
     yield f"An augmented batch: {_write_picture(plan, splits['train'], config.run_path)}"
@@ -76,7 +76,7 @@ def _write_picture(plan: Plan, examples: Examples, run_path: str) -> str:
     sheet = Image.new("RGB", (8 * (side + 4), -(-size // 8) * (side + 20)), "white")
     for index, (pixels, label) in enumerate(zip(batch["images"], batch["labels"], strict=True)):
         left, top = index % 8 * (side + 4) + 2, index // 8 * (side + 20) + 2
-        image = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+        image = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8))
         sheet.paste(ImageOps.contain(image, (side, side), Image.Resampling.NEAREST), (left, top))
         caption = printable(examples.class_names[label])[:22].replace("\n", " ")
         ImageDraw.Draw(sheet).text((left, top + side + 2), caption, fill="black")

@@ -35,6 +35,12 @@ def evaluate(
         split, examples = saved_data.scored_data(run, record)
     else:
         split, examples = "test", saved_data.other_data(run, record, os.fspath(data_dir))
+    return score_checkpoint(record, chosen, split, examples)
+
+
+def score_checkpoint(
+    record: Record, chosen: Checkpoint, split: str, examples: Examples
+) -> dict[str, Any]:
     evaluator, found = _predict(record, chosen, split, examples)
     return evaluator.score(split, found) | {
         "step": chosen.step,

@@ -33,7 +33,11 @@ class Evaluator:
         self.strategy, self.record = strategy, record
         dataset = record.config.train_dataset
         self.preprocessing = Preprocessing.of(dataset)
-        self.pipelines = {name: Pipeline(examples, dataset) for name, examples in splits.items()}
+        self.pipelines: dict[str, Pipeline] = {}
+        for name, examples in splits.items():
+            cache = getattr(record.config, f"{name}_dataset").cache
+            options = dataset if cache is None else dataset.replace(cache=cache)
+            self.pipelines[name] = Pipeline(examples, options)
         self._datasets: dict[str, tf.distribute.DistributedDataset] = {}
         self._scores = self._on_replicas(self.replica_scores)
 

@@ -30,6 +30,7 @@ class Job:
     precision: str
     steps_per_loop: int
     started_at: float
+    is_restart: bool
 
     def environment(self) -> dict[str, dict[str, object]]:
         described = hardware.describe(self.strategy, self.precision)
@@ -55,6 +56,7 @@ def start_job(
     config: ExperimentConfig, strategy: tf.distribute.Strategy | None, restart: bool
 ) -> Iterator[Job]:
     started_at = time.monotonic()
+    restart = restart or not config.train.resume_checkpoint
     show_logs()
     with stop_requests() as stop, contextlib.ExitStack() as stack:
         if strategy is None and (tpu_name := tpu.wanted_tpu(config.runtime)):
@@ -76,7 +78,7 @@ def start_job(
         if team.vote(precision == "float32") and config.runtime.precision == "auto":
             precision = "float32"
         steps = config.train.steps_per_loop or (_TPU_STEPS_PER_LOOP if device == "TPU" else 1)
-        yield Job(strategy, team, run, stop, precision, steps, started_at)
+        yield Job(strategy, team, run, stop, precision, steps, started_at, restart)
 
 
 @contextlib.contextmanager

@@ -58,7 +58,8 @@ class Loop(tf_keras.callbacks.Callback):
         self.learner.stop_training = False
         self.users.on_train_begin()
         if not self.progress.is_settled:  # the last job stopped in this step's evaluation
-            self._begin_epoch(self.progress.step - 1)
+            if self.progress.step > self.plan.record.first_step:
+                self._begin_epoch(self.progress.step - 1)
             with self.job.strategy.scope():
                 self._settle()
             self._vote_on_stopping()
@@ -167,6 +168,7 @@ class Loop(tf_keras.callbacks.Callback):
         self.recorder.log(line)
         self.display.train_line(line, self.watch.speed)
         self.watch.start_line()
+        self.watch.line_times.append((self.progress.step, time.time()))
 
     def _settle(self) -> None:
         """Evaluates, ends the epoch and saves, as far as each is due at this step."""
@@ -213,7 +215,7 @@ class Loop(tf_keras.callbacks.Callback):
             self.users.on_test_end({name: result[name] for name in logged_metrics(self.config)})
 
     def _end_epoch(self, validation: dict[str, Any] | None) -> None:
-        means = self._means("epoch")
+        means = self.progress.train = self._means("epoch")
         self.display.result(self.progress.step, means, validation)
         self.recorder.log_weights()
         names = logged_metrics(self.config)

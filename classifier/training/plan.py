@@ -61,7 +61,9 @@ def make_plan(
     dataset = _resolve_dataset(config, examples)
     batch = _global_batch(dataset, replicas, earlier)
     accumulation = _accumulation(config, batch, replicas, earlier)
-    steps = config.train.steps or max(len(examples) // batch, 1)
+    steps = config.train.steps or max(
+        (config.train.examples_per_epoch or len(examples)) // batch, 1
+    )
     enough, fewest, most = (400, 3, 30) if config.model.pretrained else (1000, 10, 100)
     epochs = config.train.epochs or int(np.clip(-(-enough // steps), fewest, most))
     schedule = config.model.learning_rate
@@ -135,6 +137,18 @@ def give_notices(plan: Plan, splits: dict[str, Examples], is_first_start: bool) 
         log.warning(
             f"the run ends at epoch {epochs}, so the boundary at {late[0]:g} has no effect."
         )
+    steps, batch = plan.timeline.steps_per_epoch, plan.record.global_batch
+    if (theirs := getattr(schedule, "examples_per_epoch", None)) and theirs // batch != steps:
+        log.warning(
+            f"the rate's boundaries count this run's epochs of {steps:,} steps. Model Garden would "
+            f"count epochs of {theirs // batch:,}, from examples_per_epoch."
+        )
+    if (
+        (stated := config.train.examples_per_epoch)
+        and not config.train.steps
+        and stated != examples
+    ):
+        log.warning(f"an epoch counts {stated:,} examples, but there are {examples:,}.")
     if config.train.freeze_lr and not schedule.scale_by_batch_size:
         log.warning(
             "freeze_lr changes nothing: without scale_by_batch_size, no batch sets the rate."
@@ -157,7 +171,7 @@ def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatas
         or _usual_size(config.model.name, examples),
         resize=resize,
         crop_fraction=dataset.crop_fraction or (0.875 if resize == "center_crop" else None),
-        interpolation=dataset.interpolation or "bilinear",
+        interpolation=dataset.interpolation or (None if resize == "model_garden" else "bilinear"),
         num_channels=channels,
         first_label=dataset.first_label if examples.first_label is None else examples.first_label,
         num_classes=len(examples.class_names),

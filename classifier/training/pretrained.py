@@ -44,6 +44,8 @@ def adopt(config: ExperimentConfig, origin: Origin) -> ExperimentConfig:
         defaults = MODEL_PARAMS[model.name]().to_dict()
         params = {key: value for key, value in params.items() if value != defaults[key]}
     keys = {k: v for k, v in origin["dataset"].items() if getattr(dataset, k) is None}
+    if keys.get("resize", dataset.resize) == "model_garden":
+        keys.pop("interpolation", None)
     if keys.get("resize", dataset.resize) != "center_crop":
         keys.pop("crop_fraction", None)
     elif dataset.crop_fraction:

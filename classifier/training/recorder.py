@@ -130,6 +130,7 @@ class Recorder:
             "step": progress.step,
             "epoch": self.plan.timeline.epoch_at(progress.step),
             "stopped_early": progress.ended_early,
+            "train": progress.train,
             "validation": progress.validation,
             "best": progress.best,
             **more,

@@ -29,6 +29,7 @@ class Progress:
     step: int
     is_settled: bool = True  # false while this step's evaluation or end of epoch is still due
     ended_early: bool = False
+    train: dict[str, float] | None = None  # the means of the last epoch
     validation: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
     score_to_beat: float | None = None  # early stopping's, which moves only by over `min_delta`
@@ -85,7 +86,9 @@ class Variables:
             late=set(self.trainable) - set(self.head) if finetune.freeze_epochs else (),
         )
         self.hooks = make_hooks(model.optimizer, self.weights, self.trainable)
-        self.loss_scale = LossScale() if precision == "float16" else None
+        stated = plan.config.runtime.loss_scale
+        fixed = stated if isinstance(stated, float) else None
+        self.loss_scale = LossScale(fixed) if precision == "float16" else None
         self.traced_graph: tf.Graph | None = None  # the one that holds the model's forward pass
 
     def named(self) -> dict[str, tf.Variable]:

@@ -14,6 +14,7 @@ class Stopwatch:
         self._mark = clock()
         self._steps, self._seconds = 0, 0.0
         self._is_warm = False
+        self.line_times: list[tuple[int, float]] = []  # the step and the time of day
         self.speed = 1.0  # examples a second, since the last log line
 
     def trained(self, steps: int, epoch: int) -> None:

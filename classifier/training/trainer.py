@@ -12,8 +12,9 @@ import tf_keras
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
 from classifier.errors import Stopped, UserError
+from classifier.garden.stats import with_stats
 from classifier.models.factory import build_network
-from classifier.training import resume
+from classifier.training import resume, start
 from classifier.training.callbacks import user_callbacks
 from classifier.training.display import Display, announce
 from classifier.training.evaluator import Evaluator
@@ -35,17 +36,17 @@ def train_and_eval(
     *,
     restart: bool = False,
 ) -> dict[str, Any]:
-    """Trains, or goes on training, then exports. Returns what `summary.json` holds.
+    """Trains, or goes on training, then exports. Returns `summary.json` and Garden's `stats`.
 
     A mistake in the config, data or run directory is a ValueError. After a signal or at
     `train.max_minutes` the run is saved, and SystemExit is raised with the command's exit status.
     """
     with start_job(config, strategy, restart) as job:
         plan, splits, other = resume.plan_run(job, config)
-        plan, own, other = resume.find_start(job, plan, other)
+        plan, own, other = start.find_start(job, plan, other)
         if summary := job.team.from_chief(lambda: summary_if_done(job, plan, own)):
             log.info(f"{job.run.shown} has already finished: there is nothing to train.")
-            return summary
+            return with_stats(summary, plan.record.first_step)
 
         with job.team.together():
             learner = compile_learner(job.strategy, plan, job.precision, job.steps_per_loop)
@@ -53,7 +54,7 @@ def train_and_eval(
             give_notices(plan, splits, is_first_start=own is None)
             check_model(learner)
             users = user_callbacks(learner, callbacks)
-            progress = resume.restore(job, learner, own, other)
+            progress = start.restore(job, learner, own, other)
         recorder = Recorder(job, plan, learner.state, progress)
         with job.team.together():
             recorder.begin(splits, is_resumed=own is not None)
@@ -64,7 +65,7 @@ def train_and_eval(
             loop = Loop(learner, evaluator, recorder, display, users)
             with _naming_bad_data(loop, splits):
                 loop.run(_batches(job, loop))
-                return finish(job, loop)
+                return with_stats(finish(job, loop), plan.record.first_step, loop.watch.line_times)
 
 
 def compile_learner(

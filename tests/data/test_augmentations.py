@@ -1,4 +1,5 @@
 import colorsys
+import io
 
 import numpy as np
 import pytest
@@ -40,7 +41,9 @@ def augmented(image, keys=KEYS, **options):
     ],
 )
 def test_a_policys_operations_agree_with_pillow(name, expected):
-    found = policies.operations()[name](tf.constant(PIXELS), tf.constant(0.75), tf.constant(1.0))
+    found = policies.operations(AUGMENTERS.parse("randaugment"))[name](
+        tf.constant(PIXELS), tf.constant(0.75), tf.constant(1.0)
+    )
     inner = slice(7, -7) if name == "Rotate" else slice(None)  # Garden mirrors into the corners
     assert np.abs(found.numpy().astype(int) - expected)[inner, inner].mean() < 1.5
 
@@ -58,7 +61,7 @@ def test_a_policy_follows_each_images_own_key(name, channels):
 
 def test_randaugment_draws_its_layers_evenly_at_its_magnitude():
     options = AUGMENTERS.parse({"name": "randaugment", "num_layers": 3, "magnitude": 4})
-    choices, levels = policies._draw(KEYS, options, list(policies.operations()))
+    choices, levels = policies._draw(KEYS, options, list(policies.operations(options)))
     assert choices.shape == (400, 3) and np.allclose(levels, 0.4)
     assert scipy.stats.chisquare(np.bincount(np.ravel(choices), minlength=14)).pvalue > 0.01
 
@@ -79,8 +82,9 @@ def test_erasing_paints_one_rectangle_with_its_chance():
 
 
 def test_a_resized_crop_takes_its_share_of_the_full_image():
-    crop = tf.function(lambda key: tf.shape(random_part(tf.zeros([300, 400, 3]), key, 0.2)))
-    heights, widths, _ = np.transpose([crop(key) for key in KEYS])
+    crop = tf.function(lambda key: random_part([300, 400], key, 0.2))
+    tops, lefts, heights, widths = np.transpose([crop(key) for key in KEYS])
+    assert min(*tops, *lefts) == 0 and (max(tops + heights), max(lefts + widths)) == (300, 400)
     shares = heights * widths / 120_000
     assert scipy.stats.kstest(shares, "uniform", (0.2, 0.8)).pvalue > 0.01
     assert (widths / heights).min() > 0.74 and (widths / heights).max() < 1.35
@@ -104,3 +108,25 @@ def test_mixing_gives_each_label_the_share_of_its_pixels(kind):
     )
     assert scipy.stats.kstest(own, "beta", (2, 2)).pvalue > 0.01
     assert (set(np.unique(pixels)) == {0, 200}) == (kind == "cutmix")
+
+
+@pytest.mark.parametrize("orientation", [1, 3])
+def test_a_part_of_a_large_jpeg_is_pillows_crop(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    large = PHOTO.resize((400, 320), Image.Resampling.BILINEAR)
+    large.rotate(180 * (orientation == 3)).save(jpeg := io.BytesIO(), "JPEG", exif=exif)
+
+    def lower_right(sides):
+        return tf.concat([sides // 2, sides // 2], 0)
+
+    found = Preprocessing((10, 10, 3), (0,), (1,)).part_of(jpeg.getvalue(), lower_right)
+    expected = large.crop((200, 160, 400, 320)).resize((10, 10), Image.Resampling.BILINEAR)
+    assert np.abs(found.numpy().astype(int) - expected).mean() < 1.5
+
+
+def test_cutout_paints_a_square_of_its_size():
+    options = {"operations": "Cutout", "num_layers": 1, "magnitude": 5, "cutout_pixels": 8}
+    painted = augmented(np.zeros((40, 40, 1), "u1"), name="randaugment", **options) == 128
+    areas = painted.sum(axis=(1, 2, 3))
+    assert np.median(areas) == areas.max() == 64 and areas.min() >= 16
+    assert len({image.tobytes() for image in painted}) > 300

@@ -73,7 +73,7 @@ def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "model", ["convnet", "resnet18", "efficientnet", "vgg16", "user_code:Subclassed"]
+    "model", ["convnet", "resnet18", "efficientnet", "vgg16", "vit", "user_code:Subclassed"]
 )
 def test_each_model_family_compiles(model):
     for program in compiled_steps(f"model.name={model}", "train_dataset.image_size=32"):

@@ -1,0 +1,1 @@
+"""All that is spelt as Model Garden's classifier spells it: flags, keys, checkpoints and stats."""

@@ -1,0 +1,69 @@
+"""`--mode eval` and `--mode export_only`, which also work where there is only a checkpoint."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from classifier.config.experiment import ExperimentConfig
+from classifier.data import manifest
+from classifier.data.examples import Examples
+from classifier.data.locating import locate
+from classifier.data.reading import Reading
+from classifier.errors import UserError
+from classifier.runs.checkpoints import Checkpoint
+from classifier.runs.directory import RunDirectory, find_checkpoint
+from classifier.runs.record import Record
+from classifier.runtime.files import absolute
+from classifier.runtime.strategy import one_device
+from classifier.serving.export import export, write_export
+from classifier.training.evaluate import evaluate, score_checkpoint
+from classifier.training.plan import make_plan
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
+    if RunDirectory(config.run_path).is_run:
+        return evaluate(config.run_path, config.export.checkpoint)
+    checkpoint, examples = _checkpoint(config), _validation(config)
+    return score_checkpoint(_record(config, examples), checkpoint, "validation", examples)
+
+
+def export_only(config: ExperimentConfig) -> str:
+    if RunDirectory(config.run_path).is_run:
+        return export(config.run_path, config.export.checkpoint, config.export.destination)
+    if not config.export.destination:
+        raise UserError(
+            f"export.destination: is needed, since {config.run_path} is no run of ours."
+        )
+    checkpoint, dataset = _checkpoint(config), config.train_dataset
+    try:
+        examples = real = _validation(config)
+    except UserError as error:
+        if not dataset.num_classes:
+            raise
+        log.warning(
+            f"the classes are numbered, and the export is tried on generated images: {error}"
+        )
+        pixels = np.zeros((1, 1, 1, dataset.num_channels or 3), np.uint8)
+        examples, real = Examples.from_pixels("", pixels, np.array([dataset.num_classes - 1])), None
+    target = absolute(config.export.destination)
+    write_export(_record(config, examples), checkpoint, target, real, None)
+    return target
+
+
+def _checkpoint(config: ExperimentConfig) -> Checkpoint:
+    one_device()
+    which = config.export.checkpoint
+    return find_checkpoint(config.run_path if which in ("best", "latest") else which)
+
+
+def _validation(config: ExperimentConfig) -> Examples:
+    train = config.train_dataset
+    place = locate(config.validation_dataset, "validation", train)
+    return place.read(Reading(train, manifest.known_facts([])))
+
+
+def _record(config: ExperimentConfig, examples: Examples) -> Record:
+    return make_plan(config, {"train": examples, "validation": examples}, 1, None).record
