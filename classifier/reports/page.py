@@ -132,6 +132,6 @@ def _views(details: Details) -> dict[str, Any]:
         "reliability": charts.chart("How often it is right", series, (), "confidence", True),
         "matrix": {(t, p): count for t, p, count in confusions} if is_small else None,
         "map": None if is_small else charts.confusion_map(confusions, len(names)),
-        "common": [(names[true], names[said], count) for true, said, count in wrong[:15]],
+        "common": [(names[true], names[said], count) for true, said, count in wrong[:10]],
         "rows": rows if is_small else sorted(rows, key=lambda r: (r[1]["f1"] is None, r[1]["f1"])),
     }
