@@ -7,10 +7,14 @@ Dropout and warm-up are off. Exits with status 1 if any difference is over 1e-4.
 
 import itertools
 import json
+import multiprocessing
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+
+from classifier.runtime.startup import import_tensorflow
 
 MODELS = ("resnet", "efficientnet", "vgg")
 OPTIMIZERS = ("sgd", "momentum", "rmsprop", "adam", "adamw")
@@ -56,7 +60,9 @@ def gardens_step(
     model.compile(optimizer, tf_keras.losses.CategoricalCrossentropy(label_smoothing=smoothing))
     images = pixels.astype(np.float32)
     if params.train_dataset.mean_subtract:
-        images = ((images - preprocessing.MEAN_RGB) / preprocessing.STDDEV_RGB).astype(np.float32)
+        images = (images - np.float32(preprocessing.MEAN_RGB)) / np.float32(
+            preprocessing.STDDEV_RGB
+        )
     head = [layer for layer in model.layers if layer.weights][-1]
     logits = tf_keras.Model(model.input, head.output)(images, training=True).numpy()
     model.save_weights(f"{folder}/model.ckpt-0000")
@@ -106,12 +112,11 @@ def differences(model: str, optimizer: str, size: int = 224) -> dict[str, float]
 
 
 def main() -> None:
-    from classifier.runtime.startup import import_tensorflow
-
-    import_tensorflow()
-    worst = []
+    worst, fresh = [], multiprocessing.get_context("spawn")
     for model, optimizer in itertools.product(MODELS, OPTIMIZERS):
-        found = differences(model, optimizer)
+        # TensorFlow keeps the memory of each model until its process ends.
+        with ProcessPoolExecutor(1, fresh, import_tensorflow) as process:
+            found = process.submit(differences, model, optimizer).result()
         print(model, optimizer, *(f"{k} {value:.1e}" for k, value in found.items()), flush=True)
         worst += [found["logits"], found["loss"], found["weights"]]
     sys.exit(not np.max(worst) <= 1e-4)

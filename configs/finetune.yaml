@@ -10,5 +10,3 @@ model:
   loss: {label_smoothing: 0.1}
   optimizer: {name: adamw, weight_decay: 0.05}
   learning_rate: {name: cosine, initial_lr: 2e-3, warmup_epochs: 0.5}
-train:
-  time_history: {log_steps: 10}

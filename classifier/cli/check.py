@@ -3,6 +3,7 @@
 import argparse
 
 from classifier.cli.flags import add_config_flags, config_from
+from classifier.garden import flags as garden_flags
 from classifier.runtime.console import printable
 from classifier.runtime.startup import import_tensorflow
 
@@ -14,6 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="v5e:2x2",
         help="read no data; say whether the train step compiles for this TPU and fits its memory",
     )
+    garden_flags.add_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 """The `train_dataset`, `validation_dataset` and `test_dataset` sections."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -25,7 +25,7 @@ class Source(Section):
     """The keys that all three datasets have."""
 
     KEYS_OF: ClassVar[dict[str, tuple[str, ...]]] = {
-        "csv": ("image_dir", "path_column", "label_column", "split_column"),
+        "csv": ("image_dir", "path_column", "label_column", "split_column", "environment_column"),
         "records": ("filenames", "image_key", "label_key", "first_label", "class_names"),
         "tfds": ("name", "download", "image_key", "label_key"),
         "synthetic": ("num_examples",),
@@ -42,6 +42,7 @@ class Source(Section):
     path_column: str | None = option(None, "`csv`: the column of paths or ids. Default: found.")
     label_column: str | None = option(None, "`csv`: the column of labels. Default: found.")
     split_column: str | None = option(None, "`csv`: the column of splits. Default: found, if any.")
+    environment_column: str | None = option(None, "`csv`: the column that names environments.")
     filenames: v.Paths | None = option(
         None, "`records`: the shards, or patterns such as `a-*`, within `data_dir`.", free=True
     )
@@ -82,7 +83,68 @@ class Source(Section):
             raise ConfigError("class_names", "lists a name twice. Give each class its own.")
 
 
-class TrainDataset(Source):
+class Environment(Source):
+    examples: Annotated[tuple[v.Index, ...], v.Pair] | None = option(
+        None, "Only the examples [from, before], counted from 0 in the source's order."
+    )
+    rotate: Annotated[tuple[v.Real, ...], v.Pair] | None = option(
+        None, "Turn each image by a fixed angle within [least, most] degrees."
+    )
+    parts: Annotated[v.Count, Field(le=1000)] = option(
+        1, "Split the examples and the angles, in order, into this many numbered environments."
+    )
+
+    @property
+    def has_source(self) -> bool:
+        return any(map(self.states, ("builder", "data_dir", "split", "filenames", "name")))
+
+    @property
+    def is_view(self) -> bool:
+        return any(map(self.states, ("examples", "rotate", "parts")))
+
+    def check(self) -> None:
+        self.check_source(self.builder)
+        for key in Source.fields():
+            if self.states(key) and not self.has_source:
+                raise ConfigError(key, "has no effect without a data_dir here. Move it up.")
+        if self.examples and self.examples[0] >= self.examples[1]:
+            raise ConfigError("examples", "is empty. Write [from, before].")
+
+
+def check_environment_name(name: str) -> None:
+    if not name or "/" in name or name in ("worst", "sparsity"):
+        raise ConfigError((), f"{name!r} cannot name an environment in the log. Rename it.")
+
+
+class Dataset(Source):
+    environments: Literal["auto"] | tuple[str, ...] | dict[str, Any] | None = option(
+        None,
+        "Named parts of the data: `auto` (each sub-folder, or value of `environment_column`), a "
+        "list of those, or a section of names. See [methods.md](methods.md#environments).",
+    )
+
+    def check(self) -> None:
+        stated = self.environments or ("auto" if self.environment_column else None)
+        if isinstance(stated, tuple | dict):
+            values, stated = stated if isinstance(stated, dict) else dict.fromkeys(stated), {}
+            for name, value in values.items():
+                try:
+                    check_environment_name(name)
+                    stated[name] = Environment.parse(value)
+                except ConfigError as error:
+                    raise error.under("environments", name) from None
+        object.__setattr__(self, "environments", stated)
+
+    @property
+    def is_all_elsewhere(self) -> bool:
+        """Whether each of its environments is a source of its own."""
+        stated = self.environments
+        return isinstance(stated, dict) and all(
+            each.data_dir or each.filenames or each.name for each in stated.values()
+        )
+
+
+class TrainDataset(Dataset):
     """Under `model.pretrained`, the PREPROCESSING_KEYS default to those of the weights."""
 
     image_size: v.ImageSize | None = option(
@@ -138,6 +200,7 @@ class TrainDataset(Source):
     )
 
     def check(self) -> None:
+        super().check()
         self.check_source(self.builder)
         if self.num_channels not in (None, 1, 3):
             raise ConfigError("num_channels", f"should be 1 or 3, not {self.num_channels}.")
@@ -151,7 +214,7 @@ class TrainDataset(Source):
             raise ConfigError("num_classes", "should be 2 or more: one class is no choice.")
 
 
-class EvalDataset(Source):
+class EvalDataset(Dataset):
     builder: Builder = option("auto", "Default: that of `train_dataset`.")
     image_size: v.ImageSize | None = option(None, "If stated, it must be that of `train_dataset`.")
     batch_size: v.Count | None = option(
@@ -164,7 +227,7 @@ class EvalDataset(Source):
 
     @property
     def is_stated(self) -> bool:
-        keys = ("builder", "data_dir", "split", "filenames", "name", "num_examples")
+        keys = ("builder", "data_dir", "split", "filenames", "name", "num_examples", "environments")
         return any(map(self.states, keys))
 
     def builder_beside(self, train: TrainDataset) -> str:
@@ -178,7 +241,9 @@ class EvalDataset(Source):
             key for name, keys in self.KEYS_OF.items() if builder in (name, "auto") for key in keys
         }
         keys -= {"filenames", "num_examples"}
-        if self.split or self.filenames or self.name:
+        if self.data_dir and not self.environments:
+            keys.discard("environment_column")
+        if self.split or self.filenames or self.name or self.environments:
             keys.add("data_dir")
         taken = {key: getattr(train, key) for key in keys if not self.states(key)}
         return self.replace(builder=builder, **taken)

@@ -29,6 +29,9 @@ class ExperimentConfig(Section):
     test_dataset: EvalDataset = part(
         EvalDataset, "Scored once, at the end. Default: a `test` split beside the training data."
     )
+    unlabelled_dataset: EvalDataset = part(
+        EvalDataset, "Switches on gradual self-training, with a stage for each of its environments."
+    )
     model: Model = part(Model, "The model and how it is optimised.")
     train: Train = part(Train, "How long to train, and what to write.")
     evaluation: Evaluation = part(Evaluation, "When and how to score the validation data.")
@@ -44,7 +47,7 @@ class ExperimentConfig(Section):
 
     def check(self) -> None:
         train = self.train_dataset
-        for name in ("validation_dataset", "test_dataset"):
+        for name in ("validation_dataset", "test_dataset", "unlabelled_dataset"):
             dataset: EvalDataset = getattr(self, name)
             try:
                 dataset.check_source(dataset.builder_beside(train))
@@ -54,6 +57,7 @@ class ExperimentConfig(Section):
                 raise ConfigError(
                     (name, "image_size"), "differs from train_dataset.image_size. Remove it."
                 )
+        self._check_self_training()
         if self.train.early_stopping.patience and self.evaluation.skip_eval:
             raise ConfigError(
                 "train.early_stopping.patience",
@@ -65,3 +69,17 @@ class ExperimentConfig(Section):
                 "contradicts model.sync_batch_norm, which needs the whole batch at once. "
                 "Remove one.",
             )
+
+    def _check_self_training(self) -> None:
+        unlabelled = self.unlabelled_dataset
+        if self.train.states("self_training") and not unlabelled.is_stated:
+            raise ConfigError("train.self_training", "needs unlabelled_dataset. Set it.")
+        if unlabelled.is_stated and self.train_dataset.augmenter.mixes:
+            raise ConfigError(
+                "train_dataset.augmenter",
+                "mixup and cutmix would hand the teacher mixed images. With unlabelled_dataset, "
+                "use train.manifold_mixup.",
+            )
+        for key in ("batch_size", "use_per_replica_batch_size", "cache"):
+            if unlabelled.states(key):
+                raise ConfigError(("unlabelled_dataset", key), "is train_dataset's. Remove it.")

@@ -41,6 +41,8 @@ class Layer:
                 old = {}
         if not isinstance(new, dict):
             return new
+        if key[:3] == ("train", "pruning", "rate") and isinstance(old, dict):
+            old = old if new.get("name", old.get("name")) == old.get("name") else {}
         merged = dict(old) if isinstance(old, dict) else {}
         if key == ("model",):
             old_name = merged.get("name") or (None if merged.get("pretrained") else USUAL_MODEL)

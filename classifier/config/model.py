@@ -39,6 +39,11 @@ class ConvNetParams(Section):
     dropout: v.Fraction = option(0.2, "Dropout before the last layer.")
 
 
+class StridedConvNetParams(Section):
+    filters: v.Counts = option((32, 32, 32), "The width of each 5x5 convolution, of stride 2.")
+    dropout: v.Fraction = option(0.5, "After the last one; batch norm follows.")
+
+
 class ResNetParams(Section):
     stem: Literal["auto", "small", "standard"] = option(
         "auto",
@@ -106,6 +111,7 @@ class ViTParams(Section):
 MODEL_PARAMS: dict[str, type[Section]] = {
     "convnet": ConvNetParams,
     "mlp": MLPParams,
+    "strided_convnet": StridedConvNetParams,
     "resnet18": ResNetParams,
     "resnet34": ResNetParams,
     "resnet50": ResNetParams,

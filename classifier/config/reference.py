@@ -128,7 +128,7 @@ def _section_docs(section: type[Section], prefix: str, free: bool) -> Iterator[s
             yield f"{'###' if prefix else '##'} `{prefix}{name}`\n\n{field.metadata['doc']}\n"
             if isinstance(kind, Choice):
                 yield from _choice_docs(kind)
-            elif name == "test_dataset":
+            elif name in ("test_dataset", "unlabelled_dataset"):
                 yield "The keys are those of `validation_dataset`.\n"
             else:
                 yield from _section_docs(kind, f"{prefix}{name}.", free or field.metadata["free"])

@@ -99,13 +99,17 @@ class Section:
     def leaves(self, free: bool = False) -> Iterator[tuple[str, Any, bool]]:
         """Each key's dotted name, its value, and whether it is free to change on a resume."""
         for name, field in self.fields().items():
-            value, is_free = getattr(self, name), free or field.metadata["free"]
-            if isinstance(value, Section):
-                yield from ((f"{name}.{key}", v, f) for key, v, f in value.leaves(is_free))
-            elif isinstance(value, dict):
-                yield from ((f"{name}.{key}", _plain(v), is_free) for key, v in value.items())
-            else:
-                yield name, _plain(value), is_free
+            yield from _leaves(name, getattr(self, name), free or field.metadata["free"])
+
+
+def _leaves(name: str, value: Any, free: bool) -> Iterator[tuple[str, Any, bool]]:
+    if isinstance(value, Section):
+        yield from ((f"{name}.{key}", v, f) for key, v, f in value.leaves(free))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(f"{name}.{key}", item, free)
+    else:
+        yield name, _plain(value), free
 
 
 @dataclasses.dataclass(frozen=True)

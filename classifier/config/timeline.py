@@ -2,6 +2,7 @@
 
 import dataclasses
 import fractions
+import itertools
 import math
 
 
@@ -9,10 +10,20 @@ import math
 class Timeline:
     epochs: int
     steps_per_epoch: int
+    stage_steps: tuple[int, ...] = ()  # of each unlabelled stage, after those epochs
+
+    @property
+    def stage_ends(self) -> list[int]:
+        """The labelled stage's first."""
+        return list(itertools.accumulate((self.epochs * self.steps_per_epoch, *self.stage_steps)))
 
     @property
     def total_steps(self) -> int:
-        return self.epochs * self.steps_per_epoch
+        return self.epochs * self.steps_per_epoch + sum(self.stage_steps)
+
+    @property
+    def total_epochs(self) -> int:
+        return -(-self.total_steps // self.steps_per_epoch)
 
     def steps(self, epochs: float) -> fractions.Fraction:
         """Exact, so that 0.3 epochs of 10 steps is step 3 and not a hair after it."""

@@ -1,12 +1,13 @@
 """The `train`, `evaluation` and `export` sections."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator
 
 from classifier.config import values as v
-from classifier.config.section import ConfigError, Section, option, part
+from classifier.config.methods import ManifoldMixup, Pruning, SelfTraining
+from classifier.config.section import ConfigError, Section, not_one_of, option, part
 
 Metric = Literal["accuracy", "top_5", "balanced_accuracy", "macro_f1"]
 
@@ -41,7 +42,9 @@ class Callbacks(Section):
 
 
 class TimeHistory(Section):
-    log_steps: v.Count = option(100, "Steps between the log's train lines.")
+    log_steps: v.Count | None = option(
+        None, "Steps between the log's train lines. Default: 100, or a tenth of a shorter run."
+    )
 
 
 class TensorBoard(Section):
@@ -110,6 +113,10 @@ class Train(Section):
     freeze_lr: bool = option(
         False, "Scale the rate by the batch of `init_checkpoint`, not by this run's."
     )
+    dynamics: bool = option(False, "Log the gradient's norm, and how far the weights have moved.")
+    pruning: Pruning = part(Pruning, "Magnitude pruning.")
+    manifold_mixup: ManifoldMixup = part(ManifoldMixup, "Mixup of hidden layers.")
+    self_training: SelfTraining = part(SelfTraining, "How `unlabelled_dataset` is trained on.")
     checkpoint: Checkpoint = part(Checkpoint, "When to save. The end is always saved.", free=True)
     early_stopping: EarlyStopping = part(EarlyStopping, "Judged on `evaluation.monitor`.")
     callbacks: Callbacks = part(Callbacks, "What runs beside training.")
@@ -139,9 +146,19 @@ class Evaluation(Section):
         None, "Score only this many validation batches; the result is then marked `partial`."
     )
     skip_eval: bool = option(False, "Score neither validation nor test data.", free=True)
-    monitor: Literal[Metric, "loss"] = option("accuracy", "What chooses the best model.")
+    monitor: str = option(
+        "accuracy",
+        "What chooses the best model: `loss` or one of `train.metrics`' values, perhaps after "
+        "`worst/` or an environment's name and `/`.",
+    )
+
+    @property
+    def metric(self) -> str:
+        return self.monitor.rpartition("/")[2]
 
     def check(self) -> None:
+        if self.metric not in (known := (*get_args(Metric), "loss")):
+            raise ConfigError("monitor", not_one_of(self.metric, known))
         if self.every_steps and self.states("epochs_between_evals"):
             raise ConfigError("every_steps", "contradicts epochs_between_evals. Remove one.")
 

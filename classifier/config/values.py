@@ -64,6 +64,7 @@ def _size(sides: tuple[int, ...]) -> int | tuple[int, ...]:
 
 Numeric = BeforeValidator(_number)
 Listed = BeforeValidator(_listed)  # a single value stands for a list of one
+Pair = AfterValidator(_count_of(2))
 
 Index = Annotated[int, Field(ge=0, lt=2**31), Numeric]
 Count = Annotated[int, Field(ge=1, lt=2**31), Numeric]

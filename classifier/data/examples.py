@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -43,6 +43,8 @@ class Examples:
     shards: "Shards | None" = None
     first_label: int | None = None  # what records call the first class
     ignored: int = 0  # the files beside them that are no images
+    environment_names: tuple[str, ...] = ()
+    environments: np.ndarray | None = None  # int32 [N]
 
     @classmethod
     def from_pixels(cls, origin: str, pixels: np.ndarray, labels: np.ndarray) -> "Examples":
@@ -64,8 +66,20 @@ class Examples:
     def class_counts(self) -> list[int]:
         return np.bincount(self.labels, minlength=len(self.class_names)).tolist()
 
+    def members(self) -> list[np.ndarray]:
+        """The examples of each environment. Without environments, all are one."""
+        if self.environments is None:
+            return [np.arange(len(self))]
+        return [np.flatnonzero(self.environments == i) for i in range(len(self.environment_names))]
+
     def subset(self, chosen: np.ndarray) -> "Examples":
-        columns = ("labels", "names", "facts", "images")
+        columns = (
+            "labels",
+            "names",
+            "facts",
+            "images",
+            *["environments"] * bool(self.environment_names),
+        )
         return dataclasses.replace(self, **{name: getattr(self, name)[chosen] for name in columns})
 
     def labelled_as(self, class_names: Sequence[str]) -> "Examples":
@@ -79,3 +93,38 @@ class Examples:
             )
         table = np.array([ids.get(name, -1) for name in self.class_names], np.int32)
         return dataclasses.replace(self, class_names=tuple(class_names), labels=table[self.labels])
+
+
+def joined(parts: Mapping[str, Examples]) -> Examples:
+    """One after another, each as an environment of its name."""
+    first, *_ = everything = list(parts.values())
+    kinds = {
+        (p.images.dtype, p.images.shape[1:], p.shards and p.shards.image_key) for p in everything
+    }
+    if len(kinds) > 1:
+        raise UserError(
+            f"{listing(parts)}: these are trained on or scored together, and have to be stored "
+            "alike: all as files, all as records, or all as arrays of one size."
+        )
+    names = first.class_names
+    if any(part.class_names != names for part in everything):
+        names = tuple(sorted({name for part in everything for name in part.class_names}))
+    images, shards = [], first.shards and dataclasses.replace(first.shards, paths=())
+    for part in everything:
+        if shards and part.shards:
+            images.append(part.images + np.array([len(shards.paths), 0, 0]))
+            shards = dataclasses.replace(shards, paths=shards.paths + part.shards.paths)
+        else:
+            images.append(part.images)
+    return dataclasses.replace(
+        first,
+        class_names=names,
+        labels=np.concatenate([part.labelled_as(names).labels for part in everything]),
+        names=np.concatenate([part.names for part in everything]),
+        facts=np.concatenate([part.facts for part in everything]),
+        images=np.concatenate(images),
+        shards=shards,
+        ignored=sum({part.origin: part.ignored for part in everything}.values()),
+        environment_names=tuple(parts),
+        environments=np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, everything))),
+    )

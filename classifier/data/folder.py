@@ -36,8 +36,9 @@ def read(source: Source, split: str | None, reading: Reading) -> Examples:
     folder = f"{source.folder}/{split}" if split else source.folder
     files, class_folders = files_at(folder), sub_folders(folder)
     names, classes, stamps, hidden = [], [], [], 0
-    for class_name in class_folders:
-        for name, entry in _walk(files, folder, class_name, {os.path.realpath(folder)}):
+    for class_name in [""] if reading.is_unlabelled else class_folders:
+        above = {os.path.realpath(folder)} if class_name else set()
+        for name, entry in _walk(files, folder, class_name, above):
             if entry is None:
                 hidden += 1
                 continue
@@ -47,6 +48,10 @@ def read(source: Source, split: str | None, reading: Reading) -> Examples:
     examples = probe.read_files(
         folder, folder, names, classes, np.array(stamps, np.uint64), reading, allows_litter=True
     )
+    if reading.is_unlabelled:
+        if not len(examples):
+            raise UserError(f"{folder}: has no images. Name the folder that holds them.")
+        return examples
     if not len(examples):
         raise UserError(
             f"{folder}: has no images in class folders. Give each class a folder, as in "
@@ -68,7 +73,7 @@ def read(source: Source, split: str | None, reading: Reading) -> Examples:
 def files_under(folder: str) -> Iterator[str]:
     """The paths within it of all visible files."""
     found = _walk(files_at(folder), folder.rstrip("/"), "", set())
-    return (name.lstrip("/") for name, entry in found if entry)
+    return (name for name, entry in found if entry)
 
 
 def sub_folders(folder: str) -> list[str]:
@@ -84,7 +89,7 @@ def _walk(
     files: Files, root: str, inner: str, above: set[str]
 ) -> Iterator[tuple[str, Entry | None]]:
     """Each file's path within the root, with no entry if it is hidden."""
-    folder = f"{root}/{inner.lstrip('/')}"
+    folder = os.path.join(root, inner).rstrip("/") or "/"
     if (real := os.path.realpath(folder)) in above:
         return  # a link back up
     try:
@@ -97,6 +102,6 @@ def _walk(
         except OSError:  # a broken link, which is reported if it is named as an image
             entry = Entry(name, False, 0, 0)
         if entry and entry.is_folder:
-            yield from _walk(files, root, f"{inner}/{name}", above | {real})
+            yield from _walk(files, root, os.path.join(inner, name), above | {real})
         else:
-            yield f"{inner}/{name}", entry
+            yield os.path.join(inner, name), entry

@@ -56,13 +56,18 @@ def check(data: bytes) -> Checked:
     except UnidentifiedImageError:
         problem = "is not a JPEG, PNG, GIF, BMP, WebP, TIFF or HEIC image"
         raise NoImage(problem if data else "is empty") from None
+    except OSError as error:
+        raise ValueError(f"is cut off or damaged ({error})") from None
     width, height = image.size
     is_jpeg = image.format in ("JPEG", "MPO")
     if width * height > (limit := MAX_JPEG_PIXELS if is_jpeg else MAX_OTHER_PIXELS):
         raise ValueError(f"is {width:,} x {height:,} pixels, over the limit of {limit:,}")
     channels = 1 if image.mode.split(";")[0] in ("1", "L", "LA", "I", "F") else 3
     image.draft(image.mode, (1, 1))  # a JPEG is checked at an eighth of its size
-    image.load()
+    try:
+        image.load()
+    except OSError as error:
+        raise ValueError(f"is cut off or damaged ({error})") from None
     if is_jpeg and image.mode != "CMYK" and data.rstrip(b"\0").endswith(b"\xff\xd9"):
         return Checked(height, width, channels, None)
     is_huge = not is_jpeg and width * height > (2 * _CONVERTED_SIDE) ** 2

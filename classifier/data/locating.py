@@ -53,6 +53,8 @@ def locate(section: Source, role: str, train: TrainDataset | None = None) -> Loc
     key = f"{role}_dataset"
     if train and isinstance(section, EvalDataset):
         section = section.beside(train)
+    if getattr(section, "is_all_elsewhere", False):
+        return Location(section, None, [])
     source = _with_builder(section, key)
     if source.builder in GENERATED:
         return Location(source, role, [])
@@ -67,6 +69,8 @@ def locate(section: Source, role: str, train: TrainDataset | None = None) -> Loc
             there = listing(names) or "one split"
             raise UserError(f"{key}.split: {source.folder} has no {source.split}, only {there}.")
         return Location(source, split, names)
+    if role == "unlabelled" and source.builder in ("folder", "csv"):
+        return Location(source, None, [])
     wanted = [role, "test"] if role == "validation" else [role]
     split = next((name for each in wanted for name in names if role_of(name) == each), None)
     if names and not split and (len(names) > 1 or source.builder == "folder"):

@@ -16,6 +16,9 @@ def fingerprint(examples: Examples) -> str:
     hasher = hashlib.sha256(json.dumps([examples.class_names, examples.names.tolist()]).encode())
     hasher.update(examples.labels.astype("<i4").tobytes())
     hasher.update(examples.facts["digest"].astype("<u8").tobytes())
+    if examples.environments is not None:
+        hasher.update(json.dumps(examples.environment_names).encode())
+        hasher.update(examples.environments.astype("<i4").tobytes())
     return hasher.hexdigest()
 
 
@@ -48,7 +51,7 @@ def describe_change(manifest: bytes, examples: Examples) -> str:
     changes = [
         f"{len(found):,} {how} ({listing(found, 3)})" for how, found in kinds.items() if found
     ]
-    return ", ".join(changes) or "its classes differ"
+    return ", ".join(changes) or "its classes or environments differ"
 
 
 def _decode(manifest: bytes) -> tuple[list[str], list[str], np.ndarray]:

@@ -22,9 +22,11 @@ def mix(share: dict[str, tf.Tensor], options: Augmenter) -> dict[str, tf.Tensor]
     neighbours = np.arange(images.shape[0]) ^ 1
     masks = []
     if alpha := getattr(options, "mixup", None):
-        masks.append(tf.ones(images.shape[1:3]) * _beta(fold(keys, "mixup"), alpha)[:, None, None])
+        masks.append(
+            tf.ones(images.shape[1:3]) * draw_beta(fold(keys, "mixup"), alpha, alpha)[:, None, None]
+        )
     if alpha := getattr(options, "cutmix", None):
-        side = tf.sqrt(1 - _beta(fold(keys, "cutmix"), alpha))
+        side = tf.sqrt(1 - draw_beta(fold(keys, "cutmix"), alpha, alpha))
         masks.append(1 - tf.cast(rectangles(keys, images.shape[1:3], side, side), tf.float32))
     own = tf.where(uniform(fold(keys, "kind"))[:, None, None] < 0.5, masks[0], masks[-1])
     mixed = own[..., None] * images + (1 - own[..., None]) * tf.gather(images, neighbours)
@@ -35,9 +37,9 @@ def mix(share: dict[str, tf.Tensor], options: Augmenter) -> dict[str, tf.Tensor]
     }
 
 
-def _beta(keys: tf.Tensor, alpha: float) -> tf.Tensor:
-    """Beta(alpha, alpha), from a table of its quantiles: TensorFlow's sampler takes one seed."""
+def draw_beta(keys: tf.Tensor, alpha: float, beta: float) -> tf.Tensor:
+    """Beta(alpha, beta), from a table of its quantiles: TensorFlow's sampler takes one seed."""
     from scipy.special import betaincinv
 
-    quantiles = betaincinv(alpha, alpha, (np.arange(_QUANTILES) + 0.5) / _QUANTILES)
+    quantiles = betaincinv(alpha, beta, (np.arange(_QUANTILES) + 0.5) / _QUANTILES)
     return tf.gather(quantiles.astype(np.float32), tf.cast(uniform(keys) * _QUANTILES, tf.int32))

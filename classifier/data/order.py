@@ -1,6 +1,8 @@
 """Which examples make up a step: a function of the seed and the step, so a resume is a seek."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -68,6 +70,44 @@ class Order:
         turn = draws % len(sizes)
         within = draws // len(sizes) % tf.gather(sizes, turn)
         return tf.sort(tf.gather(members, tf.gather(np.cumsum(sizes) - sizes, turn) + within))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Until its end, each step takes an equal batch from each of these sets of examples."""
+
+    members: list[np.ndarray]
+    end: int | None = None
+    is_labelled: bool = True
+
+
+def staged_windows(whole: Order, stages: Sequence[Stage], first_step: int) -> tf.data.Dataset:
+    """As `whole.windows`. The sets take turns along the batch, and each has an order of its own."""
+    if len(stages) == len(stages[0].members) == 1:
+        return whole.windows(first_step)
+
+    def rows(stage: Stage, ids: np.ndarray, number: int, done: int) -> tf.data.Dataset:
+        order = dataclasses.replace(
+            whole,
+            seed=int(fold(whole.seed, "environment", number)),
+            labels=whole.labels[ids],
+            batch=whole.batch // len(stage.members),
+            is_balanced=whole.is_balanced and stage.is_labelled,
+        )
+        return order.windows(done).map(lambda _, at: tf.gather(ids.astype(np.int32), at)).unbatch()
+
+    datasets, start, sets = [], 0, 0
+    for stage in stages:
+        end = None if stage is stages[-1] else stage.end
+        if end is None or first_step < end:
+            done = max(first_step - start, 0)
+            each = (rows(stage, ids, n, done) for n, ids in enumerate(stage.members, sets))
+            zipped = tf.data.Dataset.zip(tuple(each))
+            batches = zipped.map(lambda *parts: tf.reshape(tf.stack(parts, 1), [whole.batch]))
+            datasets.append(batches.take(end - start - done) if end else batches)
+        start, sets = end or 0, sets + len(stage.members)
+    chained = functools.reduce(tf.data.Dataset.concatenate, datasets)
+    return chained.enumerate(first_step).batch(whole.window_steps)
 
 
 def _sorted_by(groups: tf.Tensor, key: tf.Tensor, places: tf.Tensor) -> tf.Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +10,7 @@ import tensorflow as tf
 from classifier.config.dataset import TrainDataset
 from classifier.data import augment, mixing
 from classifier.data.examples import Examples
-from classifier.data.order import Order
+from classifier.data.order import Order, Stage, staged_windows
 from classifier.data.preprocess import Preprocessing, as_bytes
 from classifier.data.shards import BLOCK
 from classifier.runtime.hardware import usable_cpus
@@ -38,7 +38,13 @@ class Pipeline:
         )
 
     def for_training(
-        self, context: tf.distribute.InputContext, *, seed: int, batch: int, first_step: int
+        self,
+        context: tf.distribute.InputContext,
+        *,
+        seed: int,
+        batch: int,
+        first_step: int,
+        stages: Sequence[Stage] = (),
     ) -> tf.data.Dataset:
         """Endless `images`, `labels` and `keys` (each example's randomness); see `mixing` too."""
         augmenter, positions = self.options.augmenter, _positions(context, batch)
@@ -61,7 +67,8 @@ class Pipeline:
             return share | {"keys": tf.bitcast(share["keys"], tf.int32)}
 
         area = getattr(augmenter, "resized_crop", None) or 0.0
-        windows = order.windows(first_step).map(describe)
+        stages = stages or [Stage(self.examples.members())]
+        windows = staged_windows(order, stages, first_step).map(describe)
         return self._batches(windows, positions, finish, crop if area else None)
 
     def for_evaluation(self, context: tf.distribute.InputContext, *, batch: int) -> tf.data.Dataset:

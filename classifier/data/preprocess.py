@@ -62,8 +62,8 @@ class Preprocessing:
         return self._resized(part[None])[0]
 
     def normalize(self, images: tf.Tensor) -> tf.Tensor:
-        mean, std = tf.constant(self.mean), tf.constant(self.std)
-        return (tf.cast(images, tf.float32) - 255 * mean) / (255 * std)
+        mean, std = (tf.constant([255.0 * v for v in values]) for values in (self.mean, self.std))
+        return (tf.cast(images, tf.float32) - mean) / std
 
     def _centre(self, sides: tf.Tensor) -> tf.Tensor:
         scale = tf.cast(sides, tf.float32)

@@ -29,6 +29,8 @@ class Reading:
     train: TrainDataset
     known: np.ndarray  # the FACTS that an earlier start found
     class_names: Sequence[str] | None = None  # of the training data, once that has been read
+    is_unlabelled: bool = False
+    environment: str | None = None  # of a table, only the rows of this one
 
     @property
     def cache_dir(self) -> str:

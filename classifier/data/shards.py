@@ -38,8 +38,8 @@ class Shards:
         wanted = tf.unique(tf.sort(tf.reshape(tf.cast(ids, tf.int64), [-1]))).y
         shard, number, offset = tf.unstack(tf.gather(places, wanted), 3, axis=1)
         run = tf.unique(wanted // BLOCK * len(self.paths) + shard).idx
-        first = tf.math.segment_min(tf.range(tf.size(run)), run)
-        lengths = tf.math.segment_max(number, run) - tf.gather(number, first) + 1
+        first, start, file = (tf.math.segment_min(each, run) for each in (number, offset, shard))
+        lengths = tf.math.segment_max(number, run) - first + 1
 
         def read_run(path: tf.Tensor, start: tf.Tensor, length: tf.Tensor) -> tf.data.Dataset:
             variant = tf.raw_ops.TFRecordDatasetV2(
@@ -51,12 +51,12 @@ class Shards:
         def records_of(run: tuple[tf.Tensor, ...]) -> tf.Tensor:
             return read_run(*run).get_single_element()
 
-        runs = (tf.gather(self.paths, tf.gather(shard, first)), tf.gather(offset, first), lengths)
+        runs = (tf.gather(self.paths, file), start, lengths)
         spec = tf.RaggedTensorSpec([None], tf.string, ragged_rank=0)
         records = tf.map_fn(
             records_of, runs, fn_output_signature=spec, parallel_iterations=_PARALLEL_READS
         )
-        within = number - tf.gather(number, tf.gather(first, run))
+        within = number - tf.gather(first, run)
         chosen = tf.gather(records.values, tf.gather(records.row_starts(), run) + within)
         features = {self.image_key: tf.io.FixedLenFeature([], tf.string)}
         images = tf.io.parse_example(chosen, features)[self.image_key]

@@ -1,8 +1,11 @@
 """From the dataset sections to training, validation and test examples."""
 
+import dataclasses
+
 import numpy as np
 
 from classifier.config.dataset import EvalDataset, TrainDataset
+from classifier.data import environments
 from classifier.data.examples import Examples, digest
 from classifier.data.locating import Location, locate
 from classifier.data.reading import BadImages, Reading
@@ -12,20 +15,27 @@ from classifier.errors import UserError, listing
 
 
 def load_splits(
-    train: TrainDataset, validation: EvalDataset, test: EvalDataset, known: np.ndarray
+    train: TrainDataset,
+    validation: EvalDataset,
+    test: EvalDataset,
+    known: np.ndarray,
+    unlabelled: EvalDataset | None = None,
 ) -> dict[str, Examples]:
-    """`train`, and `validation` and `test` where there are any, all with the same classes."""
-    sections = {"validation": validation, "test": test}
+    """`train`, and the others where there are any, all with the same classes."""
+    sections = {"validation": validation, "test": test, "unlabelled": unlabelled or EvalDataset()}
     places = {"train": (home := locate(train, "train"))}
     places |= {role: locate(s, role, train) for role, s in sections.items() if s.is_stated}
-    for role in sections:
+    found_beside = []
+    for role in ("validation", "test"):
         beside = None if role in places else home.beside(role)
         if beside and not any(beside.is_same(place) for place in places.values()):
             places[role] = beside
+            found_beside.append(role)
+
     splits, problems, reading = dict[str, Examples](), list[str](), Reading(train, known)
     for role, place in places.items():
         try:
-            splits[role] = _read(place, reading, splits.get("train"))
+            splits[role] = _read(place, role, reading, splits.get("train"), role in found_beside)
         except BadImages as bad:  # the other splits' are named with them
             problems += bad.problems
         except Unlabelled:
@@ -37,9 +47,14 @@ def load_splits(
     _check_classes(examples, train.num_classes)
     if "validation" not in splits and (held := held_out(examples, train.validation_fraction)).any():
         splits |= {"train": examples.subset(~held), "validation": examples.subset(held)}
-    return {
-        role: splits[role].labelled_as(examples.class_names) for role in ROLES if role in splits
-    }
+    names = examples.class_names
+    labelled = {role: splits[role].labelled_as(names) for role in ROLES if role in splits}
+    if "unlabelled" in splits:  # whatever labels it has are never used
+        zeros = np.zeros(len(splits["unlabelled"]), np.int32)
+        labelled["unlabelled"] = dataclasses.replace(
+            splits["unlabelled"], class_names=names, labels=zeros
+        )
+    return labelled
 
 
 def held_out(examples: Examples, fraction: float) -> np.ndarray:
@@ -57,13 +72,15 @@ def held_out(examples: Examples, fraction: float) -> np.ndarray:
     return held
 
 
-def _read(place: Location, reading: Reading, train: Examples | None) -> Examples:
-    if train is None:
-        return place.read(reading)
+def _read(
+    place: Location, role: str, reading: Reading, train: Examples | None, is_inherited: bool
+) -> Examples:
     source = place.source
-    if source.builder == "records" and source.first_label is None:
+    if train and source.builder == "records" and source.first_label is None:
         place = Location(source.replace(first_label=train.first_label), place.split, place.splits)
-    return place.read(Reading(reading.train, reading.known, train.class_names))
+    names = train.class_names if train else None
+    reading = Reading(reading.train, reading.known, names, is_unlabelled=role == "unlabelled")
+    return environments.read(place, role, reading, is_inherited)
 
 
 def _check_classes(examples: Examples, stated: int | None) -> None:

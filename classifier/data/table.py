@@ -31,9 +31,23 @@ def splits(source: Source) -> list[str]:
     return list(dict.fromkeys(map(_spelt_once, names)))
 
 
+def environments(source: Source, split: str | None, is_unlabelled: bool) -> list[str]:
+    """In the table's order: those that have labels, or those that have none."""
+    rows = _Table(source).rows_of(None if is_unlabelled and not source.split else split)
+    labelled = {row.environment for row in rows if row.label}
+    names = dict.fromkeys(row.environment or "" for row in rows)
+    return [name for name in names if (name in labelled) != is_unlabelled]
+
+
 def read(source: Source, split: str | None, reading: Reading) -> Examples:
     table = _Table(source)
-    rows = [row for row in table.rows if not split or _spelt_once(row.split or "") == split]
+    rows = table.rows_of(None if reading.is_unlabelled and not source.split else split)
+    there = listing(dict.fromkeys(row.environment for row in rows))
+    rows = [row for row in rows if reading.environment in (None, row.environment)]
+    if not rows:
+        raise UserError(f"{table.path}: has no environment {reading.environment}, only {there}.")
+    if reading.is_unlabelled:
+        rows = [row._replace(label="none") for row in rows]
     root, labels = table.root_of(rows), dict[str, Row]()
     for row in rows:
         if not (row.path and row.label):
@@ -83,6 +97,9 @@ class _Table:
             self.roots += [f"{home}/{inner}" for inner in folder.sub_folders(home)[:50]]
         self._listing = functools.cache(self._list)
         self.rows = table_text.parse(files.read(self.path), self.path, source, self._is_file)
+
+    def rows_of(self, split: str | None) -> list[Row]:
+        return [row for row in self.rows if not split or _spelt_once(row.split or "") == split]
 
     def root_of(self, rows: list[Row]) -> str:
         """The table's own folder, or else the one folder beside it that holds these images."""

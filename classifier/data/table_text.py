@@ -22,6 +22,7 @@ _USUAL = {
     ),
     "label": ("label labels class classname labelname category target", "y classid labelid"),
     "split": ("split subset partition", "set usage dataset"),
+    "environment": (),
 }
 
 
@@ -30,6 +31,7 @@ class Row(NamedTuple):
     path: str
     label: str
     split: str | None
+    environment: str | None
 
 
 Cells = tuple[int, list[str]]
@@ -46,7 +48,7 @@ def parse(data: bytes, table: str, source: Source, is_file: Callable[[str], bool
     header, body = _split_header(rows, table, source, is_file)
     if not body:
         raise UserError(f"{table}: has a header but no rows. Give it a row for each image.")
-    path, label, split = _columns(header, body, table, source, is_file)
+    path, label, *others = _columns(header, body, table, source, is_file)
     parsed = []
     for line, cells in body:
         if len(cells) > len(header):
@@ -60,9 +62,8 @@ def parse(data: bytes, table: str, source: Source, is_file: Callable[[str], bool
             raise UserError(f"{table}:{line}: a path or label spans lines. Check its quotes.")
         if cells != header:  # as where two tables were joined
             cells = cells + [""] * (len(header) - len(cells))
-            parsed.append(
-                Row(line, cells[path], cells[label], None if split is None else cells[split])
-            )
+            split, environment = (None if index is None else cells[index] for index in others)
+            parsed.append(Row(line, cells[path], cells[label], split, environment))
     return parsed
 
 
@@ -123,7 +124,7 @@ def _split_header(
 
 def _columns(
     header: list[str], body: list[Cells], table: str, source: Source, is_file: Callable[[str], bool]
-) -> tuple[int, int, int | None]:
+) -> tuple[int, int, int | None, int | None]:
     found = {kind: _named(header, kind, source) for kind in _USUAL}
     if not source.path_column:
         first = body[0][1][: len(header)]
@@ -131,13 +132,14 @@ def _columns(
         files = files or [i for i, cell in enumerate(first) if is_file(cell)]
         found["path"] = [i for i in found["path"] if i in files] or files or found["path"]
     if not source.label_column and not found["label"]:
-        taken = found["path"] + found["split"]
+        taken = found["path"] + found["split"] + found["environment"]
         found["label"] = [i for i, name in enumerate(header) if name and i not in taken]
     for kind, columns in found.items():
-        is_optional = kind == "split" and not source.split_column
+        is_optional = kind in ("split", "environment") and not getattr(source, f"{kind}_column")
         if len(columns) > 1 or not (columns or is_optional):
             raise UserError(
                 f"{table}: which column holds the {kind}? Set {kind}_column to one of "
                 f"{listing(filter(None, header), 12)}."
             )
-    return found["path"][0], found["label"][0], next(iter(found["split"]), None)
+    split, environment = (next(iter(found[kind]), None) for kind in ("split", "environment"))
+    return found["path"][0], found["label"][0], split, environment

@@ -4,13 +4,15 @@ from typing import Annotated
 
 from classifier.config import values as v
 from classifier.config.augmenter import PAPER_OPERATIONS
-from classifier.config.section import ConfigError
+from classifier.config.section import ConfigError, nearest
 from classifier.garden.keys import Keys
 from classifier.garden.model_keys import IMAGENET_MEAN, IMAGENET_STD, Network
 from classifier.runtime.files import absolute
 
 _TRAIN, _VALIDATION = SECTIONS = ("train_dataset", "validation_dataset")
 _AUGMENTER = f"{_TRAIN}.augmenter"
+_POLICY_PARAMS = """num_layers magnitude magnitude_std prob_to_apply exclude_ops translate_const
+cutout_const augmentation_name"""
 _SHUFFLED = "each epoch's order comes from the seed, and needs no buffer"
 # Each key's reason, and Garden's default.
 _UNUSED = {
@@ -28,6 +30,12 @@ def translate(keys: Keys, network: Network) -> None:
             raise ConfigError(
                 f"{section}.tf_data_service",
                 "is not supported: a service's batches could not be replayed. Remove it.",
+            )
+        has_both = keys.get(f"{section}.name") and keys.get(f"{section}.builder") == "records"
+        if has_both and not keys.is_gardens:
+            raise ConfigError(
+                f"{section}.name",
+                "only tfds uses it. If this config is Model Garden's, add --model_type.",
             )
         for name, (why, usual) in _UNUSED.items():
             keys.drop(f"{section}.{name}", why, usual)
@@ -124,7 +132,9 @@ def _augmenter(keys: Keys) -> None:
     if name in ("randaugment", "autoaugment") and (keys.is_gardens or keys.names(params)):
         _policy(keys, name)
     for unknown in keys.names(params):
-        raise ConfigError(f"{params}.{unknown}", f"is not supported with {name}. Remove it.")
+        guess = nearest(unknown, _POLICY_PARAMS.split())
+        fix = f"Did you mean {guess}?" if guess and guess != unknown else "Remove it."
+        raise ConfigError(f"{params}.{unknown}", f"is not supported with {name}. {fix}")
     keys.take(params)
     if keys.is_gardens:
         if name == "none":

@@ -62,7 +62,11 @@ def default_layer(model_type: str) -> Layer:
         "train_dataset": dataset | {"split": "train", "image_size": 224, "num_channels": 3},
         "validation_dataset": dataset | {"split": "validation"},
         "model": {"name": model_type, **_MODELS[model_type]},
-        "train": {"epochs": 90 if is_normalised else 500, "metrics": ["accuracy", "top_5"]},
+        "train": {
+            "epochs": 90 if is_normalised else 500,
+            "metrics": ["accuracy", "top_5"],
+            "time_history": {"log_steps": 100},
+        },
     }
     return Layer(values, dict.fromkeys(_keys_in(values, ()), DEFAULTS))
 

@@ -72,6 +72,8 @@ def layers(flags: argparse.Namespace) -> list[Layer]:
     given = [f"--{n}" for n in _UNREAD.split() if getattr(flags, f"unread_{n}") is not None]
     if given:
         log.warning(f"{', '.join(given)}: not used, here or by Model Garden's classifier.")
+    if flags.config_file and not flags.model_type:
+        log.warning("without --model_type, keys that the config leaves out get our defaults.")
     last = Layer()
 
     def assign(flag: str, dotted: str, value: Any) -> None:

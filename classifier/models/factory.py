@@ -18,6 +18,7 @@ from classifier.runtime.precision import layers_in
 _BUILDERS: dict[str, Callable[..., tf_keras.Model]] = {
     "mlp": simple.mlp,
     "convnet": simple.convnet,
+    "strided_convnet": simple.strided_convnet,
     **{f"resnet{depth}": functools.partial(resnet, depth) for depth in (18, 34, 50, 101)},
     "efficientnet": garden.efficientnet,
     "vgg16": garden.vgg16,

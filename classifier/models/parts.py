@@ -2,6 +2,7 @@
 
 import re
 
+import tensorflow as tf
 import tf_keras
 
 from classifier.models.factory import named_weights
@@ -47,3 +48,19 @@ def split(network: tf_keras.Model) -> tuple[tf_keras.Model, tf_keras.Model] | No
         return tf_keras.Model(images, features), tf_keras.Model(features, logits)
     except (AttributeError, ValueError):
         return None
+
+
+def cuts(network: tf_keras.Model) -> list[str] | None:
+    """The hidden layers whose output is all that later layers see; None if there is no graph."""
+    try:
+        layers = [
+            each for each in network.layers if not isinstance(each, tf_keras.layers.InputLayer)
+        ]
+        made_at = {id(network.input): -1} | {id(each.output): i for i, each in enumerate(layers)}
+        earliest = [
+            min(made_at.get(id(tensor), -1) for tensor in tf.nest.flatten(each.input))
+            for each in layers
+        ]
+    except (AttributeError, ValueError):
+        return None
+    return [each.name for i, each in enumerate(layers[:-1]) if min(earliest[i + 1 :]) == i]

@@ -1,11 +1,11 @@
-"""`mlp` and `convnet`."""
+"""The small models."""
 
 import math
 
 import tf_keras
 from tf_keras import layers
 
-from classifier.config.model import ConvNetParams, MLPParams
+from classifier.config.model import ConvNetParams, MLPParams, StridedConvNetParams
 
 Shape = tuple[int, int, int]
 BN_MOMENTUM = 0.9  # at Keras's 0.99, the statistics are still wrong after hundreds of steps
@@ -38,6 +38,17 @@ def convnet(shape: Shape, classes: int, params: ConvNetParams) -> tf_keras.Model
         x = layers.Activation(params.activation, name=f"act{number}")(x)
     x = layers.Dropout(params.dropout, name="dropout")(layers.Flatten(name="flatten")(x))
     return tf_keras.Model(images, layers.Dense(classes, name="logits")(x), name="convnet")
+
+
+def strided_convnet(shape: Shape, classes: int, params: StridedConvNetParams) -> tf_keras.Model:
+    """That of Kumar, Ma and Liang (2020)."""
+    x = images = layers.Input(shape, name="images")
+    for number, width in enumerate(params.filters, 1):
+        x = layers.Conv2D(width, 5, 2, "same", activation="relu", name=f"conv{number}")(x)
+    x = layers.Dropout(params.dropout, name="dropout")(x)
+    x = layers.BatchNormalization(momentum=BN_MOMENTUM, name="bn")(x)
+    logits = layers.Dense(classes, name="logits")(layers.Flatten(name="flatten")(x))
+    return tf_keras.Model(images, logits, name="strided_convnet")
 
 
 def _usual_filters(shape: Shape) -> list[int]:

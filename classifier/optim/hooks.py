@@ -42,7 +42,7 @@ class Clip(Hook):
         return dict(zip(gradients, values, strict=True))
 
 
-class _Shadow(Hook):
+class Shadow(Hook):
     """Keeps a second copy of some weights."""
 
     prefix: str
@@ -62,7 +62,7 @@ class _Shadow(Hook):
             copy.assign(self.weights[name].numpy())
 
 
-class Lookahead(_Shadow):
+class Lookahead(Shadow):
     prefix = "lookahead"
 
     def __init__(self, weights: Weights, period: int, alpha: float) -> None:
@@ -79,7 +79,7 @@ class Lookahead(_Shadow):
         tf.cond(updates % self.period == 0, synchronise, lambda: None)
 
 
-class MovingAverage(_Shadow):
+class MovingAverage(Shadow):
     """Of batch-norm statistics too. The decay starts low, so that a short run has a use for it."""
 
     prefix = "average"

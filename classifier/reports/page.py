@@ -22,8 +22,13 @@ _CURVES = {
     "accuracy": "Accuracy",
     "learning_rate": "Learning rate",
     "examples_per_second": "Images a second",
+    "sparsity": "Sparsity",
+    "gradient_norm": "Gradient norm",
+    "cumulative_gradient_norm": "Sum of gradient norms",
+    "vector_difference_norm": "Distance from the start",
+    "cosine_distance": "Cosine distance from the start",
 }
-_SHARES = ("accuracy",)
+_SHARES = ("accuracy", "sparsity")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("classifier.reports", ""),
     autoescape=True,
@@ -82,7 +87,8 @@ def report(history: History, details: Details | None) -> str:
 
     return _TEMPLATES.get_template("report.html").render(
         run=history,
-        charts=list(filter(None, map(curve, _CURVES))),
+        charts=list(filter(None, [*map(curve, _CURVES), _environment_chart(history)])),
+        tables=_method_tables(history, details),
         details=details and details | _views(details),
         config=dump_config(history.record.config).decode(),
     )
@@ -116,6 +122,36 @@ def write(html: str, path: str) -> None:
     if not path.lower().endswith((".html", ".htm")):
         raise UserError(f"--destination: {path} should end in .html.")
     files_at(path).write(path, html.encode(errors="replace"))
+
+
+def _environment_chart(history: History) -> dict[str, Any] | None:
+    keys = dict.fromkeys(key for line in history.lines for key in line if key.endswith("/accuracy"))
+    series = [
+        Series(key.rpartition("/")[0], history.points("validation", key), index % 8, index >= 8)
+        for index, key in enumerate(key for key in keys if key != "worst/accuracy")
+    ]
+    return charts.chart("Accuracy by environment", series, history.stops(), is_share=True)
+
+
+def _method_tables(history: History, details: Details | None) -> dict[str, dict[str, str]]:
+    """Of the checkpoint that is scored, or else of the last evaluation."""
+    scored = [line for line in history.lines if line["split"] == "validation"] or history.lines
+    same = [line for line in scored if details and line["step"] == details["step"]]
+    line, tables = (same or scored or [{}])[-1], {}
+    for split, found in (("Validation", line), ("Test", history.summary.get("test") or {})):
+        tables[f"{split} accuracy by environment"] = {
+            key.rpartition("/")[0]: f"{value:.2%}"
+            for key, value in found.items()
+            if key.endswith("/accuracy")
+        }
+    tables["Sparsity by layer"] = {
+        key.partition("/")[2] or "all": f"{value:.2%}"
+        for key, value in line.items()
+        if key.partition("/")[0] == "sparsity"
+    }
+    if "gradient_norm" in (best := history.best or {}):
+        tables["The best model"] = {k: f"{v:,.6g}" for k, v in best.items() if k != "split"}
+    return {title: rows for title, rows in tables.items() if rows}
 
 
 def _views(details: Details) -> dict[str, Any]:

@@ -76,6 +76,11 @@ class RunDirectory:
 
     def record(self) -> Record:
         if not self.is_run:
+            if garden_directory.is_model_dir(self.files, self.path):
+                raise UserError(
+                    f"{self.shown}: is Model Garden's. Use its command with classifier/train.py, "
+                    "and --mode=eval or --mode=export_only."
+                )
             problem = "is not a run directory" if self.files.exists(self.path) else "does not exist"
             raise UserError(f"{self.shown}: {problem}. Name the model_dir of a training run.")
         return Record.decode(self.files.read(self / RECORD), self / RECORD)
@@ -101,7 +106,7 @@ class RunDirectory:
             return b""
 
     def manifests(self) -> list[bytes]:
-        return [self.manifest(split) for split in ("train", "validation", "test")]
+        return [self.manifest(split) for split in ("train", "validation", "test", "unlabelled")]
 
     def summary(self) -> dict[str, Any]:
         try:
@@ -174,7 +179,9 @@ def find_checkpoint(path: str, of_a_run: str = "latest") -> Checkpoint:
     if not place.files.exists(place.path):
         raise UserError(f"{path}: does not exist. Name a run directory, or one of its checkpoints.")
     if not place.files.exists(place / METADATA):
-        raise UserError(f"{path}: is no run and no checkpoint. Name a folder like step-00000100.")
+        raise UserError(
+            f"{path}: is no run and no checkpoint. Name a run directory, or a folder like step-00000100."
+        )
     return read_checkpoint(place.files, place.path)
 
 

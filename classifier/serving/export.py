@@ -54,7 +54,9 @@ def export(
             f"format is saved_model or tflite; precision, {listing(litert.PRECISIONS)}."
         )
     if format == "saved_model" and precision != "float32":
-        raise UserError(f"--precision: a SavedModel is float32. For {precision}, use tflite.")
+        raise UserError(
+            f"--precision: a SavedModel is float32. For {precision}, add --format tflite."
+        )
     run = RunDirectory(run_dir)
     record, chosen = open_saved(run, checkpoint)
     one_device()
@@ -72,7 +74,9 @@ def export(
         write_export(record, chosen, target, examples, test)
         return target
     served = Served(record, chosen)
-    train = saved_data.own_data(run, record, "train") if precision == "int8" else None
+    # A transformer's activations have outliers that no fixed range holds: it keeps them in float.
+    calibrates = precision == "int8" and record.config.model.name != "vit"
+    train = saved_data.own_data(run, record, "train") if calibrates else None
     model = litert.convert(served, precision, train)
     measured = litert.measure(model, served, examples or _stand_ins(), precision, TOLERANCE)
     measured = litert.report(measured, model, precision, split if examples else None)

@@ -62,14 +62,20 @@ def _at_path(path: str) -> Iterator[Input]:
     if files.is_folder(whole):
         found = (f"{whole.rstrip('/')}/{name}" for name in folder.files_under(whole))
         yield from (_file(name, is_found=True) for name in found)
-    elif files.exists(whole) or not (matches := sorted(glob.glob(whole, recursive=True))):
+    elif files.exists(whole) or glob.escape(whole) == whole:
         yield _file(whole, is_found=False)
+    elif not (matches := sorted(glob.glob(whole, recursive=True))):
+        yield Input(whole, _no_match)
     else:
         folders = tuple(f"{match.rstrip('/')}/" for match in matches if os.path.isdir(match))
         for match in matches:
             if match.rstrip("/").startswith(folders):
                 continue  # `**` matches a folder, and then all that is in it
             yield from _at_path(match) if os.path.isdir(match) else [_file(match, is_found=True)]
+
+
+def _no_match() -> bytes:
+    raise ValueError("matches no file")
 
 
 def _file(path: str, is_found: bool) -> Input:

@@ -91,8 +91,9 @@ def report(
         f"{size}; accuracy {measured['accuracy']:.2%} on {measured['examples']:,} {split} "
         f"examples, where the trained model has {measured['trained_accuracy']:.2%}."
     )
-    if measured["trained_accuracy"] - measured["accuracy"] > 0.01:
-        log.warning(f"{precision} loses over one point of accuracy. Try a wider --precision.")
+    if (lost := 100 * (measured["trained_accuracy"] - measured["accuracy"])) > 1:
+        wider = "float16" if precision == "int8" else "float32"
+        log.warning(f"{precision} loses {lost:.1f} points of accuracy. Try --precision {wider}.")
     return measured
 
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from classifier.data import formats
 from classifier.errors import UserError
+from classifier.garden.directory import is_model_dir
 from classifier.runs.checkpoints import check_format
 from classifier.runs.directory import RunDirectory
 from classifier.runs.saved import open_saved
@@ -35,7 +36,7 @@ class Predictor:
         place = RunDirectory(path)
         one_device()
         self._serve: Callable[[tf.Tensor], Outputs]
-        if place.is_run:
+        if place.is_run or is_model_dir(place.files, place.path):
             served = Served(*open_saved(place))
             self.class_names, self._serve = list(served.class_names), served.serve_bytes
         elif is_exported(place.path):

@@ -4,7 +4,7 @@ import logging
 import os
 
 from classifier.config.dataset import EvalDataset
-from classifier.data import manifest, splits
+from classifier.data import environments, manifest, splits
 from classifier.data.examples import Examples
 from classifier.data.locating import locate, recognise
 from classifier.data.reading import Reading
@@ -28,7 +28,7 @@ def own_data(run: RunDirectory, record: Record, split: str) -> Examples:
     config, reading = record.config, _reading(run, record)
     train, section = config.train_dataset, getattr(config, f"{split}_dataset")
     if split != "train" and section.is_stated:  # the training data need not be there any more
-        examples = locate(section, split, train).read(reading)
+        examples = environments.read(locate(section, split, train), split, reading)
     else:
         sections = (train, config.validation_dataset, config.test_dataset)
         if split not in (found := splits.load_splits(*sections, reading.known)):
@@ -45,7 +45,13 @@ def other_data(run: RunDirectory, record: Record, path: str) -> Examples:
     """If it is of the training data's kind, it is read with the same columns, keys and labels."""
     train = record.config.train_dataset
     builder = recognise(absolute(os.path.expanduser(path)))
-    keys = set(train.KEYS_OF.get(builder, ())) - {"filenames", "image_dir", "name", "download"}
+    keys = set(train.KEYS_OF.get(builder, ())) - {
+        "filenames",
+        "image_dir",
+        "name",
+        "download",
+        "environment_column",
+    }
     options = {key: getattr(train, key) for key in keys}
     place = locate(EvalDataset(builder=builder, data_dir=path, **options), "validation")
     return place.read(_reading(run, record)).labelled_as(record.class_names)

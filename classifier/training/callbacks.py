@@ -27,7 +27,11 @@ def user_callbacks(
             raise UserError(f"{_KEY}: {name} could not be resumed. Use model.learning_rate.")
     timeline = plan.timeline
     return tf_keras.callbacks.CallbackList(
-        callbacks, model=learner, verbose=0, epochs=timeline.epochs, steps=timeline.steps_per_epoch
+        callbacks,
+        model=learner,
+        verbose=0,
+        epochs=timeline.total_epochs,
+        steps=timeline.steps_per_epoch,
     )
 
 

@@ -34,7 +34,7 @@ def check_experiment(config: ExperimentConfig) -> Iterator[str]:
     borrowed = pretrained.fetch(config.model.pretrained) if config.model.pretrained else None
     config = pretrained.adopt(config, borrowed.metadata["origin"]) if borrowed else config
     datasets = (config.train_dataset, config.validation_dataset, config.test_dataset)
-    splits = load_splits(*datasets, manifest.known_facts([]))
+    splits = load_splits(*datasets, manifest.known_facts([]), config.unlabelled_dataset)
     plan = make_plan(config, splits, 1, None)
     learner = compile_learner(strategy, plan, "float32")
     check_model(learner)
@@ -48,9 +48,10 @@ def check_experiment(config: ExperimentConfig) -> Iterator[str]:
 
 def _details(learner: Learner, splits: dict[str, Examples]) -> Iterator[str]:
     plan, train = learner.plan, splits["train"]
-    counts = [examples.class_counts() for examples in splits.values()]
+    labelled = [name for name in splits if name != "unlabelled"]
+    counts = [splits[name].class_counts() for name in labelled]
     rows = zip(train.class_names, *counts, strict=True)
-    yield f"Examples by class ({'/'.join(splits)}): " + listing(
+    yield f"Examples by class ({'/'.join(labelled)}): " + listing(
         (f"{name} {'/'.join(map(str, row))}" for name, *row in rows), 100
     )
     if ignored := sum({examples.origin: examples.ignored for examples in splits.values()}.values()):
@@ -68,7 +69,8 @@ def _details(learner: Learner, splits: dict[str, Examples]) -> Iterator[str]:
 
 def _write_picture(plan: Plan, examples: Examples, run_path: str) -> str:
     """Beside the run directory, which has to stay empty until the run starts."""
-    size = min(plan.record.global_batch, 32)
+    sets = len(examples.members())
+    size = max(min(plan.record.global_batch, 32) // sets // 2, 1) * 2 * sets
     batches = Pipeline(examples, plan.config.train_dataset.replace(cache=False)).for_training(
         tf.distribute.InputContext(), seed=plan.config.seed, batch=size, first_step=0
     )
@@ -103,7 +105,9 @@ def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
         model=config.model.replace(loss=config.model.loss.replace(class_weights=None))
     )
     stand_in = Examples.from_pixels("", pixels, np.array([(dataset.num_classes or 0) - 1]))
-    plan = make_plan(config, {"train": stand_in, "validation": stand_in}, tpu["devices"], None)
+    config = config.replace(evaluation=config.evaluation.replace(monitor="accuracy"))
+    roles = ["train", "validation", *["unlabelled"] * config.unlabelled_dataset.is_stated]
+    plan = make_plan(config, dict.fromkeys(roles, stand_in), tpu["devices"], None)
     share = plan.record.global_batch // plan.replicas
     precision = choose_precision(config.runtime.precision, "TPU")
     yield (
@@ -137,6 +141,7 @@ def _stablehlo(learner: Learner) -> str:
         "labels": tf.zeros([size], tf.int32),
         "keys": tf.zeros([size], tf.int32),
     }
+    learner.prepare_for(learner.plan.timeline.total_steps - 1)  # the last phase is the largest
     step = tf.function(learner.train_step, jit_compile=True)
     try:
         module = step.experimental_get_compiler_ir(batch)(stage="stablehlo")

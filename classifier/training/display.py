@@ -24,14 +24,24 @@ _BAR_SECONDS = 0.2
 def describe_plan(plan: Plan, splits: Mapping[str, Examples], parameters: int) -> list[str]:
     record, timeline, model = plan.record, plan.timeline, plan.config.model
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
+    later = f", then {sum(timeline.stage_steps):,} steps of self-training"
     shape = "x".join(map(str, plan.preprocessing.shape))
     return [
         f"Data: {counts}; {shape}; {len(record.class_names):,} classes: "
         f"{listing(record.class_names, 10)}.",
         f"Model: {model.name}, {parameters:,} parameters; {model.optimizer.name}, "
-        f"{model.learning_rate.name} rate; {timeline.epochs} epochs of "
-        f"{timeline.steps_per_epoch:,} steps.",
+        f"{model.learning_rate.name} rate; {_counted(timeline.epochs, 'epoch')} of "
+        f"{_counted(timeline.steps_per_epoch, 'step')}{later if timeline.stage_steps else ''}.",
+        *(
+            f"Environments of the {name} data: {listing(examples.environment_names)}."
+            for name, examples in splits.items()
+            if examples.environment_names
+        ),
     ]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def announce(job: Job, plan: Plan, splits: Mapping[str, Examples], parameters: int) -> None:
@@ -47,8 +57,9 @@ def announce(job: Job, plan: Plan, splits: Mapping[str, Examples], parameters: i
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
     text = f"loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.2%}"
-    others = ("top_5", "balanced_accuracy", "macro_f1")
-    return text + "".join(f", {name} {scores[name]:.2%}" for name in others if name in scores)
+    others = [name for name in scores if name.endswith("/accuracy")][-4:]
+    others += [n for n in ("top_5", "balanced_accuracy", "macro_f1", "sparsity") if n in scores]
+    return text + "".join(f", {name} {scores[name]:.2%}" for name in others)
 
 
 class Display:
@@ -106,7 +117,7 @@ class Display:
 
     def _epoch(self, step: int) -> str:
         timeline = self.plan.timeline
-        return f"Epoch {-(-step // timeline.steps_per_epoch)}/{timeline.epochs}"
+        return f"Epoch {-(-step // timeline.steps_per_epoch)}/{timeline.total_epochs}"
 
     def _pace(self, step: int, speed: float) -> str:
         examples_left = (self.plan.timeline.total_steps - step) * self.plan.record.global_batch

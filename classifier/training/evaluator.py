@@ -15,6 +15,7 @@ import tf_keras
 from classifier.data.examples import Examples
 from classifier.data.pipeline import CACHE_BYTES, Batch, Pipeline
 from classifier.data.preprocess import Preprocessing
+from classifier.methods.environments import by_environment
 from classifier.models import parts
 from classifier.models.factory import build_network
 from classifier.models.weights import load_weights
@@ -93,7 +94,7 @@ class Evaluator:
     ) -> Predictions:
         load_weights(self.network, inference_weights(tensors), source)
         config, pipeline = self.record.config, self.pipelines[split]
-        section = getattr(config, f"{split}_dataset")
+        section = config.test_dataset if split == "test" else config.validation_dataset
         batch = evaluation_batch(self.record, section, self.strategy.num_replicas_in_sync)
         if split not in self._datasets:
             self._datasets[split] = self._distributed(pipeline, batch)
@@ -108,14 +109,18 @@ class Evaluator:
 
     def score(self, split: str, found: Predictions) -> dict[str, Any]:
         """The loss is plain cross-entropy, without smoothing or penalties, so runs compare."""
+        examples = self.pipelines[split].examples
+        result = self._figures(found) | {"examples": len(found.labels)}
+        result |= by_environment(found, examples, self._figures)
+        return result | ({"partial": True} if len(found.labels) < len(examples) else {})
+
+    def _figures(self, found: Predictions) -> dict[str, float]:
         figures = class_means(found) | {
             "loss": float(found.losses.mean(dtype=np.float64)),
             "accuracy": float(found.is_right.mean()),
             "top_5": float(found.in_top_5.mean(dtype=np.float64)),
         }
-        result = {name: figures[name] for name in logged_metrics(self.record.config)}
-        is_partial = len(found.labels) < len(self.pipelines[split].examples)
-        return result | {"examples": len(found.labels)} | ({"partial": True} if is_partial else {})
+        return {name: figures[name] for name in logged_metrics(self.record.config)}
 
     def replica_scores(self, batch: Batch) -> tf.Tensor:
         """A row an example: its loss, whether it is in the top 5, its class, and how surely."""
@@ -125,7 +130,7 @@ class Evaluator:
             logits = self.network(self.preprocessing.normalize(batch["images"]), training=False)
         logits, labels = tf.cast(logits, tf.float32), batch["labels"]
         columns = [
-            scores.cross_entropy(logits, labels),
+            scores.cross_entropy(logits, tf.one_hot(labels, logits.shape[1])),
             scores.hits(logits, labels)[1],
             tf.cast(tf.argmax(logits, axis=1, output_type=tf.int32), tf.float32),
             tf.reduce_max(tf.nn.softmax(logits), axis=1),

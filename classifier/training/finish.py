@@ -26,7 +26,7 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
         chosen = job.checkpoint_from_chief(lambda: open_saved(job.run)[1])
     tensors = chosen.tensors() if chosen else loop.learner.state.tensors()
     step = chosen.step if chosen else loop.progress.step
-    results: dict[str, Any] = {}
+    results = _best_record(job, loop)
     if "test" in pipelines and not config.evaluation.skip_eval:
         results["test"] = loop.score("test", tensors, step) | {"checkpoint_step": step}
         recorder.log({"split": "test", **results["test"]})
@@ -63,6 +63,26 @@ def summary_if_done(job: Job, plan: Plan, own: Checkpoint | None) -> dict[str, A
     is_exported_as_asked = summary["export"]["checkpoint"] == config.export.checkpoint
     is_whole = own and own.step == summary["step"] and is_exported(job.run / "export")
     return summary if is_whole and is_exported_as_asked else None
+
+
+def _best_record(job: Job, loop: Loop) -> dict[str, Any]:
+    best, switches = loop.progress.best, loop.config.train.callbacks
+    if not best:
+        return {}
+
+    def score(split: str) -> dict[str, Any]:
+        if best["step"] == loop.progress.step:
+            return loop.score(split, loop.learner.state.tensors(), best["step"])
+        if not (switches.enable_checkpoint_and_export and switches.enable_keep_best):
+            return {}
+        saved = job.checkpoint_from_chief(lambda: job.run.checkpoint("best"))
+        return loop.score(split, saved.tensors(), saved.step) if saved else {}
+
+    methods = loop.learner.state.methods
+    more = {key: value for each in methods for key, value in each.describe_best(score).items()}
+    if more:
+        loop.recorder.plot_best(best | more)
+    return {"best": best | more}
 
 
 def _details(loop: Loop, tensors: Tensors, step: int) -> Details | None:

@@ -118,6 +118,8 @@ class Loop(tf_keras.callbacks.Callback):
         is_due = progress.step == self._next_due(progress.step - 1)
         if is_due and (diverged_at := int(state.diverged_at.numpy())):  # waits for the device
             raise Diverged("the loss was", diverged_at)
+        for method in state.methods if is_due else ():
+            method.after_step(progress.step)
         epoch, index = divmod(progress.step - 1, self.timeline.steps_per_epoch)
         self.watch.trained(
             self.length, epoch - self.plan.record.first_step // self.timeline.steps_per_epoch
@@ -125,7 +127,7 @@ class Loop(tf_keras.callbacks.Callback):
         self.display.step(progress.step, lambda: state.means("epoch"), self.watch.speed)
         with self.job.team.alone():
             self.users.on_train_batch_end(index, logs)
-        if progress.step % self.config.train.time_history.log_steps == 0:
+        if progress.step % self.plan.log_steps == 0:
             self._log_train_line()
         if is_due:
             self._settle()
@@ -137,10 +139,11 @@ class Loop(tf_keras.callbacks.Callback):
     def _next_due(self, step: int) -> int:
         """The first later step at which there is something to do."""
         train = self.config.train
-        periods = [self.timeline.steps_per_epoch, train.time_history.log_steps]
+        periods = [self.timeline.steps_per_epoch, self.plan.log_steps]
         periods += filter(None, [train.checkpoint.every_steps, self.evaluation_period])
+        periods += filter(None, (method.period for method in self.learner.state.methods))
         first, last = train.tensorboard.profile_steps or (0, 0)
-        listed = [*(train.checkpoint.at_steps or ()), first - 1, last]
+        listed = [*self.recorder.kept_steps, first - 1, last, self.timeline.total_steps]
         return min(*((step // p + 1) * p for p in periods), *(s for s in listed if s > step))
 
     def _choose_length(self) -> None:
@@ -162,6 +165,7 @@ class Loop(tf_keras.callbacks.Callback):
             **self._moment(),
             **self._means("line"),
             "learning_rate": float(rate),
+            **self.learner.state.figures(),
         }
         if self.config.train.callbacks.enable_time_history:
             line["examples_per_second"] = round(self.watch.speed, 3)
@@ -176,12 +180,13 @@ class Loop(tf_keras.callbacks.Callback):
         step = progress.step
         is_last = progress.ended_early or step == self.timeline.total_steps
         is_new = step != (progress.validation or {}).get("step")
-        if self.validates and is_new and (is_last or step % self.evaluation_period == 0):
+        is_marked = is_last or step in self.learner.state.milestones
+        if self.validates and is_new and (is_marked or step % self.evaluation_period == 0):
             self._validate()
         validation = (
             progress.validation if step == (progress.validation or {}).get("step") else None
         )
-        ends_epoch = progress.ended_early or step % self.timeline.steps_per_epoch == 0
+        ends_epoch = is_last or step % self.timeline.steps_per_epoch == 0
         if ends_epoch and self.open_epoch is not None:
             self._end_epoch(validation)
         elif validation and is_new:
@@ -192,7 +197,7 @@ class Loop(tf_keras.callbacks.Callback):
             and validation
             and validation == progress.best
         )
-        is_listed = step in (options.at_steps or ()) or (
+        is_listed = step in self.recorder.kept_steps or (
             options.every_steps and step % options.every_steps == 0
         )
         if is_best or is_listed or progress.is_finished(self.timeline.total_steps):
@@ -204,9 +209,12 @@ class Loop(tf_keras.callbacks.Callback):
         with self.job.team.alone():
             self.users.on_test_begin()
         weights = self.learner.state.tensors("model/", "average/")
-        result = self.score("validation", weights, progress.step)
+        state = self.learner.state
+        progress.validation = result = self.score("validation", weights, progress.step)
+        result |= state.figures()
         self.recorder.log({"split": "validation", **result})
-        progress.note_evaluation(result, self.config.evaluation.monitor, early.min_delta)
+        if all(method.may_be_best(progress.step) for method in state.methods):
+            progress.note_evaluation(result, self.config.evaluation.monitor, early.min_delta)
         is_stale = early.patience and progress.stale_evaluations >= early.patience
         if is_stale and progress.step < self.timeline.total_steps:
             log.info(f"Stopping early: no improvement in {early.patience} evaluations.")

@@ -39,7 +39,8 @@ def check_model(learner: Learner) -> None:
     if slow and not config.model.pretrained:
         log.warning(
             f"in {steps:,} steps, the statistics of {listing(slow, 3)} cannot settle, and "
-            "evaluation will be poor. Give batch norm a momentum of 0.9."
+            "evaluation will be poor. Give batch norm a momentum of 0.9 (of built-in models: "
+            "model.model_params.bn_momentum)."
         )
 
 

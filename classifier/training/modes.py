@@ -35,7 +35,8 @@ def export_only(config: ExperimentConfig) -> str:
         return export(config.run_path, config.export.checkpoint, config.export.destination)
     if not config.export.destination:
         raise UserError(
-            f"export.destination: is needed, since {config.run_path} is no run of ours."
+            f"export.destination: is needed, since {config.run_path} is no run of ours. Add "
+            "--set export.destination=DIR."
         )
     checkpoint, dataset = _checkpoint(config), config.train_dataset
     try:

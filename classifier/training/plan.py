@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from classifier.config.dataset import EvalDataset, TrainDataset
+from classifier.config.dataset import EvalDataset, Source, TrainDataset
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.optimizer import USUAL_RATES, Stepped
 from classifier.config.section import not_one_of
@@ -16,15 +16,15 @@ from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.findings import findings
 from classifier.data.preprocess import Preprocessing
-from classifier.errors import UserError
+from classifier.errors import UserError, listing
 from classifier.runs.record import Record
 from classifier.runtime.files import absolute
 
 log = logging.getLogger(__name__)
 
-S = TypeVar("S", TrainDataset, EvalDataset)
+S = TypeVar("S", bound=Source)
 _IMAGENET = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
-_SMALL_MODELS = ("convnet", "mlp")
+_SMALL_MODELS = ("convnet", "mlp", "strided_convnet")
 _FEW_PHOTOS = 10_000
 
 
@@ -43,6 +43,11 @@ class Plan:
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing.of(self.config.train_dataset)
+
+    @property
+    def log_steps(self) -> int:
+        stated = self.config.train.time_history.log_steps
+        return stated or min(100, max(self.timeline.total_steps // 10, 1))
 
     def starting_from(self, step: int, rate_batch: int) -> "Plan":
         record = dataclasses.replace(self.record, first_step=step, rate_batch=rate_batch)
@@ -74,6 +79,7 @@ def make_plan(
         train_dataset=dataset,
         validation_dataset=_with_absolute_path(config.validation_dataset),
         test_dataset=_with_absolute_path(config.test_dataset),
+        unlabelled_dataset=_with_absolute_path(config.unlabelled_dataset),
         model=config.model.replace(learning_rate=schedule),
         train=config.train.replace(epochs=epochs),
     )
@@ -100,7 +106,33 @@ def make_plan(
             f"{batch // replicas}. Make that even."
         )
     weights = _class_weights(config, examples)
-    return Plan(record, Timeline(epochs, steps), replicas, accumulation, weights)
+    _check_environments(config, splits, batch)
+    stages = splits["unlabelled"].members() if "unlabelled" in splits else []
+    passes = config.train.self_training.epochs_per_stage
+    timeline = Timeline(epochs, steps, tuple(passes * max(len(s) // batch, 1) for s in stages))
+    return Plan(record, timeline, replicas, accumulation, weights)
+
+
+def _check_environments(config: ExperimentConfig, splits: dict[str, Examples], batch: int) -> None:
+    names, members = splits["train"].environment_names, splits["train"].members()
+    if batch % len(members):
+        raise UserError(
+            f"train_dataset.batch_size: {batch} cannot be shared evenly among {len(members)} "
+            f"environments. Use {-(-batch // len(members)) * len(members)}."
+        )
+    if empty := [name for name, ids in zip(names, members, strict=False) if not len(ids)]:
+        raise UserError(f"train_dataset.environments: {empty[0]} is all held out. Add examples.")
+    if watched := config.evaluation.monitor.rpartition("/")[0]:
+        scored = splits.get("validation")
+        pairs = zip(scored.environment_names, scored.members(), strict=False) if scored else ()
+        known = [name for name, ids in pairs if len(ids)]
+        if config.evaluation.steps:
+            raise UserError(f"evaluation.steps: may leave {watched} unscored. Remove it.")
+        if not known or watched not in (*known, "worst"):
+            raise UserError(
+                f"evaluation.monitor: the validation data has no environment {watched}. It has "
+                f"{listing(known) or 'none'}."
+            )
 
 
 def evaluation_batch(record: Record, section: EvalDataset, replicas: int) -> int:
@@ -115,17 +147,21 @@ def evaluation_batch(record: Record, section: EvalDataset, replicas: int) -> int
 
 def give_notices(plan: Plan, splits: dict[str, Examples], is_first_start: bool) -> None:
     """For what is valid, but may not be what was meant."""
-    config, epochs = plan.config, plan.timeline.epochs
+    config, epochs = plan.config, plan.timeline.total_epochs
     schedule, examples = config.model.learning_rate, len(splits["train"])
     for finding in findings(splits) if is_first_start else ():
         log.warning(finding)
     train = splits["train"]
     is_from_scratch = not (config.model.pretrained or config.train.init_checkpoint)
-    is_small_folder = train.is_encoded and not train.shards and examples < _FEW_PHOTOS
+    is_small_folder = (
+        train.is_encoded
+        and not (train.shards or train.environment_names)
+        and examples < _FEW_PHOTOS
+    )
     if is_first_start and is_from_scratch and is_small_folder:
         log.info(
             "With this few images, pretrained weights usually do better: classifier train "
-            f"--config finetune --data_dir {shlex.quote(config.train_dataset.folder)}"
+            f"--config finetune --data_dir {shlex.quote(config.train_dataset.data_dir or 'DIR')}"
         )
     if config.model.finetune.freeze_epochs >= epochs:
         log.warning(f"the run ends at epoch {epochs}, before the backbone is unfrozen.")
@@ -164,7 +200,8 @@ def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatas
         if len(getattr(dataset, key) or ()) > channels:
             raise UserError(f"train_dataset.{key}: the images are grey. Give one value, not three.")
     stated_sizes = (d.image_size for d in (dataset, config.validation_dataset, config.test_dataset))
-    count = len(examples)
+    count, sets = len(examples), len(examples.members())
+    batch = 128 if count >= 20_000 else min(32, 2 ** (count.bit_length() - 1))
     resize = dataset.resize or ("center_crop" if dataset.crop_fraction else "whole")
     return _with_absolute_path(dataset).replace(
         image_size=next(filter(None, stated_sizes), None)
@@ -177,8 +214,7 @@ def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatas
         num_classes=len(examples.class_names),
         mean=dataset.mean or _IMAGENET[channels][0],
         std=dataset.std or _IMAGENET[channels][1],
-        batch_size=dataset.batch_size
-        or (128 if count >= 20_000 else min(32, 2 ** (count.bit_length() - 1))),
+        batch_size=dataset.batch_size or max(batch // sets // 2, 1) * 2 * sets,
     )
 
 
@@ -195,7 +231,10 @@ def _with_absolute_path(section: S) -> S:
         "." if section.filenames and isinstance(section, TrainDataset) else None
     )
     paths = {"data_dir": folder, "image_dir": section.image_dir}
-    return section.replace(**{key: absolute(path) for key, path in paths.items() if path})
+    changes: dict[str, Any] = {key: absolute(path) for key, path in paths.items() if path}
+    if isinstance(stated := getattr(section, "environments", None), dict):
+        changes["environments"] = {name: _with_absolute_path(e) for name, e in stated.items()}
+    return section.replace(**changes)
 
 
 def _class_weights(config: ExperimentConfig, examples: Examples) -> tuple[float, ...] | None:

@@ -50,6 +50,7 @@ class Recorder:
         self.job, self.plan, self.state, self.progress = job, plan, state, progress
         self.record = plan.record
         self.switches = plan.config.train.callbacks
+        self.kept_steps = {*(plan.config.train.checkpoint.at_steps or ()), *state.milestones}
         self.saved_at = time.monotonic()
         self._saved: tuple[int, bool, bool] | None = None
         self._metrics: MetricsLog | None = None
@@ -87,6 +88,11 @@ class Recorder:
             self._tensorboard.add(
                 {k: v for k, v in line.items() if shows_rate or k != "learning_rate"}
             )
+
+    @_on_chief
+    def plot_best(self, best: dict[str, Any]) -> None:
+        if self._tensorboard:
+            self._tensorboard.add(best | {"split": "best"})
 
     @_on_chief
     def log_weights(self) -> None:
@@ -161,7 +167,7 @@ class Recorder:
     def _prune(self) -> None:
         options = self.plan.config.train.checkpoint
         best = self.progress.best if self.switches.enable_keep_best else None
-        always = {*(options.at_steps or ()), best["step"] if best else None}
+        always = {*self.kept_steps, best["step"] if best else None}
         self.job.run.checkpoints.prune(options.keep, always)
 
     def _check_finite(self, tensors: Tensors) -> None:

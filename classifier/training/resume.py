@@ -39,7 +39,7 @@ def plan_run(
         config = pretrained.adopt(config, origin) if origin else config
         known = manifest.known_facts(run.manifests() if team.is_chief else [])
         datasets = (config.train_dataset, config.validation_dataset, config.test_dataset)
-        splits = load_splits(*datasets, known)
+        splits = load_splits(*datasets, known, config.unlabelled_dataset)
         plan = make_plan(config, splits, job.strategy.num_replicas_in_sync, earlier, origin)
         if earlier and team.is_chief:
             _check_same_experiment(run, earlier, plan.record, splits)
@@ -60,7 +60,8 @@ def find_data_change(plan: Plan, splits: dict[str, Examples]) -> str | None:
         train = config.train_dataset
         if splits["train"].is_encoded and not splits["train"].shards:  # a whole class may be gone
             train = train.replace(num_classes=None)
-        now = load_splits(train, config.validation_dataset, config.test_dataset, known)
+        datasets = (train, config.validation_dataset, config.test_dataset)
+        now = load_splits(*datasets, known, config.unlabelled_dataset)
     except BadImages as bad:
         return listing(bad.problems)
     except UserError as error:

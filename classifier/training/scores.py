@@ -3,9 +3,10 @@
 import tensorflow as tf
 
 
-def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0.0) -> tf.Tensor:
-    classes = logits.shape[-1]
-    targets = tf.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
+def cross_entropy(logits: tf.Tensor, targets: tf.Tensor, smoothing: float = 0.0) -> tf.Tensor:
+    """A row of `targets` is each class's share, times the example's weight."""
+    if smoothing:
+        targets = (1 - smoothing) * targets + smoothing * tf.reduce_mean(targets, 1, keepdims=True)
     return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), axis=1)
 
 

@@ -62,13 +62,15 @@ def restore(
     if other and "origin" not in other.metadata:
         _continue_from(learner, other)
         log.info(f"Going on from {other.path}, at epoch {other.metadata['epoch']:g}.")
-        step = plan.record.first_step
-        return Progress(step, is_settled=step < plan.timeline.total_steps)
-    if other:
-        start_from(learner, other)
-    for hook in state.hooks:
-        hook.start()
-    return Progress(0)
+    else:
+        if other:
+            start_from(learner, other)
+        for hook in state.hooks:
+            hook.start()
+    step = plan.record.first_step
+    for method in state.methods:
+        method.begin(step)
+    return Progress(step, is_settled=step < plan.timeline.total_steps)
 
 
 def start_from(learner: Learner, borrowed: Checkpoint) -> None:

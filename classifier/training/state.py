@@ -7,9 +7,11 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.models.factory import batch_norms, named_weights
+from classifier.methods.base import Context
+from classifier.methods.factory import make_methods
+from classifier.models.factory import batch_norms, build_network, named_weights
 from classifier.models.parts import depths_below_head, head_names
-from classifier.optim.hooks import make_hooks
+from classifier.optim.hooks import Shadow, make_hooks
 from classifier.optim.loss_scale import LossScale
 from classifier.optim.optimizers import Optimizer
 from classifier.optim.schedules import make_schedule
@@ -20,7 +22,7 @@ METRICS = ("loss", "accuracy", "top_5")  # the means over examples, which traini
 
 
 def logged_metrics(config: ExperimentConfig) -> list[str]:
-    wanted = ("loss", "accuracy", *config.train.metrics, config.evaluation.monitor)
+    wanted = ("loss", "accuracy", *config.train.metrics, config.evaluation.metric)
     return list(dict.fromkeys(wanted))
 
 
@@ -44,8 +46,8 @@ class Progress:
         return self.is_settled and (self.ended_early or self.step >= total_steps)
 
     def note_evaluation(self, result: dict[str, Any], monitor: str, min_delta: float) -> None:
-        sign = -1 if monitor == "loss" else 1
-        score, self.validation = sign * result[monitor], result
+        sign = -1 if monitor.endswith("loss") else 1
+        score = sign * result[monitor]
         if self.best is None or score >= sign * self.best[monitor]:  # the later wins a tie
             self.best = result
         if self.score_to_beat is None or score > self.score_to_beat + min_delta:
@@ -85,7 +87,21 @@ class Variables:
             scales={name: finetune.layer_decay**depth for name, depth in depths.items()},
             late=set(self.trainable) - set(self.head) if finetune.freeze_epochs else (),
         )
-        self.hooks = make_hooks(model.optimizer, self.weights, self.trainable)
+        hooks = make_hooks(model.optimizer, self.weights, self.trainable)
+        shape, classes = plan.preprocessing.shape, len(plan.record.class_names)
+        context = Context(
+            network=network,
+            weights=self.weights,
+            trainable=self.trainable,
+            copies={hook.prefix: hook.copies for hook in hooks if isinstance(hook, Shadow)},
+            preprocessing=plan.preprocessing,
+            timeline=plan.timeline,
+            replicas=plan.replicas,
+            part_size=plan.record.global_batch // plan.replicas // plan.accumulation_steps,
+            another_network=lambda: build_network(model, shape, classes, precision=precision),
+        )
+        self.methods = make_methods(plan.config.train, context)
+        self.hooks = [*self.methods, *hooks]
         stated = plan.config.runtime.loss_scale
         fixed = stated if isinstance(stated, float) else None
         self.loss_scale = LossScale(fixed) if precision == "float16" else None
@@ -109,6 +125,13 @@ class Variables:
         for name, variable in self.named().items():
             if name in tensors:
                 variable.assign(tensors[name])
+
+    def figures(self) -> dict[str, float]:
+        return {key: value for method in self.methods for key, value in method.figures().items()}
+
+    @property
+    def milestones(self) -> list[int]:
+        return [step for method in self.methods for step in method.milestones]
 
     def means(self, span: str) -> dict[str, float]:
         *sums, steps = self.sums[span].numpy().tolist()

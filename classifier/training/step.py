@@ -4,6 +4,7 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.data.pipeline import Batch
+from classifier.methods.base import Pass
 from classifier.models import parts, replay
 from classifier.models.factory import batch_norms
 from classifier.optim.hooks import Gradients
@@ -26,6 +27,7 @@ class Learner(tf_keras.Model):
         self.plan = plan
         self.state = Variables(network, plan, precision)
         self.is_backbone_frozen = False  # for now: under `freeze_epochs`
+        self.phase: object = None
         self.built = True
 
     def prepare_for(self, step: int) -> None:
@@ -37,6 +39,9 @@ class Learner(tf_keras.Model):
             for layer in batch_norms(self.network):
                 if any(id(weight) in trained for weight in layer.weights):
                     layer.trainable = not is_frozen
+        phase = repr([is_frozen, *(method.enter_phase(step) for method in self.state.methods)])
+        if phase != self.phase:
+            self.phase = phase
             self.make_train_function(force=True)
 
     def weights_in_training(self) -> dict[str, tf.Variable]:
@@ -54,6 +59,9 @@ class Learner(tf_keras.Model):
 
     def _step(self, batch: Batch) -> dict[str, tf.Tensor]:
         state, shares = self.state, self.plan.replicas * self.plan.accumulation_steps
+        batch = batch | {"targets": self._targets(batch)}
+        for method in state.methods:
+            batch = method.prepare_batch(batch)
         before = [tf.identity(statistic) for statistic in state.statistics]
         totals = self._replica_totals(batch, before)
         if self.plan.replicas > 1:
@@ -67,6 +75,14 @@ class Learner(tf_keras.Model):
         else:
             self._update(gradients)
         return self._count(sums / self.plan.record.global_batch)
+
+    def _targets(self, batch: Batch) -> tf.Tensor:
+        classes = len(self.plan.record.class_names)
+        targets = tf.one_hot(batch["labels"], classes)
+        if "own_shares" not in batch:
+            return targets
+        others = tf.one_hot(batch["other_labels"], classes)
+        return others + batch["own_shares"][:, None] * (targets - others)
 
     def _replica_totals(self, batch: Batch, before: list[tf.Tensor]) -> Totals:
         """Each part of an accumulated batch is treated as a replica would treat it."""
@@ -102,13 +118,13 @@ class Learner(tf_keras.Model):
         """This part's share of the global batch's gradient, and its metrics' sums."""
         state, config, labels = self.state, self.plan.config, part["labels"]
         keys = tf.bitcast(part["keys"], tf.uint32)
-        with tf.GradientTape() as tape, replay.keyed(keys, step_key(config.seed, state.step)):
+        this = Pass(part, step_key(config.seed, state.step), self._cross_entropy)
+        with tf.GradientTape() as tape, replay.keyed(keys, this.step_key):
             logits = self._logits(part)
-            losses = self._cross_entropy(logits, labels)
-            if "own_shares" in part:
-                others = self._cross_entropy(logits, part["other_labels"])
-                losses = others + part["own_shares"] * (losses - others)
+            losses = self._cross_entropy(logits, part["targets"])
             penalty = sum(tf.cast(tf.reduce_sum(loss), tf.float32) for loss in self.network.losses)
+            for method in state.methods:
+                losses = method.losses(losses, this)
             loss = tf.reduce_sum(losses + penalty)
             scale = state.loss_scale.scale if state.loss_scale else 1.0
             objective = loss * (scale / self.plan.record.global_batch)
@@ -130,10 +146,10 @@ class Learner(tf_keras.Model):
         assert halves
         return tf.cast(halves[1](part["features"], training=True), tf.float32)
 
-    def _cross_entropy(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        losses = scores.cross_entropy(logits, labels, self.plan.config.model.loss.label_smoothing)
-        weights = self.plan.class_weights
-        return losses * tf.gather(weights, labels) if weights else losses
+    def _cross_entropy(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        weights, loss = self.plan.class_weights, self.plan.config.model.loss
+        targets = targets * tf.constant(weights) if weights else targets
+        return scores.cross_entropy(logits, targets, loss.label_smoothing)
 
     def _update(self, gradients: Gradients) -> None:
         state = self.state
@@ -155,7 +171,7 @@ class Learner(tf_keras.Model):
         """Ends the step. Returns the epoch's running means, as Keras does."""
         state, step = self.state, tf.identity(self.state.step)
         periods = {
-            "line": self.plan.config.train.time_history.log_steps,
+            "line": self.plan.log_steps,
             "epoch": self.plan.timeline.steps_per_epoch,
         }
         for span, period in periods.items():

@@ -11,8 +11,11 @@ import tf_keras
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
+from classifier.data.order import Stage
+from classifier.data.pipeline import Pipeline
 from classifier.errors import Stopped, UserError
 from classifier.garden.stats import with_stats
+from classifier.methods.self_training import in_stages
 from classifier.models.factory import build_network
 from classifier.training import resume, start
 from classifier.training.callbacks import user_callbacks
@@ -86,11 +89,18 @@ def compile_learner(
 
 def _batches(job: Job, loop: Loop) -> tf.distribute.DistributedDataset:
     evaluator, plan = loop.evaluator, loop.plan
-    if evaluator.can_keep_features() and not loop.progress.is_finished(plan.timeline.total_steps):
+    needs_images = any(method.needs_images for method in loop.learner.state.methods)
+    is_finished = loop.progress.is_finished(plan.timeline.total_steps)
+    if not (needs_images or is_finished) and evaluator.can_keep_features():
         log.info("The backbone is frozen: computing each image's features once.")
         evaluator.keep_features(loop.learner.state.tensors("model/"))
+    pipeline, stages = evaluator.pipelines["train"], list[Stage]()
+    if unlabelled := evaluator.pipelines.get("unlabelled"):
+        examples, stages = in_stages(pipeline.examples, unlabelled.examples, plan.timeline)
+        pipeline = Pipeline(examples, pipeline.options)
     make = functools.partial(
-        evaluator.pipelines["train"].for_training,
+        pipeline.for_training,
+        stages=stages,
         seed=plan.config.seed,
         batch=plan.record.global_batch,
         first_step=loop.progress.step,

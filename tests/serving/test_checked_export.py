@@ -50,5 +50,5 @@ def test_litert_gives_the_probabilities_of_the_saved_model(copy, precision, tole
 
 
 def test_a_saved_model_has_no_other_precision():
-    with pytest.raises(UserError, match="use tflite"):
+    with pytest.raises(UserError, match="--format tflite"):
         classifier.export("run", precision="int8")

@@ -35,13 +35,15 @@ def _as_on_a_tpu():
 
 def compiled_steps(*overrides):
     strategy, splits = tf.distribute.get_strategy(), {"train": embedded.synthetic("", 16, 3, 3)}
-    plan = make_plan(support.config(*overrides), splits, 1, None)
+    experiment = support.config(*overrides)
+    splits |= {"unlabelled": splits["train"]} if experiment.unlabelled_dataset.is_stated else {}
+    plan = make_plan(experiment, splits, 1, None)
+    learner = compile_learner(strategy, plan, "bfloat16")
+    learner.prepare_for(plan.timeline.total_steps - 1)
     pipeline = Pipeline(splits["train"], plan.config.train_dataset)
     context = tf.distribute.InputContext()
     steps = {
-        compile_learner(strategy, plan, "bfloat16").train_step: pipeline.for_training(
-            context, seed=0, batch=8, first_step=0
-        ),
+        learner.train_step: pipeline.for_training(context, seed=0, batch=8, first_step=0),
         (evaluator := Evaluator(strategy, plan.record, splits)).replica_scores: (
             pipeline.for_evaluation(context, batch=8)
         ),
@@ -71,12 +73,21 @@ def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):
         assert_static(program)
 
 
+def test_the_methods_compile():
+    for program in compiled_steps(
+        "train={dynamics: true, pruning: {rate: 0.5}, manifold_mixup: {layers: auto}}",
+        "unlabelled_dataset.num_examples=16",
+    ):
+        assert_static(program)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model", ["convnet", "resnet18", "efficientnet", "vgg16", "vit", "user_code:Subclassed"]
 )
 def test_each_model_family_compiles(model):
-    for program in compiled_steps(f"model.name={model}", "train_dataset.image_size=32"):
+    mixed = f"train.manifold_mixup.layers={'null' if ':' in model else 'auto'}"
+    for program in compiled_steps(f"model.name={model}", "train_dataset.image_size=32", mixed):
         if "Subclassed" not in model:
             assert "convolution" in program
         assert_static(program)

@@ -1,0 +1,75 @@
+"""What a method is given, and where it may act. A method that is off is never made."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from classifier.config.timeline import Timeline
+from classifier.data.pipeline import Batch
+from classifier.data.preprocess import Preprocessing
+from classifier.optim.hooks import Hook, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    network: tf_keras.Model
+    weights: Weights
+    trainable: Weights
+    copies: dict[str, Weights]  # `average` and `lookahead`, where the optimizer has them
+    preprocessing: Preprocessing
+    timeline: Timeline
+    replicas: int
+    part_size: int  # the examples in one pass through the network
+    another_network: Callable[[], tf_keras.Model]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One pass through the network, under the gradient tape."""
+
+    batch: Batch  # with `targets`: each example's share of each class, times its weight
+    step_key: tf.Tensor
+    cross_entropy: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # of logits and targets
+
+
+class Method(Hook):
+    """Its hooks come before the optimizer's own: clipping, lookahead and averaging."""
+
+    needs_images = True  # so a frozen backbone's features are not kept in their place
+    period: int | None = None  # `after_step` is called at least at each multiple of this
+    milestones: Sequence[int] = ()  # and at these steps, which are evaluated, saved and kept
+
+    # In the traced step.
+
+    def prepare_batch(self, batch: Batch) -> Batch:
+        """A replica's whole share, before any accumulation."""
+        return batch
+
+    def losses(self, losses: tf.Tensor, part: Pass) -> tf.Tensor:
+        return losses
+
+    # On the host, between steps. Every worker does the same.
+
+    def begin(self, step: int) -> None:
+        """Once, before a run's first step. A resume restores `variables` instead."""
+
+    def enter_phase(self, step: int) -> Hashable:
+        """The step is traced anew whenever the result changes."""
+        return None
+
+    def after_step(self, step: int) -> None:
+        """Before that step is logged, evaluated or saved."""
+
+    def figures(self) -> dict[str, float]:
+        """For the log's train and validation lines."""
+        return {}
+
+    def may_be_best(self, step: int) -> bool:
+        return True
+
+    def describe_best(self, score: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+        """At the end: more for the summary's `best`. `score` scores that checkpoint on a split."""
+        return {}

@@ -1,0 +1,78 @@
+"""Gradual self-training (Kumar, Ma and Liang 2020)."""
+
+from collections.abc import Hashable
+
+import tensorflow as tf
+
+from classifier.config import methods as config
+from classifier.config.timeline import Timeline
+from classifier.data.examples import Examples, joined
+from classifier.data.order import Stage
+from classifier.data.pipeline import Batch
+from classifier.methods.base import Context, Method
+from classifier.models.factory import named_weights
+from classifier.optim.hooks import Weights
+
+
+def in_stages(
+    train: Examples, unlabelled: Examples, timeline: Timeline
+) -> tuple[Examples, list[Stage]]:
+    """Both as one set for the pipeline, and which of its examples each stage takes."""
+    first, *ends = timeline.stage_ends
+    later = zip(unlabelled.members(), ends, strict=True)
+    stages = [Stage([len(train) + ids], end, is_labelled=False) for ids, end in later]
+    both = joined({"train_dataset": train, "unlabelled_dataset": unlabelled})
+    return both, [Stage(train.members(), first), *stages]
+
+
+class SelfTraining(Method):
+    def __init__(self, options: config.SelfTraining, context: Context) -> None:
+        self.options, self.context = options, context
+        self.milestones = context.timeline.stage_ends
+        self.teacher = context.another_network()
+        self.teacher_weights = named_weights(self.teacher)
+        self.is_teaching = False
+
+    def variables(self) -> Weights:
+        return {f"teacher/{name}": weight for name, weight in self.teacher_weights.items()}
+
+    def begin(self, step: int) -> None:
+        """The teacher is the model as it would be evaluated now."""
+        weights = {**self.context.weights, **self.context.copies.get("average", {})}
+        for name, weight in self.teacher_weights.items():
+            weight.assign(weights[name].numpy())
+
+    def after_step(self, step: int) -> None:
+        if step in self.milestones[:-1]:
+            self.begin(step)
+
+    def enter_phase(self, step: int) -> Hashable:
+        self.is_teaching = step >= self.milestones[0]
+        return self.is_teaching
+
+    def prepare_batch(self, batch: Batch) -> Batch:
+        if not self.is_teaching:
+            return batch
+        images = self.context.preprocessing.normalize(batch["images"])
+        logits = tf.cast(self.teacher(images, training=False), tf.float32)
+        labels = tf.argmax(logits, axis=1, output_type=tf.int32)
+        if self.options.temperature:
+            targets = tf.nn.softmax(logits / self.options.temperature)
+        else:
+            targets = tf.one_hot(labels, logits.shape[1])
+        is_kept = self._is_confident(tf.reduce_max(logits, 1) - tf.reduce_min(logits, 1))
+        return batch | {"labels": labels, "targets": tf.where(is_kept[:, None], targets, 0.0)}
+
+    def _is_confident(self, own: tf.Tensor) -> tf.Tensor:
+        """By rank in the global batch. Of two that tie, the earlier is the less confident."""
+        size, replicas, replica = own.shape[0], self.context.replicas, 0
+        everyone = own
+        if replicas > 1:
+            team = tf.distribute.get_replica_context()
+            replica = team.replica_id_in_sync_group
+            everyone = team.all_reduce("SUM", tf.one_hot(replica, replicas)[:, None] * own)
+            everyone = tf.reshape(everyone, [-1])
+        is_earlier = tf.range(size * replicas) < (replica * size + tf.range(size))[:, None]
+        is_below = (everyone < own[:, None]) | ((everyone == own[:, None]) & is_earlier)
+        ranks = tf.reduce_sum(tf.cast(is_below, tf.int32), axis=1)
+        return ranks >= round(self.options.drop_least_confident * size * replicas)
