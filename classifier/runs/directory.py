@@ -180,7 +180,7 @@ def find_checkpoint(path: str, of_a_run: str = "latest") -> Checkpoint:
         raise UserError(f"{path}: does not exist. Name a run directory, or one of its checkpoints.")
     if not place.files.exists(place / METADATA):
         raise UserError(
-            f"{path}: is no run and no checkpoint. Name a run directory, or a folder like step-00000100."
+            f"{path}: is no run and no checkpoint. Name a run, or its step-00000100."
         )
     return read_checkpoint(place.files, place.path)
 
