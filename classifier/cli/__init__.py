@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
+        if re.search(r"unrecognized arguments: [^-]\S*\.ya?ml$", message):
+            message += " (a config goes after --config)"
         self.exit(UserError.exit_status, f"error: {message}. See {self.prog} --help.\n")
 
 

@@ -56,6 +56,8 @@ def _closing_words(config: ExperimentConfig, summary: dict[str, Any]) -> str:
         if result := summary.get(key):
             epoch = f" at epoch {result['epoch']:g}" if key == "best" else ""
             examples = f"{result['examples']:,} examples{', partial' * ('partial' in result)}"
+            if key == "best" and (monitor := config.evaluation.monitor) != "accuracy":
+                examples += f"; chosen by {monitor} {result[monitor]:.4g}"
             lines.append(f"{title} accuracy: {result['accuracy']:.2%}{epoch} ({examples}).")
     run_dir = shlex.quote(config.run_path)
     commands = []

@@ -12,7 +12,8 @@ def experiment_changes(old: ExperimentConfig, new: ExperimentConfig) -> list[str
     has_end = new.train.pruning.is_scheduled or new.unlabelled_dataset.is_stated
     if longer and not (new.model.learning_rate.depends_on_epochs or has_end):
         del before["train.epochs"], after["train.epochs"]
-    return differences(before, after)
+    why = " (the schedule depends on it)" if longer else ""
+    return [line + why * line.startswith("train.epochs:") for line in differences(before, after)]
 
 
 def fixed_values(config: ExperimentConfig) -> dict[str, object]:

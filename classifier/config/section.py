@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast, dataclass_transform
 
@@ -128,6 +129,8 @@ class Choice:
             return value
         values = dict(value) if isinstance(value, Mapping) else {"name": value}
         name = values["name"] = values.get("name") or self.default
+        if re.fullmatch(r"[\d.]+(e-?\d+)?", str(name)) and "constant" in self.kinds:
+            raise ConfigError((), f"is a section. For the rate, write {{initial_lr: {name}}}.")
         if not isinstance(name, str) or name not in self.kinds:
             raise ConfigError("name", not_one_of(name, self.kinds))
         for key in values:

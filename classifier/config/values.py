@@ -58,6 +58,12 @@ def _count_of(*lengths: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     return check
 
 
+def _not_with_an_x(value: Any) -> Any:
+    if isinstance(value, str) and re.search(r"\d\s*[x,]\s*\d", value):
+        raise ValueError("should be one number, or [height, width]")
+    return value
+
+
 def _size(sides: tuple[int, ...]) -> int | tuple[int, ...]:
     return sides[0] if len(set(sides)) == 1 else sides
 
@@ -90,5 +96,9 @@ MAX_IMAGE_SIDE = 4096
 _Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE), Numeric]
 # One number for a square, or (height, width).
 ImageSize = Annotated[
-    tuple[_Side, ...], Listed, AfterValidator(_count_of(1, 2)), AfterValidator(_size)
+    tuple[_Side, ...],
+    Listed,
+    BeforeValidator(_not_with_an_x),
+    AfterValidator(_count_of(1, 2)),
+    AfterValidator(_size),
 ]

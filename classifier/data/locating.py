@@ -108,7 +108,7 @@ def _with_builder(section: Source, key: str) -> Source:
 
 
 def recognise(path: str) -> Builder:
-    if path.lower().endswith(table.EXTENSIONS):
+    if path.lower().endswith((*table.EXTENSIONS, ".txt", ".xlsx", ".xls", ".ods")):
         return "csv"
     if files_at(path).exists(f"{path}/{tfds.INFO}"):
         return "tfds"

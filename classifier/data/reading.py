@@ -16,11 +16,12 @@ _MOST_NAMED = 200
 
 
 class BadImages(UserError):
-    def __init__(self, problems: list[str]) -> None:
+    def __init__(self, problems: list[str], can_skip: bool = True) -> None:
         self.problems = problems
+        other_fix = ", or set train_dataset.on_bad_image: skip" if can_skip else ""
         super().__init__(
-            f"{len(problems):,} of the images cannot be read. Replace or remove them, or set "
-            f"train_dataset.on_bad_image: skip.{_as_lines(problems)}"
+            f"{len(problems):,} of the images cannot be read. Replace or remove them{other_fix}."
+            f"{_as_lines(problems)}"
         )
 
 

@@ -1,6 +1,7 @@
 """Garden's `model.name`, `model_params` and `loss`."""
 
 import dataclasses
+import logging
 from typing import Literal
 
 from classifier.config import values as v
@@ -8,6 +9,7 @@ from classifier.config.model import EFFICIENTNET_SIDES
 from classifier.config.section import ConfigError
 from classifier.garden.keys import Keys
 
+log = logging.getLogger(__name__)
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PARAMS = "model.model_params"
 
@@ -28,6 +30,10 @@ def translate(keys: Keys) -> Network:
         "model.loss.name", Literal["categorical_crossentropy", "sparse_categorical_crossentropy"]
     )
     if name in ("resnet", "vgg"):
+        if not keys.is_gardens:
+            log.warning(
+                f"model.name: {name} is Model Garden's, with its first weights and penalty."
+            )
         _resnet_or_vgg(keys, name, network)
     elif name == "efficientnet":
         _efficientnet(keys, network)

@@ -46,6 +46,8 @@ def build_network(
             )
         else:
             network = custom_model(config.name, shape, classes, params)
+    for layer in filter(_is_wider_than_its_input, private.all_layers(network)):
+        private.compute_in_float32(layer)
     if config.sync_batch_norm:
         for layer in batch_norms(network):
             layer.synchronized, layer.fused = True, False
@@ -66,6 +68,15 @@ def named_weights(network: tf_keras.Model) -> dict[str, tf.Variable]:
             name = f"{base}#{len(named)}"
         named[name] = weight
     return named
+
+
+def _is_wider_than_its_input(layer: tf_keras.layers.Layer) -> bool:
+    """In 16 bits, oneDNN leaves garbage in the gradient of kernel taps that see only padding."""
+    kinds = (tf_keras.layers.Conv2D, tf_keras.layers.DepthwiseConv2D)
+    if not isinstance(layer, kinds) or not (shape := private.built_for(layer)):
+        return False
+    sides = zip(shape[1:3], layer.kernel_size, layer.dilation_rate, strict=True)
+    return any(side and side <= size // 2 * spacing for side, size, spacing in sides)
 
 
 def _read_first_replica(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:

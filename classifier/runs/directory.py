@@ -179,9 +179,7 @@ def find_checkpoint(path: str, of_a_run: str = "latest") -> Checkpoint:
     if not place.files.exists(place.path):
         raise UserError(f"{path}: does not exist. Name a run directory, or one of its checkpoints.")
     if not place.files.exists(place / METADATA):
-        raise UserError(
-            f"{path}: is no run and no checkpoint. Name a run, or its step-00000100."
-        )
+        raise UserError(f"{path}: is no run and no checkpoint. Name a run, or its step-00000100.")
     return read_checkpoint(place.files, place.path)
 
 

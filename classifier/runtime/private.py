@@ -26,6 +26,15 @@ def change_generator_class(layer: tf_keras.layers.Layer, subclass: type[RandomGe
     return layer._random_generator
 
 
+def built_for(layer: tf_keras.layers.Layer) -> Any:
+    """The shape of its input, in subclassed models too; None if it has never been called."""
+    return layer._build_input_shape
+
+
+def compute_in_float32(layer: tf_keras.layers.Layer) -> None:
+    layer._set_dtype_policy("float32")
+
+
 def pass_tensors_to(callback: tf_keras.callbacks.Callback) -> None:
     """Otherwise Keras waits for the device after every step, to turn the logs into numbers."""
     callback._supports_tf_logs = True

@@ -7,7 +7,7 @@ from classifier.config.dataset import EvalDataset
 from classifier.data import environments, manifest, splits
 from classifier.data.examples import Examples
 from classifier.data.locating import locate, recognise
-from classifier.data.reading import Reading
+from classifier.data.reading import BadImages, Reading
 from classifier.errors import UserError
 from classifier.runs.directory import RunDirectory
 from classifier.runs.record import Record
@@ -54,7 +54,10 @@ def other_data(run: RunDirectory, record: Record, path: str) -> Examples:
     }
     options = {key: getattr(train, key) for key in keys}
     place = locate(EvalDataset(builder=builder, data_dir=path, **options), "validation")
-    return place.read(_reading(run, record)).labelled_as(record.class_names)
+    try:
+        return place.read(_reading(run, record)).labelled_as(record.class_names)
+    except BadImages as bad:
+        raise BadImages(bad.problems, can_skip=False) from None
 
 
 def _reading(run: RunDirectory, record: Record) -> Reading:

@@ -122,7 +122,9 @@ class Learner(tf_keras.Model):
         with tf.GradientTape() as tape, replay.keyed(keys, this.step_key):
             logits = self._logits(part)
             losses = self._cross_entropy(logits, part["targets"])
-            penalty = sum(tf.cast(tf.reduce_sum(loss), tf.float32) for loss in self.network.losses)
+            # Stacked, because a chain of additions is summed in another order in each process.
+            terms = [tf.cast(tf.reduce_sum(loss), tf.float32) for loss in self.network.losses]
+            penalty = tf.reduce_sum(tf.stack(terms)) if terms else 0.0
             for method in state.methods:
                 losses = method.losses(losses, this)
             loss = tf.reduce_sum(losses + penalty)

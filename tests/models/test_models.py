@@ -132,3 +132,16 @@ def test_noise_that_is_shared_by_the_batch_ignores_the_examples():
 def test_gaussian_noise_has_its_mean_and_deviation():
     noisy = draw(layers.GaussianNoise(2.0), [1, 2, 3, 4])
     assert (noisy.mean(), noisy.std()) == pytest.approx((1, 2), abs=0.05)
+
+
+def test_a_kernel_that_is_wider_than_its_input_has_a_true_gradient_in_bfloat16():
+    params = {"stem": "standard", "padding": "same", "init": "model_garden"}
+    network = build_network(
+        Model(name="resnet18", model_params=params), (16, 16, 3), 3, precision="bfloat16"
+    )
+    kernel = network.get_layer("layer4.0.conv1").kernel  # 3x3, on one pixel
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(network(tf.random.stateless_normal([8, 16, 16, 3], (0, 0))) ** 2)
+    is_used = tape.gradient(loss, kernel).numpy().any(axis=(2, 3))
+    np.testing.assert_array_equal(is_used, [[0, 0, 0], [0, 1, 0], [0, 0, 0]])
+    assert network.get_layer("layer1.0.conv1").compute_dtype == "bfloat16"

@@ -281,3 +281,27 @@ def test_a_moved_run_is_evaluated_and_exported_from_its_own_folder(runs):
     classifier.train_and_eval(classifier.load_config("elsewhere/params.yaml"))
     assert outcome("elsewhere") == outcome(runs / "unbroken")
     assert classifier.evaluate("elsewhere")["loss"] == support.summary("elsewhere")["best"]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        "resnet18, model_params: {l2: 1e-4, stem: standard, padding: same, init: model_garden}",
+        "vit, model_params: {depth: 2, width: 24, patch_size: 4}",
+    ],
+    ids=["penalties on tiny feature maps", "many gradients to sum"],
+)
+def test_two_processes_with_several_threads_end_with_the_same_bits(model):
+    overrides = (
+        f"model={{name: {model}, optimizer: {{name: adamw, global_clipnorm: 1}}}}",
+        "model.learning_rate.initial_lr=1e-3",
+        "runtime.precision=bfloat16",
+        "train_dataset.image_size=16",
+        "train={epochs: 1, dynamics: true, manifold_mixup: {layers: auto}}",
+    )
+    for run in ("one", "two"):
+        command = support.command(*overrides, f"model_dir={run}")
+        status, _, err = support.finish(support.start(command, TF_NUM_INTRAOP_THREADS="2"))
+        assert status == 0, err
+    assert support.outcome("one") == support.outcome("two")
