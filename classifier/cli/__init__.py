@@ -46,6 +46,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_flags(command)
         command.set_defaults(command=module.run)
+    if list(arguments[:1]) == ["check"]:
+        return _parse_as_absl(parser, arguments)
     return parser.parse_args(arguments or ["--help"])
 
 
@@ -83,6 +85,10 @@ def parse_script(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(description=train.__doc__)
     train.add_flags(parser, with_mode=True)
     parser.set_defaults(command=train.run)
+    return _parse_as_absl(parser, arguments)
+
+
+def _parse_as_absl(parser: _Parser, arguments: Sequence[str]) -> argparse.Namespace:
     try:
         return parser.parse_args(garden_flags.expand(arguments))
     except UserError as error:

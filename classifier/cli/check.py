@@ -10,6 +10,7 @@ from classifier.runtime.startup import import_tensorflow
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
+    parser.add_argument("--model_dir", metavar="DIR", help="the picture is written beside it")
     parser.add_argument(
         "--tpu_topology",
         metavar="v5e:2x2",

@@ -95,8 +95,8 @@ class Environment(Source):
     )
 
     @property
-    def has_source(self) -> bool:
-        return any(map(self.states, ("builder", "data_dir", "split", "filenames", "name")))
+    def is_elsewhere(self) -> bool:
+        return any(map(self.states, ("builder", "data_dir", "filenames", "name")))
 
     @property
     def is_view(self) -> bool:
@@ -105,7 +105,7 @@ class Environment(Source):
     def check(self) -> None:
         self.check_source(self.builder)
         for key in Source.fields():
-            if self.states(key) and not self.has_source:
+            if self.states(key) and key != "split" and not self.is_elsewhere:
                 raise ConfigError(key, "has no effect without a data_dir here. Move it up.")
         if self.examples and self.examples[0] >= self.examples[1]:
             raise ConfigError("examples", "is empty. Write [from, before].")
@@ -139,9 +139,7 @@ class Dataset(Source):
     def is_all_elsewhere(self) -> bool:
         """Whether each of its environments is a source of its own."""
         stated = self.environments
-        return isinstance(stated, dict) and all(
-            each.data_dir or each.filenames or each.name for each in stated.values()
-        )
+        return isinstance(stated, dict) and all(each.is_elsewhere for each in stated.values())
 
 
 class TrainDataset(Dataset):
@@ -194,8 +192,8 @@ class TrainDataset(Dataset):
     )
     cache: bool | None = option(
         None,
-        "Keep decoded images in memory; under `resized_crop`, their files. Default: up to 2 GiB of "
-        "decoded images a dataset.",
+        "Keep decoded images in memory; under `resized_crop` or `resize: model_garden`, their "
+        "files. Default: up to 2 GiB of decoded images a dataset.",
         free=True,
     )
 

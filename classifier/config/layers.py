@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from classifier.config.augmenter import AUGMENTERS
+from classifier.config.methods import CubicRate, SteppedRate
 from classifier.config.model import USUAL_MODEL
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES
 from classifier.config.section import Key
@@ -42,7 +43,10 @@ class Layer:
         if not isinstance(new, dict):
             return new
         if key[:3] == ("train", "pruning", "rate") and isinstance(old, dict):
-            old = old if new.get("name", old.get("name")) == old.get("name") else {}
+            # A schedule's keys change it. Another schedule, or layers' names, replace it.
+            is_amended = new.keys() <= {*SteppedRate.fields(), *CubicRate.fields()}
+            name = new.get("name", old.get("name") if is_amended else None)
+            old = old if name == old.get("name") else {}
         merged = dict(old) if isinstance(old, dict) else {}
         if key == ("model",):
             old_name = merged.get("name") or (None if merged.get("pretrained") else USUAL_MODEL)

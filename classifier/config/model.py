@@ -181,9 +181,11 @@ class Model(Section):
             object.__setattr__(self, "name", USUAL_MODEL)
         if self.name in MODEL_PARAMS:
             try:
-                params = MODEL_PARAMS[self.name].parse(params).to_dict()
+                parsed = MODEL_PARAMS[self.name].parse(params).to_dict()
             except ConfigError as error:
                 raise error.under("model_params") from None
+            # What is not stated is the pretrained model's to decide.
+            params = {k: value for k, value in parsed.items() if k in params or not self.pretrained}
         elif self.name and not v.is_import_path(self.name):
             known = [*MODEL_PARAMS, "package.module:function"]
             raise ConfigError("name", not_one_of(self.name, known))

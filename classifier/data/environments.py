@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,9 +15,11 @@ from classifier.data.decode import decode
 from classifier.data.examples import Examples, digest, joined
 from classifier.data.locating import Location, locate
 from classifier.data.reading import Reading
+from classifier.data.roles import role_of
 from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 
+log = logging.getLogger(__name__)
 _ROTATED_SIDE = 1024
 
 
@@ -31,15 +34,24 @@ def read(place: Location, role: str, reading: Reading, is_inherited: bool = Fals
     parts: dict[str, Examples] = {}
     for name, options in stated.items():
         check_environment_name(name)
-        options = options.replace(examples=None, parts=1) if is_inherited else options
-        if options.has_source:
-            examples = _named_within(name, _own_place(place, options, role).read(reading))
+        if options.is_elsewhere or (options.split and not is_inherited):
+            if is_inherited:
+                own = locate(options.replace(split=None), "train")
+                own = own.beside(role) or own
+            else:
+                own = _own_place(place, options, role)
+            if is_inherited and role_of(own.split or "") != role:
+                continue  # all that it has is trained on
+            examples = _named_within(name, own.read(reading))
         elif place.source.environment_column:
             examples = place.read(dataclasses.replace(reading, environment=name))
-        elif options.is_view and not _has_folder(place, name):
+        elif (options.is_view or options.split) and not _has_folder(place, name):
+            if is_inherited and not any(each.rotate for each in stated.values()):
+                return whole()  # ranges of the training examples mean nothing here
             examples = whole()
         else:
             examples = _named_within(name, _sub_folder(place, name, key, role).read(reading))
+        options = options.replace(examples=None) if is_inherited else options
         parts |= _views(name, examples, options, f"{key}.{name}", reading)
     return joined(parts)
 
@@ -69,11 +81,17 @@ def _sub_folder(place: Location, name: str, key: str, role: str) -> Location:
             f"{key}: {name} is no sub-folder of the data (there is {listing(there) or 'none'}). "
             "Name one, or set environment_column, or give it a data_dir, examples or rotate."
         )
-    return locate(Environment(data_dir=f"{_root(place)}/{name}"), role)
+    inner = locate(Environment(data_dir=f"{_root(place)}/{name}"), role)
+    if role == "train" and len(inner.splits) > 1:
+        log.info(
+            f"Of {name}, {inner.split} is trained on. To score its other splits, name it under "
+            "validation_dataset.environments or test_dataset.environments."
+        )
+    return inner
 
 
 def _own_place(place: Location, options: Environment, role: str) -> Location:
-    if options.states("builder") or options.data_dir or options.filenames or options.name:
+    if options.is_elsewhere:
         return locate(options, role)
     return locate(place.source.replace(split=options.split, environments=None), role)
 

@@ -104,7 +104,8 @@ def joined(parts: Mapping[str, Examples]) -> Examples:
     if len(kinds) > 1:
         raise UserError(
             f"{listing(parts)}: these are trained on or scored together, and have to be stored "
-            "alike: all as files, all as records, or all as arrays of one size."
+            "alike: all as files, all as records, or all as arrays of one size. Rotation makes "
+            "files of records, so rotate: [0, 0] may help."
         )
     names = first.class_names
     if any(part.class_names != names for part in everything):

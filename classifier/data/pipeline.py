@@ -95,7 +95,8 @@ class Pipeline:
             return self._feature_batches(windows, size, finish)
         with tf.device("CPU"):
             labels = tf.constant(self.examples.labels)
-            keeps_files = bool(crop and self.options.cache and self.examples.is_encoded)
+            is_large = crop or self.preprocessing.is_gardens  # once decoded
+            keeps_files = bool(is_large and self.options.cache and self.examples.is_encoded)
             if keeps_files:
                 stored = self._loaded(lambda data: data)
             else:

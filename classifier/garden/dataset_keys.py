@@ -110,6 +110,11 @@ def _normalisation(keys: Keys, network: Network) -> None:
                 f"{_VALIDATION}.{name}",
                 f"differs from {_TRAIN}.{name}, and a model has one preprocessing. Set both alike.",
             )
+        if train is not None and not keys.is_gardens and keys.get(f"{_TRAIN}.mean"):
+            raise ConfigError(
+                f"{_TRAIN}.{name}",
+                "contradicts mean, which is set by now. With --model_type, use --params_override.",
+            )
         found.append(train)
     if found == [None, None] and not network.shift:
         return

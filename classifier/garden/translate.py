@@ -80,6 +80,14 @@ def _runtime(keys: Keys) -> None:
             keys.drop("runtime.num_gpus", "as in Model Garden, this strategy counts its own", 0)
         if keys.get(strategy) != "tpu":
             keys.drop("runtime.tpu", "as in Model Garden, only the tpu strategy reads it")
+        if keys.get(strategy) not in ("mirrored", "multi_worker_mirrored", "auto"):
+            keys.drop(
+                "runtime.all_reduce_alg", "as in Model Garden, this strategy has no use for it"
+            )
+    if keys.get(strategy) not in ("mirrored", "one_device") and not keys.is_stated(
+        "runtime.num_gpus"
+    ):
+        keys.take("runtime.num_gpus")  # Garden's default of 0 is for its default strategy
     unread = {
         "mixed_precision_dtype": None,
         "dataset_num_private_threads": None,
@@ -120,3 +128,6 @@ def _train(keys: Keys) -> None:
         keys.put("train.metrics", ["accuracy" if m in ("acc", "top_1") else m for m in metrics])
     if keys.is_gardens:
         keys.offer("export.checkpoint", "latest")
+        if not keys.get("train.callbacks.enable_tensorboard", bool, True):
+            for name, usual in (("track_lr", True), ("write_model_weights", False)):
+                keys.drop(f"train.tensorboard.{name}", "TensorBoard is off", usual)

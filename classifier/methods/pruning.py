@@ -1,6 +1,7 @@
 """Magnitude pruning. Masks are chosen on the host, and applied by every step."""
 
 import bisect
+import logging
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +12,8 @@ from classifier.errors import UserError, listing
 from classifier.methods.base import Context, Method
 from classifier.optim.hooks import Weights
 from classifier.optim.optimizers import is_kernel
+
+log = logging.getLogger(__name__)
 
 
 def rate_at(rate: config.Rate, timeline: Timeline, step: int) -> float:
@@ -43,6 +46,13 @@ class Pruning(Method):
         self.groups = [([n], rates[layer]) for layer, names in self.layers.items() for n in names]
         if options.scope == "global":
             self.groups = [(kernels, options.rate)]
+        last = self.timeline.total_steps
+        for _, rate in self.groups:
+            if (end := rate_at(rate, self.timeline, last)) < rate_at(rate, self.timeline, 2**62):
+                log.warning(
+                    f"the run ends before its pruning schedule does, at a rate of {end:.3g}."
+                )
+                break
         self.kernels = {name: context.weights[name] for names, _ in self.groups for name in names}
         self.masks = {
             name: tf.Variable(tf.ones(kernel.shape, tf.bool), trainable=False)

@@ -46,6 +46,9 @@ class SelfTraining(Method):
         if step in self.milestones[:-1]:
             self.begin(step)
 
+    def may_be_best(self, step: int) -> bool:
+        return step > self.milestones[-2]
+
     def enter_phase(self, step: int) -> Hashable:
         self.is_teaching = step >= self.milestones[0]
         return self.is_teaching

@@ -46,29 +46,26 @@ class History:
     record: Record
     lines: list[dict[str, Any]]
     summary: dict[str, Any]  # empty while a job runs
+    best: dict[str, Any] | None
 
     @classmethod
     def read(cls, run: RunDirectory) -> "History":
         """It changes nothing, so it is safe beside a running job."""
         record = run.record()
+        summary = run.summary()
+        saved = None if summary else run.checkpoints.newest_whole()[0]
+        best = (saved.metadata["progress"] if saved else summary).get("best")
         try:
             text = run.files.read(run / "metrics.jsonl")
             lines = [json.loads(line) for line in text.split(b"\n")[:-1]]  # the last is under way
         except (FileNotFoundError, ValueError):
-            saved, _ = run.checkpoints.newest_whole()
+            saved = saved or run.checkpoints.newest_whole()[0]
             lines = saved.metadata["progress"]["lines"] if saved else []
-        return cls(run.shown, record, lines, run.summary())
+        return cls(run.shown, record, lines, summary, best)
 
     @property
     def status(self) -> str:
         return self.summary.get("status", "running, or killed")
-
-    @property
-    def best(self) -> dict[str, Any] | None:
-        monitor = self.record.config.evaluation.monitor
-        scored = [line for line in reversed(self.lines) if line["split"] == "validation"]
-        choose = min if monitor.endswith("loss") else max
-        return self.summary.get("best") or choose(scored, key=lambda s: s[monitor], default=None)
 
     def points(self, split: str, key: str) -> list[tuple[float, float]]:
         return [(s["epoch"], s[key]) for s in self.lines if s["split"] == split and key in s]

@@ -141,14 +141,18 @@ class RunDirectory:
             return
         names = self.files.names(self.path)
         if garden_directory.is_model_dir(self.files, self.path):
-            others = [name for name in names if name in _OURS and name != "params.yaml"]
-        else:
-            others = [
-                name
-                for name in names
-                if name in _OURS
-                or not (name.startswith(".") or name.endswith(_HARMLESS) or name == _EARLIER)
-            ]
+            if taken := [name for name in names if name in _OURS and name != "params.yaml"]:
+                raise UserError(
+                    f"model_dir: going on in {self.shown} would replace its {listing(taken, 4)}. "
+                    "Rename that first."
+                )
+            return
+        others = [
+            name
+            for name in names
+            if name in _OURS
+            or not (name.startswith(".") or name.endswith(_HARMLESS) or name == _EARLIER)
+        ]
         if others:
             raise UserError(
                 f"model_dir: {self.shown} is not a run directory (it has no {RECORD}), but holds "

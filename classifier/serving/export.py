@@ -31,7 +31,7 @@ PathLike = str | os.PathLike[str]
 ABOUT = "assets.extra/classifier.json"
 TOLERANCE = 1e-3  # of a probability
 _MARKER = "saved_model.pb"
-_CONTENTS = (_MARKER, "fingerprint.pb", "variables", "assets", "assets.extra")
+_CONTENTS = (_MARKER, "fingerprint.pb", "keras_metadata.pb", "variables", "assets", "assets.extra")
 _CHECKED_IMAGES = 16
 
 

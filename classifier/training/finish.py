@@ -44,7 +44,9 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
     summary = recorder.summary("finished", **results)
     with job.team.together():
         if reports and job.team.is_chief:
-            history = page.History(job.run.shown, recorder.record, loop.progress.lines, summary)
+            history = page.History(
+                job.run.shown, recorder.record, loop.progress.lines, summary, summary["best"]
+            )
             page.write(page.report(history, details), job.run / "report.html")
             if details:
                 store_details(job.run, details)

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.data import manifest
+from classifier.data import environments, manifest
 from classifier.data.examples import Examples
 from classifier.data.locating import locate
 from classifier.data.reading import Reading
+from classifier.data.splits import load_splits
 from classifier.errors import UserError
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory, find_checkpoint
 from classifier.runs.record import Record
+from classifier.runs.saved import open_saved
 from classifier.runtime.files import absolute
 from classifier.runtime.strategy import one_device
 from classifier.serving.export import export, write_export
@@ -24,10 +26,15 @@ log = logging.getLogger(__name__)
 
 
 def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
-    if RunDirectory(config.run_path).is_run:
+    if not (run := RunDirectory(config.run_path)).is_run:
+        checkpoint, examples = _checkpoint(config), _validation(config)
+        return score_checkpoint(_record(config, examples), checkpoint, "validation", examples)
+    if not any(_places(config)) or _places(config) == _places(run.record().config):
         return evaluate(config.run_path, config.export.checkpoint)
-    checkpoint, examples = _checkpoint(config), _validation(config)
-    return score_checkpoint(_record(config, examples), checkpoint, "validation", examples)
+    one_device()
+    record, checkpoint = open_saved(run, config.export.checkpoint)
+    examples = _validation(config, record.class_names).labelled_as(record.class_names)
+    return score_checkpoint(record, checkpoint, "validation", examples)
 
 
 def export_only(config: ExperimentConfig) -> str:
@@ -57,13 +64,30 @@ def export_only(config: ExperimentConfig) -> str:
 def _checkpoint(config: ExperimentConfig) -> Checkpoint:
     one_device()
     which = config.export.checkpoint
-    return find_checkpoint(config.run_path if which in ("best", "latest") else which)
+    checkpoint = find_checkpoint(config.run_path if which in ("best", "latest") else which)
+    if not checkpoint.metadata.get("is_gardens"):
+        raise UserError(f"model_dir: should be the run that {checkpoint.path} belongs to.")
+    if not config.model.name:
+        raise UserError(f"{checkpoint.path}: is Model Garden's. Add --model_type.")
+    return checkpoint
 
 
-def _validation(config: ExperimentConfig) -> Examples:
-    train = config.train_dataset
-    place = locate(config.validation_dataset, "validation", train)
-    return place.read(Reading(train, manifest.known_facts([])))
+def _places(config: ExperimentConfig) -> list[str | None]:
+    folders = (config.train_dataset.data_dir, config.validation_dataset.data_dir)
+    return [folder and absolute(folder) for folder in folders]
+
+
+def _validation(config: ExperimentConfig, class_names: list[str] | None = None) -> Examples:
+    train, section, known = (
+        config.train_dataset,
+        config.validation_dataset,
+        manifest.known_facts([]),
+    )
+    if section.is_stated:
+        place = locate(section, "validation", train)
+        return environments.read(place, "validation", Reading(train, known, class_names))
+    found = load_splits(train, section, config.test_dataset, known)
+    return found.get("validation") or found.get("test") or found["train"]
 
 
 def _record(config: ExperimentConfig, examples: Examples) -> Record:

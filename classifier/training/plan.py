@@ -274,6 +274,6 @@ def _accumulation(
         )
     if stated or not earlier or config.model.sync_batch_norm:
         return stated or 1
-    return next(
-        n for n in range(1, share + 1) if share % n == 0 and share // n <= earlier.part_size
-    )
+    multiple = 2 if config.train.manifold_mixup.layers else 1  # it pairs within a part
+    fitting = (n for n in range(1, share + 1) if share // n <= earlier.part_size)
+    return next((n for n in fitting if share % (n * multiple) == 0), 1)

@@ -5,7 +5,6 @@ from typing import Any
 
 from classifier.config.dataset import PREPROCESSING_KEYS
 from classifier.config.experiment import ExperimentConfig
-from classifier.config.model import MODEL_PARAMS
 from classifier.config.section import ConfigError
 from classifier.errors import UserError
 from classifier.models import hub
@@ -39,10 +38,6 @@ def adopt(config: ExperimentConfig, origin: Origin) -> ExperimentConfig:
             f"model.name: is {model.name}, but {model.pretrained} is {theirs['name']}. Set it to "
             "null, and the weights choose it."
         )
-    params = model.model_params or {}
-    if model.name in MODEL_PARAMS:  # its defaults have been filled in
-        defaults = MODEL_PARAMS[model.name]().to_dict()
-        params = {key: value for key, value in params.items() if value != defaults[key]}
     keys = {k: v for k, v in origin["dataset"].items() if getattr(dataset, k) is None}
     if keys.get("resize", dataset.resize) == "model_garden":
         keys.pop("interpolation", None)
@@ -53,7 +48,9 @@ def adopt(config: ExperimentConfig, origin: Origin) -> ExperimentConfig:
     if origin.get("import_root"):
         search_also(origin["import_root"])
     try:
-        model = model.replace(name=theirs["name"], model_params=theirs["model_params"] | params)
+        params = theirs["model_params"] | (model.model_params or {})
+        whole = model.replace(name=theirs["name"], model_params=params, pretrained=None)
+        model = whole.replace(pretrained=model.pretrained)  # with every default written out
     except ConfigError as error:
         raise error.under("model") from None
     return config.replace(model=model, train_dataset=dataset.replace(**keys))

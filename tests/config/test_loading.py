@@ -188,7 +188,7 @@ def test_only_more_epochs_under_an_open_ended_schedule_are_the_same_experiment()
     assert differences("constant", "train.epochs=1") == ["train.epochs: 2 -> 1"]
     assert differences("cosine", "train.epochs=3", "seed=1") == [
         "seed: 0 -> 1",
-        "train.epochs: 2 -> 3",
+        "train.epochs: 2 -> 3 (the schedule depends on it)",
     ]
 
 
@@ -221,3 +221,11 @@ def test_the_schema_refuses_what_the_loader_refuses(wrong):
 def test_the_generated_files_are_current():
     for path, text in reference.generated_files().items():
         assert (ROOT / path).read_text() == text, "run python -m classifier.config.reference"
+
+
+def test_a_pruning_schedule_is_amended_by_its_keys_and_replaced_by_layers():
+    assert (
+        load_config("pruning", ["train.pruning.rate.final=0.5"]).train.pruning.rate.end_epoch == 2.5
+    )
+    by_layer = load_config("pruning", ["train.pruning={scope: layer, rate: {conv5: 0.9}}"])
+    assert by_layer.train.pruning.rate == {"conv5": 0.9}

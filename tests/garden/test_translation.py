@@ -196,3 +196,11 @@ def test_gardens_schedules_work_in_a_config_of_ours():
         "cosine",
         0.1 / 256,
     )
+
+
+def test_set_and_check_mix_with_gardens_flags():
+    assert load("--set=runtime.distribution_strategy=auto").runtime.num_gpus is None
+    with pytest.raises(UserError, match="use --params_override"):
+        load("--set=train_dataset.mean_subtract=false")
+    Path("flags").write_text("--model_type=vgg\n")
+    assert config_from(cli.parse(["check", "--flagfile=flags"])).model.name == "vgg16"

@@ -125,3 +125,14 @@ def test_unlabelled_environments_need_no_class_folders():
 def test_a_mistake_is_named(source, words):
     with pytest.raises(UserError, match=words):
         load(**source)
+
+
+def test_a_split_beside_the_training_data_never_takes_in_training_images():
+    write_photos("own/train/west", count=2)
+    write_photos("own/val/west", count=1, seed=2)
+    splits = load(data_dir="own", environments={"west": None, "east": {"data_dir": "data/east"}})
+    assert splits["validation"].environment_names == ("west",) and len(splits["validation"]) == 3
+    write_photos("plain/train", count=2)
+    write_photos("plain/test", count=1, seed=2)
+    ranges = {"a": {"examples": [0, 3], "split": "train"}, "b": {"examples": [3, 6]}}
+    assert len(load(data_dir="plain", environments=ranges, validation_fraction=0)["test"]) == 3

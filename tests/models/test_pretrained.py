@@ -190,3 +190,14 @@ def test_timms_resnet_knows_a_real_photo():
     depths = parts.depths_below_head(network)
     layers = ("logits/bias", "layer4.1.conv1/kernel", "layer2.0.downsample.1/beta", "bn1/gamma")
     assert [depths[name] for name in layers] == [0, 1, 6, 9]
+
+
+def test_a_stated_option_beats_the_pretrained_runs_even_at_its_default():
+    origin = {"model": {"name": "mlp", "model_params": {"dropout": 0.5, "batch_norm": True}}}
+    config = support.config("model={pretrained: run, model_params: {dropout: 0}}")
+    adopted = pretrained.adopt(config, origin | {"dataset": {}})
+    assert (adopted.model.model_params["dropout"], adopted.model.model_params["batch_norm"]) == (
+        0,
+        1,
+    )
+    assert pretrained.adopt(adopted, origin | {"dataset": {}}) == adopted

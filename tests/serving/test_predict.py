@@ -69,3 +69,11 @@ def test_names_stay_text_in_a_spreadsheet_and_a_terminal(trained, capsys):
 def test_a_folder_that_holds_no_model_is_refused():
     with pytest.raises(UserError, match="is no run and no SavedModel"):
         classifier.Predictor(".")
+
+
+def test_eval_mode_scores_the_data_that_the_command_names(trained, capsys):
+    support.write_photos("new/val", ["green", "red"], count=2)
+    support.write_photos("new/train", ["green", "red"], count=1)
+    flags = ["--mode=eval", f"--model_dir={trained}", "--data_dir=new"]
+    assert cli.execute(cli.parse_script(flags)) == 0
+    assert json.loads(capsys.readouterr().out) == classifier.evaluate(trained, data_dir="new")
