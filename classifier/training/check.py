@@ -23,7 +23,8 @@ from classifier.runtime.strategy import one_device
 from classifier.training import pretrained, start
 from classifier.training.display import describe_plan
 from classifier.training.model_checks import check_model
-from classifier.training.plan import Plan, give_notices, make_plan
+from classifier.training.notices import give_notices
+from classifier.training.plan import Plan, make_plan
 from classifier.training.step import Learner
 from classifier.training.trainer import compile_learner
 

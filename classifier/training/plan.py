@@ -1,31 +1,22 @@
 """Fills in what the config leaves to the data and the devices, and turns epochs into steps."""
 
 import dataclasses
-import logging
-import shlex
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from classifier.config.dataset import EvalDataset, Source, TrainDataset
+from classifier.config.dataset import EvalDataset, TrainDataset
 from classifier.config.experiment import ExperimentConfig
-from classifier.config.optimizer import USUAL_RATES, Stepped
+from classifier.config.optimizer import USUAL_RATES
 from classifier.config.section import not_one_of
 from classifier.config.timeline import Timeline
 from classifier.data import manifest
 from classifier.data.examples import Examples
-from classifier.data.findings import findings
 from classifier.data.preprocess import Preprocessing
 from classifier.errors import UserError, listing
 from classifier.runs.record import Record
 from classifier.runtime.files import absolute
-
-log = logging.getLogger(__name__)
-
-S = TypeVar("S", bound=Source)
-_IMAGENET = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
-_SMALL_MODELS = ("convnet", "mlp", "strided_convnet")
-_FEW_PHOTOS = 10_000
+from classifier.training.data_defaults import resolve_dataset, with_absolute_paths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +54,7 @@ def make_plan(
 ) -> Plan:
     """`earlier` is the record of the run that is being resumed, whose global batch is kept."""
     examples = splits["train"]
-    dataset = _resolve_dataset(config, examples)
+    dataset = resolve_dataset(config, examples)
     batch = _global_batch(dataset, replicas, earlier)
     accumulation = _accumulation(config, batch, replicas, earlier)
     steps = config.train.steps or max(
@@ -77,9 +68,9 @@ def make_plan(
     resolved = config.replace(
         model_dir=absolute(config.run_path),
         train_dataset=dataset,
-        validation_dataset=_with_absolute_path(config.validation_dataset),
-        test_dataset=_with_absolute_path(config.test_dataset),
-        unlabelled_dataset=_with_absolute_path(config.unlabelled_dataset),
+        validation_dataset=with_absolute_paths(config.validation_dataset),
+        test_dataset=with_absolute_paths(config.test_dataset),
+        unlabelled_dataset=with_absolute_paths(config.unlabelled_dataset),
         model=config.model.replace(learning_rate=schedule),
         train=config.train.replace(epochs=epochs),
     )
@@ -143,98 +134,6 @@ def evaluation_batch(record: Record, section: EvalDataset, replicas: int) -> int
     if per_replica is None:
         per_replica = record.config.train_dataset.use_per_replica_batch_size
     return (section.batch_size if per_replica else -(-section.batch_size // replicas)) * replicas
-
-
-def give_notices(plan: Plan, splits: dict[str, Examples], is_first_start: bool) -> None:
-    """For what is valid, but may not be what was meant."""
-    config, epochs = plan.config, plan.timeline.total_epochs
-    schedule, examples = config.model.learning_rate, len(splits["train"])
-    for finding in findings(splits) if is_first_start else ():
-        log.warning(finding)
-    train = splits["train"]
-    is_from_scratch = not (config.model.pretrained or config.train.init_checkpoint)
-    is_small_folder = (
-        train.is_encoded
-        and not (train.shards or train.environment_names)
-        and examples < _FEW_PHOTOS
-    )
-    if is_first_start and is_from_scratch and is_small_folder:
-        log.info(
-            "With this few images, pretrained weights usually do better: classifier train "
-            f"--config finetune --data_dir {shlex.quote(config.train_dataset.data_dir or 'DIR')}"
-        )
-    if config.model.finetune.freeze_epochs >= epochs:
-        log.warning(f"the run ends at epoch {epochs}, before the backbone is unfrozen.")
-    if schedule.warmup_epochs > epochs:
-        log.warning(
-            f"the warm-up of {schedule.warmup_epochs:g} epochs outlasts the run's {epochs}."
-        )
-    if isinstance(schedule, Stepped) and (late := [b for b in schedule.boundaries if b >= epochs]):
-        log.warning(
-            f"the run ends at epoch {epochs}, so the boundary at {late[0]:g} has no effect."
-        )
-    steps, batch = plan.timeline.steps_per_epoch, plan.record.global_batch
-    if (theirs := getattr(schedule, "examples_per_epoch", None)) and theirs // batch != steps:
-        log.warning(
-            f"the rate's boundaries count this run's epochs of {steps:,} steps. Model Garden would "
-            f"count epochs of {theirs // batch:,}, from examples_per_epoch."
-        )
-    if (
-        (stated := config.train.examples_per_epoch)
-        and not config.train.steps
-        and stated != examples
-    ):
-        log.warning(f"an epoch counts {stated:,} examples, but there are {examples:,}.")
-    if config.train.freeze_lr and not schedule.scale_by_batch_size:
-        log.warning(
-            "freeze_lr changes nothing: without scale_by_batch_size, no batch sets the rate."
-        )
-    if examples < plan.record.global_batch:
-        log.warning(f"a batch is more than the {examples} training examples, so it repeats some.")
-
-
-def _resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDataset:
-    dataset = config.train_dataset
-    channels = dataset.num_channels or int(examples.facts["channels"].max())
-    for key in ("mean", "std"):
-        if len(getattr(dataset, key) or ()) > channels:
-            raise UserError(f"train_dataset.{key}: the images are grey. Give one value, not three.")
-    stated_sizes = (d.image_size for d in (dataset, config.validation_dataset, config.test_dataset))
-    count, sets = len(examples), len(examples.members())
-    batch = 128 if count >= 20_000 else min(32, 2 ** (count.bit_length() - 1))
-    resize = dataset.resize or ("center_crop" if dataset.crop_fraction else "whole")
-    return _with_absolute_path(dataset).replace(
-        image_size=next(filter(None, stated_sizes), None)
-        or _usual_size(config.model.name, examples),
-        resize=resize,
-        crop_fraction=dataset.crop_fraction or (0.875 if resize == "center_crop" else None),
-        interpolation=dataset.interpolation or (None if resize == "model_garden" else "bilinear"),
-        num_channels=channels,
-        first_label=dataset.first_label if examples.first_label is None else examples.first_label,
-        num_classes=len(examples.class_names),
-        mean=dataset.mean or _IMAGENET[channels][0],
-        std=dataset.std or _IMAGENET[channels][1],
-        batch_size=dataset.batch_size or max(batch // sets // 2, 1) * 2 * sets,
-    )
-
-
-def _usual_size(model: str | None, examples: Examples) -> tuple[int, int]:
-    height, width = (round(np.median(examples.facts[side])) for side in ("height", "width"))
-    largest = 64 if model in _SMALL_MODELS else 224
-    if max(height, width) > largest:
-        return largest, largest
-    return (max(height, 32), max(width, 32)) if model == "vgg16" else (height, width)
-
-
-def _with_absolute_path(section: S) -> S:
-    folder = section.data_dir or (
-        "." if section.filenames and isinstance(section, TrainDataset) else None
-    )
-    paths = {"data_dir": folder, "image_dir": section.image_dir}
-    changes: dict[str, Any] = {key: absolute(path) for key, path in paths.items() if path}
-    if isinstance(stated := getattr(section, "environments", None), dict):
-        changes["environments"] = {name: _with_absolute_path(e) for name, e in stated.items()}
-    return section.replace(**changes)
 
 
 def _class_weights(config: ExperimentConfig, examples: Examples) -> tuple[float, ...] | None:

@@ -25,7 +25,8 @@ from classifier.training.finish import finish, summary_if_done
 from classifier.training.job import Job, start_job
 from classifier.training.loop import Loop
 from classifier.training.model_checks import check_model
-from classifier.training.plan import Plan, give_notices
+from classifier.training.notices import give_notices
+from classifier.training.plan import Plan
 from classifier.training.recorder import Recorder
 from classifier.training.step import Learner
 
