@@ -4,7 +4,7 @@
 
 The peers have an environment of their own:
 
-    python -m venv PEERS && PEERS/bin/pip install -r benchmarks/peers.txt
+    python -m venv PEERS && PEERS/bin/pip install -r benchmarks/peers/requirements.txt
 
 Both sides get the same normalised pixels. Exits with status 1 if a difference is over 1e-3.
 """
