@@ -67,7 +67,11 @@ def test_a_run_writes_its_log_plots_summary_and_config(capsys):
     plots = support.plotted()
     assert [v for _, tag, v in plots if tag == "train/learning_rate"] == pytest.approx(rates)
     assert [step for step, tag, _ in plots if tag == "weights/logits/kernel"] == [6, 12, 18]
-    assert done == support.summary()
+    stored = support.summary()
+    assert stored.items() <= done.items()
+    assert done["accuracy_top_1"] == stored["validation"]["accuracy"]
+    assert done["avg_exp_per_second"] == pytest.approx(18 * 8 / stored["training_seconds"])
+    assert [moment.batch_index for moment in done["step_timestamp_log"]] == [4, 8, 12, 16]
     assert (done["status"], done["step"], done["epoch"], done["test"]["examples"]) == (
         "finished",
         18,
@@ -79,7 +83,8 @@ def test_a_run_writes_its_log_plots_summary_and_config(capsys):
     assert "\x1b" not in capsys.readouterr().err
 
     before = support.snapshot("run")
-    assert classifier.train_and_eval(classifier.load_config("run/params.yaml")) == done
+    again = classifier.train_and_eval(classifier.load_config("run/params.yaml"))
+    assert stored.items() <= again.items()
     assert "already finished" in capsys.readouterr().err
     assert support.snapshot("run") == before
 
