@@ -117,7 +117,7 @@ def check_environment_name(name: str) -> None:
 
 
 class Dataset(Source):
-    environments: Literal["auto"] | tuple[str, ...] | dict[str, Any] | None = option(
+    environments: str | tuple[str, ...] | dict[str, Any] | None = option(
         None,
         "Named parts of the data: `auto` (each sub-folder, or value of `environment_column`), a "
         "list of those, or a section of names. See [methods.md](methods.md#environments).",
@@ -125,6 +125,9 @@ class Dataset(Source):
 
     def check(self) -> None:
         stated = self.environments or ("auto" if self.environment_column else None)
+        stated = (stated,) if isinstance(stated, str) and stated != "auto" else stated
+        if isinstance(stated, tuple) and len(set(stated)) < len(stated):
+            raise ConfigError("environments", "lists a name twice. List each once.")
         if isinstance(stated, tuple | dict):
             values, stated = stated if isinstance(stated, dict) else dict.fromkeys(stated), {}
             for name, value in values.items():

@@ -72,6 +72,8 @@ class Pruning(Section):
         return any(isinstance(rate, Section) for rate in rates)
 
     def check(self) -> None:
+        if _is_by_layer(self.rate) and {"final", "end_epoch", "rates"} & set(self.rate):
+            raise ConfigError("rate", "is a schedule without a name. Add name: cubic or stepped.")
         rates = {}
         for layer, value in self.rate.items() if _is_by_layer(self.rate) else [(None, self.rate)]:
             try:

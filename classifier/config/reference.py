@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from classifier.config import loading, yaml_text
+from classifier.config.dataset import Environment, Source, TrainDataset
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import MODEL_PARAMS, Model
 from classifier.config.section import Choice, Section, adapter, default_of
@@ -118,6 +119,9 @@ def _with_short_forms(schema: dict[str, Any]) -> dict[str, Any]:
 def _section_docs(section: type[Section], prefix: str, free: bool) -> Iterator[str]:
     fields = section.fields()
     yield _table([field for field in fields.values() if "kind" not in field.metadata], free)
+    if section is TrainDataset:
+        yield "### An environment in `environments`\n\nBeside the keys from `builder` to `num_examples`:\n"
+        yield _table([f for k, f in Environment.fields().items() if k not in Source.fields()], free)
     if section is Model:
         for params in dict.fromkeys(MODEL_PARAMS.values()):
             names = ", ".join(f"`{name}`" for name, p in MODEL_PARAMS.items() if p is params)

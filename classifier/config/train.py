@@ -158,7 +158,9 @@ class Evaluation(Section):
 
     def check(self) -> None:
         if self.metric not in (known := (*get_args(Metric), "loss")):
-            raise ConfigError("monitor", not_one_of(self.metric, known))
+            raise ConfigError(
+                "monitor", not_one_of(self.monitor, [*known, *(f"worst/{k}" for k in known)])
+            )
         if self.every_steps and self.states("epochs_between_evals"):
             raise ConfigError("every_steps", "contradicts epochs_between_evals. Remove one.")
 

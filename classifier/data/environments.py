@@ -81,6 +81,8 @@ def _sub_folder(place: Location, name: str, key: str, role: str) -> Location:
             f"{key}: {name} is no sub-folder of the data (there is {listing(there) or 'none'}). "
             "Name one, or set environment_column, or give it a data_dir, examples or rotate."
         )
+    if role != "unlabelled" and not folder.sub_folders(f"{_root(place)}/{name}"):
+        raise UserError(f"{key}: {_root(place)}/{name} should hold a folder for each class.")
     inner = locate(Environment(data_dir=f"{_root(place)}/{name}"), role)
     if role == "train" and len(inner.splits) > 1:
         log.info(
@@ -108,8 +110,11 @@ def _views(
     if stop > len(examples) or stop - start < options.parts:
         raise UserError(f"{key}: {examples.origin} has only {len(examples):,} examples. Use fewer.")
     low, high = options.rotate or (0, 0)
-    for index, ids in enumerate(np.array_split(np.arange(start, stop), options.parts)):
-        part = examples.subset(ids)
+    order = np.arange(len(examples))
+    if examples.is_encoded and not examples.shards:  # files come sorted by name, and so by class
+        order = np.argsort(examples.facts["digest"] % 2**32, kind="stable")
+    for index, ids in enumerate(np.array_split(order[start:stop], options.parts)):
+        part = examples.subset(np.sort(ids))
         if options.rotate:
             # By each image's content, so that an angle is the same under any seed.
             shares = (index + part.facts["digest"] / 2.0**64) / options.parts

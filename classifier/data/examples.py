@@ -119,6 +119,7 @@ def joined(parts: Mapping[str, Examples]) -> Examples:
             images.append(part.images)
     return dataclasses.replace(
         first,
+        origin=listing(dict.fromkeys(part.origin for part in everything), 3),
         class_names=names,
         labels=np.concatenate([part.labelled_as(names).labels for part in everything]),
         names=np.concatenate([part.names for part in everything]),

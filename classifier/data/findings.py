@@ -34,6 +34,13 @@ def findings(splits: Mapping[str, Examples]) -> Iterator[str]:
                 f"the same images are in the {name} and {other_name} data, which flatters the "
                 f"score: {listing(pairs, 3)}."
             )
+    if validation := splits.get("validation"):
+        members = zip(validation.environment_names, validation.members(), strict=False)
+        if unscored := [name for name, ids in members if not len(ids)]:
+            yield f"these environments have no validation examples: {listing(unscored)}."
+        later = splits.get("unlabelled")
+        if later and later.origin == validation.origin and set(later.names) & set(validation.names):
+            yield "the unlabelled data includes validation images, which flatters the score."
     for name, examples in splits.items():
         if pairs := _under_two_labels(examples):
             yield f"the same images have two labels in the {name} data: {listing(pairs, 3)}."

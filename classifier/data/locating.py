@@ -98,6 +98,9 @@ def _with_builder(section: Source, key: str) -> Source:
         )
     if builder == "auto":
         builder = "csv" if any(map(section.states, section.KEYS_OF["csv"])) else recognise(path)
+        if builder == "csv" and files.is_folder(path) and not table.tables_in(path):
+            stated = next(filter(section.states, section.KEYS_OF["csv"]), "data_dir")
+            raise UserError(f"{key}.{stated}: is for a table, and {path} holds none. Remove it.")
     if builder not in ("csv", "records") and not files.is_folder(path):
         raise UserError(f"{key}.data_dir: {path} is a file. Name the folder that holds the data.")
     try:

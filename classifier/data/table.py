@@ -31,6 +31,11 @@ def splits(source: Source) -> list[str]:
     return list(dict.fromkeys(map(_spelt_once, names)))
 
 
+def tables_in(path: str) -> list[str]:
+    names = filter(folder.is_visible, files_at(path).names(path))
+    return [name for name in names if name.lower().endswith(EXTENSIONS)]
+
+
 def environments(source: Source, split: str | None, is_unlabelled: bool) -> list[str]:
     """In the table's order: those that have labels, or those that have none."""
     rows = _Table(source).rows_of(None if is_unlabelled and not source.split else split)
@@ -154,9 +159,7 @@ class _Table:
         files = files_at(path)
         if not files.is_folder(path):
             return path
-        tables = [
-            n for n in files.names(path) if n.lower().endswith(EXTENSIONS) and folder.is_visible(n)
-        ]
+        tables = tables_in(path)
         if len(tables) != 1:
             raise UserError(
                 f"{path}: holds {listing(tables) or 'no table'}. Set data_dir to one table."

@@ -1,5 +1,6 @@
 """Gradual self-training (Kumar, Ma and Liang 2020)."""
 
+import logging
 from collections.abc import Hashable
 
 import tensorflow as tf
@@ -12,6 +13,8 @@ from classifier.data.pipeline import Batch
 from classifier.methods.base import Context, Method
 from classifier.models.factory import named_weights
 from classifier.optim.hooks import Weights
+
+log = logging.getLogger(__name__)
 
 
 def in_stages(
@@ -50,6 +53,12 @@ class SelfTraining(Method):
         return step > self.milestones[-2]
 
     def enter_phase(self, step: int) -> Hashable:
+        if step in self.milestones:
+            stage, end = next((n, end) for n, end in enumerate(self.milestones) if end > step)
+            log.info(
+                f"Unlabelled stage {stage} of {len(self.milestones) - 1}, to step {end:,}. Training "
+                "accuracy is against the teacher."
+            )
         self.is_teaching = step >= self.milestones[0]
         return self.is_teaching
 

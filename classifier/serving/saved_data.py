@@ -1,12 +1,13 @@
 """The data of a saved run, read again from where it was."""
 
+import dataclasses
 import logging
 import os
 
-from classifier.config.dataset import EvalDataset
-from classifier.data import environments, manifest, splits
+from classifier.config.dataset import EvalDataset, TrainDataset
+from classifier.data import environments, folder, manifest, splits, table
 from classifier.data.examples import Examples
-from classifier.data.locating import locate, recognise
+from classifier.data.locating import Location, locate, recognise
 from classifier.data.reading import BadImages, Reading
 from classifier.errors import UserError
 from classifier.runs.directory import RunDirectory
@@ -54,10 +55,30 @@ def other_data(run: RunDirectory, record: Record, path: str) -> Examples:
     }
     options = {key: getattr(train, key) for key in keys}
     place = locate(EvalDataset(builder=builder, data_dir=path, **options), "validation")
+    if train.environments and _has_environments(place, train, record.class_names):
+        column = train.environment_column if builder == "csv" else None
+        source = place.source.replace(environments="auto", environment_column=column)
+        place = dataclasses.replace(place, source=source)
     try:
-        return place.read(_reading(run, record)).labelled_as(record.class_names)
+        return environments.read(place, "test", _reading(run, record)).labelled_as(
+            record.class_names
+        )
     except BadImages as bad:
         raise BadImages(bad.problems, can_skip=False) from None
+
+
+def _has_environments(place: Location, train: TrainDataset, class_names: list[str]) -> bool:
+    """Whether it is laid out as the run's own data is, with a level or a column for them."""
+    if place.source.builder == "folder":
+        names = folder.sub_folders(os.path.join(place.source.folder, place.split or ""))
+        return bool(names) and not set(names) & set(class_names)
+    if place.source.builder != "csv" or not train.environment_column:
+        return False
+    try:
+        source = place.source.replace(environment_column=train.environment_column)
+        return bool(table.environments(source, place.split, is_unlabelled=False))
+    except UserError:
+        return False
 
 
 def _reading(run: RunDirectory, record: Record) -> Reading:

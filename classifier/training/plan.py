@@ -119,10 +119,14 @@ def _check_environments(config: ExperimentConfig, splits: dict[str, Examples], b
         known = [name for name, ids in pairs if len(ids)]
         if config.evaluation.steps:
             raise UserError(f"evaluation.steps: may leave {watched} unscored. Remove it.")
-        if not known or watched not in (*known, "worst"):
+        if not known:
+            raise UserError(
+                "evaluation.monitor: the validation data has no environments. Add some."
+            )
+        if watched not in (*known, "worst"):
             raise UserError(
                 f"evaluation.monitor: the validation data has no environment {watched}. It has "
-                f"{listing(known) or 'none'}."
+                f"{listing(known)}."
             )
 
 

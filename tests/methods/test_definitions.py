@@ -169,7 +169,7 @@ def test_the_teacher_labels_all_but_the_least_confident(temperature):
         (["train.manifold_mixup.layers=auto", "model.name=user_code:Subclassed"], "functional"),
         (["train.manifold_mixup.layers=auto", "train.accumulation_steps=4"], "Make that even"),
         (["train.self_training.temperature=2"], "needs unlabelled_dataset"),
-        (["evaluation.monitor=worst/accuracy"], "has no environment worst"),
+        (["evaluation.monitor=worst/accuracy"], "has no environments"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(overrides, words):

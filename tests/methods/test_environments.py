@@ -69,7 +69,8 @@ def test_each_environment_is_scored_as_it_would_be_alone_and_the_worst_can_choos
     assert best["accuracy"] == pytest.approx(np.average([a["accuracy"] for a in alone], 0, (4, 10)))
     assert best["worst/accuracy"] == min(a["accuracy"] for a in alone)
     assert best["step"] == max(lines, key=lambda s: (s["worst/accuracy"], s["step"]))["step"]
-    assert classifier.evaluate("run")["worst/loss"] == pytest.approx(best["worst/loss"])
+    for scores in (classifier.evaluate("run"), classifier.evaluate("run", data_dir="val")):
+        assert scores["worst/loss"] == pytest.approx(best["worst/loss"])
 
 
 def test_rotations_sweep_their_range_in_parts():
@@ -136,3 +137,11 @@ def test_a_split_beside_the_training_data_never_takes_in_training_images():
     write_photos("plain/test", count=1, seed=2)
     ranges = {"a": {"examples": [0, 3], "split": "train"}, "b": {"examples": [3, 6]}}
     assert len(load(data_dir="plain", environments=ranges, validation_fraction=0)["test"]) == 3
+
+
+def test_a_range_of_files_is_not_one_class():
+    write_photos("many", ["blue", "red"], count=20)
+    halves = load(data_dir="many", environments={"half": {"parts": 2}}, validation_fraction=0)[
+        "train"
+    ]
+    assert [set(halves.labels[ids]) for ids in halves.members()] == [{0, 1}] * 2
