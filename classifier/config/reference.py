@@ -120,7 +120,7 @@ def _section_docs(section: type[Section], prefix: str, free: bool) -> Iterator[s
     fields = section.fields()
     yield _table([field for field in fields.values() if "kind" not in field.metadata], free)
     if section is TrainDataset:
-        yield "### An environment in `environments`\n\nBeside the keys from `builder` to `num_examples`:\n"
+        yield "### An environment\n\nIt takes the keys from `builder` to `num_examples`, and:\n"
         yield _table([f for k, f in Environment.fields().items() if k not in Source.fields()], free)
     if section is Model:
         for params in dict.fromkeys(MODEL_PARAMS.values()):

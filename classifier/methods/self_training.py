@@ -56,8 +56,8 @@ class SelfTraining(Method):
         if step in self.milestones:
             stage, end = next((n, end) for n, end in enumerate(self.milestones) if end > step)
             log.info(
-                f"Unlabelled stage {stage} of {len(self.milestones) - 1}, to step {end:,}. Training "
-                "accuracy is against the teacher."
+                f"Unlabelled stage {stage} of {len(self.milestones) - 1}, to step {end:,}. "
+                "Training accuracy is against the teacher."
             )
         self.is_teaching = step >= self.milestones[0]
         return self.is_teaching
