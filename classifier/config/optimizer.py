@@ -46,7 +46,9 @@ class RMSprop(Optimizer):
 
 
 class Adam(Optimizer):
-    name: Literal["adam", "adamw", "lamb"] = option("adam", "Adam; decay is added to the gradient.")
+    name: Literal["adam", "adamw", "lamb", "muon"] = option(
+        "adam", "Adam; decay is added to the gradient."
+    )
     beta_1: v.Fraction = option(0.9, "Decay of the mean gradient.")
     beta_2: v.Fraction = option(0.999, "Decay of the mean square.")
     epsilon: v.Positive = option(1e-7, "Added to the root of the mean square.")
@@ -61,13 +63,23 @@ class LAMB(Adam):
     name: Literal["lamb"] = option("lamb", "AdamW with a trust ratio a layer (You et al. 2020).")
 
 
+class Muon(Adam):
+    name: Literal["muon"] = option(
+        "muon",
+        "Orthogonalised momentum for kernels (Jordan et al. 2024), scaled to AdamW's size (Liu et "
+        "al. 2025). The last layer, biases and norms get AdamW.",
+    )
+    weight_decay: v.NonNegative = option(0.05, _DECAY)
+    momentum: v.Fraction = option(0.9, "Nesterov's, for the kernels.")
+
+
 class LARS(Optimizer):
     name: Literal["lars"] = option("lars", "Momentum with a trust ratio a layer (You et al. 2017).")
     momentum: v.Fraction = option(0.9, "The share of the last update that is kept.")
     trust_coefficient: v.Positive = option(0.001, "Scales the trust ratio.")
 
 
-OPTIMIZERS = Choice.of(SGD, Momentum, RMSprop, Adam, AdamW, LAMB, LARS, default="adamw")
+OPTIMIZERS = Choice.of(SGD, Momentum, RMSprop, Adam, AdamW, LAMB, LARS, Muon, default="adamw")
 USUAL_RATES = {
     "sgd": 0.1,
     "momentum": 0.02,
@@ -76,6 +88,7 @@ USUAL_RATES = {
     "adamw": 2e-3,
     "lamb": 1e-2,
     "lars": 2.0,
+    "muon": 5e-3,
 }
 
 

@@ -99,6 +99,27 @@ def _lars(update: _Update, slots: Slots, options: config.LARS) -> None:
     _momentum(dataclasses.replace(update, rate=rate), slots, options)
 
 
+def _muon(update: _Update, slots: Slots, options: config.Muon) -> None:
+    m = options.momentum * slots["m"] + update.gradient
+    slots["m"].assign(m, read_value=False)
+    matrix = tf.reshape(update.gradient + options.momentum * m, [-1, m.shape[-1]])
+    size = 0.2 * max(matrix.shape) ** 0.5  # gives the elements a root mean square of about 0.2
+    step = tf.reshape(_orthogonalised(matrix), m.shape) * (update.rate * size)
+    update.weight.assign(update.weight * (1 - update.rate * update.decay) - step, read_value=False)
+
+
+def _orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+    """Five Newton-Schulz steps, which take the singular values near to 1."""
+    if matrix.shape[0] < matrix.shape[1]:
+        return tf.transpose(_orthogonalised(tf.transpose(matrix)))
+    matrix = matrix * tf.math.rsqrt(tf.reduce_sum(tf.square(matrix)) + 1e-14)
+    identity = tf.eye(matrix.shape[1])
+    for _ in range(5):
+        gram = tf.matmul(matrix, matrix, transpose_a=True)
+        matrix @= 3.4445 * identity + gram @ (2.0315 * gram - 4.775 * identity)
+    return matrix
+
+
 def _trust(weight: tf.Variable, update_norm: tf.Tensor) -> tf.Tensor | float:
     """|w| over the update's size; 1 for biases and norms, and where either is zero."""
     if not is_kernel(weight):
@@ -116,6 +137,7 @@ _RULES: dict[str, tuple[Callable[[_Update, Slots, Any], None], tuple[str, ...]]]
     "adamw": (_adamw, ("m", "v")),
     "lamb": (_lamb, ("m", "v")),
     "lars": (_lars, ("m",)),
+    "muon": (_muon, ("m",)),
 }
 
 
@@ -128,15 +150,18 @@ class Optimizer:
         rate: Callable[[], tf.Tensor],
         weights: Mapping[str, tf.Variable],
         scales: Mapping[str, float],
+        head: Collection[str],
         late: Collection[str] = (),
     ) -> None:
         self.options, self.rate, self.weights = options, rate, weights
         self.scales, self.late = scales, late
-        self.rule, slot_names = _RULES[options.name]
-        self.slots = {
-            name: {slot: tf.Variable(tf.zeros(w.shape), trainable=False) for slot in slot_names}
-            for name, w in weights.items()
-        }
+        self.rules, self.slots = {}, {}
+        for name, weight in weights.items():
+            is_spared = options.name == "muon" and (name in head or not is_kernel(weight))
+            self.rules[name], slot_names = _RULES["adamw" if is_spared else options.name]
+            self.slots[name] = {
+                slot: tf.Variable(tf.zeros(weight.shape), trainable=False) for slot in slot_names
+            }
         self.for_keras = _ForKeras(options.name, rate)
         self.updates = self.for_keras.iterations
         self.late_updates = tf.Variable(0, dtype=tf.int64, trainable=False)
@@ -160,7 +185,7 @@ class Optimizer:
             decay = options.weight_decay * (options.decay_all_weights or is_kernel(weight))
             own_rate = rate if scale == 1 else rate * scale
             update = _Update(weight, gradient, own_rate, decay, powers[name in self.late])
-            self.rule(update, self.slots[name], options)
+            self.rules[name](update, self.slots[name], options)
 
     def _count(self, updates: tf.Variable) -> tuple[tf.Tensor, ...]:
         """Counts one more. Returns Adam's betas to that power."""

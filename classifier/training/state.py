@@ -85,6 +85,7 @@ class Variables:
             lambda: self.schedule(self.step),
             self.trainable,
             scales={name: finetune.layer_decay**depth for name, depth in depths.items()},
+            head=self.head,
             late=set(self.trainable) - set(self.head) if finetune.freeze_epochs else (),
         )
         hooks = make_hooks(model.optimizer, self.weights, self.trainable)

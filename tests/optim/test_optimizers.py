@@ -7,6 +7,7 @@ import tensorflow as tf
 import support
 from classifier.data import embedded
 from classifier.optim.loss_scale import GROWTH_STEPS, LossScale
+from classifier.optim.optimizers import Optimizer
 from classifier.training.plan import make_plan
 from classifier.training.trainer import compile_learner
 
@@ -138,3 +139,50 @@ def test_the_loss_scale_halves_at_an_overflow_and_doubles_after_a_calm():
     assert scale.scale.numpy() == 2**14
     scale.adjust(True)
     assert (scale.scale.numpy(), scale.good_steps.numpy()) == (2**15, 0)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 2, 5), (4, 9), (6, 6)])
+def test_muon_agrees_with_its_polynomial_on_the_singular_values(shape):
+    rng = np.random.default_rng(0)
+    shapes = {"hidden/kernel": shape, "hidden/bias": shape[-1:], "head/kernel": (5, 3)}
+    expected = {name: rng.normal(size=size) for name, size in shapes.items()}
+    weights = {name: tf.Variable(w, dtype=tf.float32) for name, w in expected.items()}
+    options = support.config(
+        f"model.optimizer={{name: muon, momentum: 0.7, weight_decay: {DECAY}, {BETAS}}}"
+    ).model.optimizer
+    optimizer = Optimizer(options, lambda: tf.constant(RATE), weights, {}, head=["head/kernel"])
+
+    def muon(w, g, decay, slots, t):
+        slots["m"] = 0.7 * slots.get("m", 0) + g
+        matrix = (g + 0.7 * slots["m"]).reshape(-1, shape[-1])
+        u, s, v = np.linalg.svd(matrix / norm(matrix), full_matrices=False)
+        for _ in range(5):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        direction = 0.2 * np.sqrt(max(matrix.shape)) * ((u * s) @ v).reshape(shape)
+        return w - RATE * (direction + decay * w)
+
+    rules = {
+        "hidden/kernel": (muon, DECAY),
+        "hidden/bias": (adamw, 0),
+        "head/kernel": (adamw, DECAY),
+    }
+    slots = {name: {} for name in shapes}
+    for t in (1, 2, 3):
+        gradients = {
+            name: rng.normal(size=size).astype(np.float32) for name, size in shapes.items()
+        }
+        optimizer.apply({name: tf.constant(g) for name, g in gradients.items()})
+        for name, (rule, decay) in rules.items():
+            expected[name] = rule(expected[name], gradients[name], decay, slots[name], t)
+            np.testing.assert_allclose(weights[name], expected[name], atol=2e-5)
+
+
+def test_muon_only_decays_a_kernel_without_a_gradient():
+    weights = {"kernel": tf.Variable(tf.ones((4, 3)))}
+    options = support.config(
+        f"model.optimizer={{name: muon, weight_decay: {DECAY}}}"
+    ).model.optimizer
+    Optimizer(options, lambda: tf.constant(RATE), weights, {}, []).apply(
+        {"kernel": tf.zeros((4, 3))}
+    )
+    np.testing.assert_allclose(weights["kernel"], 1 - RATE * DECAY, rtol=1e-6)
