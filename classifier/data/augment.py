@@ -20,8 +20,7 @@ def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor
     if options.crop < 1 or options.shift or options.rotate:
         images = _move(images, fold(keys, "augment"), options)
     elif options.flip:
-        is_flipped = uniform(fold(keys, "augment", "flip"))[:, None, None, None] < 0.5
-        images = tf.where(is_flipped, tf.reverse(images, [2]), images)
+        images = _flip(images, uniform(fold(keys, "augment", "flip")) < 0.5)
     if options.color_jitter or options.hue:
         images = _recolour(images, fold(keys, "colour"), options)
     if isinstance(options, Policy):
@@ -66,6 +65,13 @@ def rectangles(
         return (start <= places) & (places < start + length)
 
     return span("top", size[0], heights)[:, :, None] & span("left", size[1], widths)[:, None, :]
+
+
+def _flip(images: tf.Tensor, is_flipped: tf.Tensor) -> tf.Tensor:
+    """Whole images are copied: a `where` that broadcasts is slower than decoding them."""
+    chosen = tf.cast(tf.where(is_flipped)[:, 0], tf.int32)
+    flipped = tf.reverse(tf.gather(images, chosen), [2])
+    return tf.tensor_scatter_nd_update(images, chosen[:, None], flipped)
 
 
 def _erase(images: tf.Tensor, keys: tf.Tensor, chance: float) -> tf.Tensor:

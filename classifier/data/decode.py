@@ -57,7 +57,10 @@ def cropped(images: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
 
 @tf.function(input_signature=[tf.TensorSpec([], tf.string)])
 def _is_upright_jpeg(data: tf.Tensor) -> tf.Tensor:
-    return tf.strings.substr(data, 0, 2) == b"\xff\xd8" and orientation_of(data) == 1
+    """Looking for the word is quicker than walking the file's parts."""
+    pieces = tf.raw_ops.StringSplitV2(input=[data], sep="Exif", maxsplit=1).values
+    is_jpeg = tf.strings.substr(data, 0, 2) == b"\xff\xd8"
+    return is_jpeg & (tf.size(pieces) == 1 or orientation_of(data) == 1)
 
 
 def _ratio_choice(sides: tf.Tensor, needed_size: tf.Tensor | tuple[int, int]) -> tf.Tensor:

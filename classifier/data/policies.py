@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -32,16 +33,21 @@ def operations(options: config.Policy) -> dict[str, Operation]:
         return garden.posterize(image, tf.cast(tf.clip_by_value(whole(level, 4), 1, 8), tf.uint8))
 
     def solarize(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        return tf.where(tf.cast(image, tf.int32) < whole(level, 256), image, 255 - image)
+        is_inverted = tf.cast(image, tf.int32) >= whole(level, 256)
+        return tf.bitwise.bitwise_xor(image, tf.cast(is_inverted, tf.uint8) * 255)
 
     def solarize_add(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        added = tf.saturate_cast(tf.cast(image, tf.int32) + whole(level, 110), tf.uint8)
-        return tf.where(image < 128, added, image)
+        added = tf.cast(image < 128, tf.int32) * whole(level, 110)
+        return tf.saturate_cast(tf.cast(image, tf.int32) + added, tf.uint8)
 
     def move(operation: Callable[..., tf.Tensor], most: Callable[[tf.Tensor], float]) -> Operation:
         return lambda image, level, draw: operation(
-            image, most(image) * tf.where(draw < 0, -level, level), _GREY
+            image, most(image) * tf.where(draw < 0, -level, level)
         )
+
+    def affine(image: tf.Tensor, xy: Any = 0.0, x0: Any = 0.0, yx: Any = 0.0, y0: Any = 0.0) -> Any:
+        # Garden's wrappers carry a mask to paint the border grey, but its transform mirrors there.
+        return garden.transform(image, [1.0, xy, x0, yx, 1.0, y0, 0.0, 0.0])
 
     def reach(axis: int) -> Callable[[tf.Tensor], float]:
         pixels = options.translate_pixels
@@ -65,11 +71,11 @@ def operations(options: config.Policy) -> dict[str, Operation]:
         "Contrast": enhance(contrast),
         "Brightness": enhance(garden.brightness),
         "Sharpness": enhance(garden.sharpness),
-        "Rotate": move(garden.wrapped_rotate, lambda _: 30),
-        "ShearX": move(garden.shear_x, lambda _: 0.3),
-        "ShearY": move(garden.shear_y, lambda _: 0.3),
-        "TranslateX": move(garden.translate_x, reach(1)),
-        "TranslateY": move(garden.translate_y, reach(0)),
+        "Rotate": move(garden.rotate, lambda _: 30),
+        "ShearX": move(lambda image, by: affine(image, xy=by), lambda _: 0.3),
+        "ShearY": move(lambda image, by: affine(image, yx=by), lambda _: 0.3),
+        "TranslateX": move(lambda image, by: affine(image, x0=by), reach(1)),
+        "TranslateY": move(lambda image, by: affine(image, y0=by), reach(0)),
         "Invert": lambda image, *_: 255 - image,
         "SolarizeAdd": solarize_add,
         "Cutout": cutout,

@@ -53,13 +53,23 @@ class Preprocessing:
         return self._resized(images)
 
     def part_of(self, image: tf.Tensor, choose: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        """Of one image, encoded or not: the window that `choose` picks from its sides, resized."""
+        """Of one image, encoded or not: the window that `choose` picks from its sides, resized.
+
+        Up to a reduction by two, bilinear sampling skips no pixel, and is several times as quick as
+        filtering. Only training's random crops, and Model Garden's resizing, come this way.
+        """
         image = tf.convert_to_tensor(image)
         if image.dtype == tf.string:
             part = decode_part(image, choose, None if self.is_gardens else self.shape[:2])
         else:
             part = cropped(image, choose(tf.shape(image)[:2]))
-        return self._resized(part[None])[0]
+        if self.interpolation != "bilinear":
+            return self._resized(part[None])[0]
+        return tf.cond(
+            tf.reduce_all(tf.shape(part)[:2] <= [2 * side for side in self.shape[:2]]),
+            lambda: self._resized(part[None], antialias=False),
+            lambda: self._resized(part[None]),
+        )[0]
 
     def normalize(self, images: tf.Tensor) -> tf.Tensor:
         mean, std = (tf.constant([255.0 * v for v in values]) for values in (self.mean, self.std))
@@ -76,19 +86,24 @@ class Preprocessing:
         kept = tf.maximum(tf.cast(tf.round(scale * target), tf.int32), 1)
         return tf.concat([(sides - kept) // 2, kept], 0)
 
-    def _resized(self, images: tf.Tensor) -> tf.Tensor:
+    def _resized(self, images: tf.Tensor, antialias: bool = True) -> tf.Tensor:
         if images.shape[1:].as_list() == list(self.shape):
             return tf.cast(images, self.dtype)
         if self.is_gardens:
             pixels = tf.compat.v1.image.resize_bilinear(images, self.shape[:2])
         else:
-            pixels = tf.image.resize(images, self.shape[:2], self.interpolation, antialias=True)
+            pixels = tf.image.resize(
+                images, self.shape[:2], self.interpolation, antialias=antialias
+            )
         pixels = tf.broadcast_to(pixels, [tf.shape(pixels)[0], *self.shape[:2], 3])
         if self.shape[2] == 1:
             pixels = tf.reduce_sum(pixels * LUMA, axis=3, keepdims=True)
-        pixels = pixels if self.is_gardens else as_bytes(pixels)
+        if not self.is_gardens:  # only a filter can overshoot
+            pixels = as_bytes(pixels) if antialias else tf.cast(tf.math.rint(pixels), tf.uint8)
         return tf.ensure_shape(pixels, [None, *self.shape])
 
 
 def as_bytes(pixels: tf.Tensor) -> tf.Tensor:
-    return pixels if pixels.dtype == tf.uint8 else tf.saturate_cast(tf.round(pixels), tf.uint8)
+    if pixels.dtype == tf.uint8:
+        return pixels
+    return tf.saturate_cast(tf.math.rint(pixels), tf.uint8)

@@ -48,6 +48,33 @@ def test_a_policys_operations_agree_with_pillow(name, expected):
     assert np.abs(found.numpy().astype(int) - expected)[inner, inner].mean() < 1.5
 
 
+@pytest.mark.parametrize("sign", [-1.0, 1.0])
+def test_a_policys_moves_and_tables_are_gardens(sign):
+    from official.vision.ops import augment as garden
+
+    image, grey = tf.constant(PIXELS[:30]), [128] * 3
+    expected = {
+        "Rotate": garden.wrapped_rotate(image, sign * 15, grey),
+        "ShearX": garden.shear_x(image, sign * 0.15, grey),
+        "ShearY": garden.shear_y(image, sign * 0.15, grey),
+        "TranslateX": garden.translate_x(image, sign * 9, grey),
+        "TranslateY": garden.translate_y(image, sign * 6.75, grey),
+        "SolarizeAdd": garden.solarize_add(image, 55),
+    }
+    table = policies.operations(AUGMENTERS.parse("randaugment"))
+    for name, result in expected.items():
+        np.testing.assert_array_equal(table[name](image, tf.constant(0.5), sign), result, name)
+
+
+@pytest.mark.parametrize(("side", "is_filtered"), [(20, False), (10, True)])
+def test_a_random_part_is_filtered_once_it_shrinks_by_over_two(side, is_filtered):
+    noise = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
+    found = Preprocessing((side, side, 3), (0,), (1,)).part_of(noise, lambda _: [0, 0, 40, 40])
+    how = Image.Resampling.BILINEAR if is_filtered else Image.Resampling.BOX
+    expected = Image.fromarray(noise).resize((side, side), how)
+    assert np.abs(found.numpy().astype(int) - expected).max() <= 1
+
+
 @pytest.mark.parametrize(
     ("name", "channels"), [("randaugment", 3), ("autoaugment", 3), ("trivialaugment", 1)]
 )
