@@ -1,6 +1,7 @@
 """The command line: flags in, exit status out. TensorFlow is imported only once it is needed."""
 
 import argparse
+import gc
 import importlib.metadata
 import os
 import re
@@ -98,4 +99,9 @@ def _parse_as_absl(parser: _Parser, arguments: Sequence[str]) -> argparse.Namesp
 def _run_process(flags: argparse.Namespace) -> NoReturn:
     if flags.command is train.run:
         signals.take_over_process()
-    sys.exit(execute(flags))
+    # Importing and tracing make a million lasting objects, which the collector would walk over
+    # again and again, and once more at the exit.
+    gc.set_threshold(100_000)
+    status = execute(flags)
+    gc.freeze()
+    sys.exit(status)

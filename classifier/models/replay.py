@@ -73,9 +73,7 @@ class _KeyedGenerator(private.RandomGenerator):
         keeps = (
             uniform(self._keys(tf.shape(inputs) if noise_shape is None else noise_shape)) >= rate
         )
-        return tf.where(
-            keeps, inputs * tf.cast(1 / (1 - rate), inputs.dtype), tf.zeros([], inputs.dtype)
-        )
+        return inputs * tf.cast(tf.cast(keeps, tf.float32) * (1 / (1 - rate)), inputs.dtype)
 
     def random_uniform(
         self,

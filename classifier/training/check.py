@@ -120,7 +120,8 @@ def check_on_tpu(config: ExperimentConfig, topology: str) -> Iterator[str]:
     alone = dataclasses.replace(
         plan, replicas=1, record=dataclasses.replace(plan.record, global_batch=share)
     )
-    report = tpu_compiler.ask(topology, _stablehlo(compile_learner(strategy, alone, precision)))
+    learner = compile_learner(strategy, alone, precision, device="TPU")
+    report = tpu_compiler.ask(topology, _stablehlo(learner))
     if report.get("is_memory"):
         raise UserError(
             f"train_dataset.batch_size: {share} examples a replica do not fit in memory. Lower it, "

@@ -16,7 +16,9 @@ from classifier.data.pipeline import Pipeline
 from classifier.errors import Stopped, UserError
 from classifier.garden.stats import with_stats
 from classifier.methods.self_training import in_stages
+from classifier.models import kernel_gradients
 from classifier.models.factory import build_network
+from classifier.runtime import hardware
 from classifier.training import resume, start
 from classifier.training.callbacks import user_callbacks
 from classifier.training.display import Display, announce
@@ -73,11 +75,17 @@ def train_and_eval(
 
 
 def compile_learner(
-    strategy: tf.distribute.Strategy, plan: Plan, precision: str, steps_per_loop: int = 1
+    strategy: tf.distribute.Strategy,
+    plan: Plan,
+    precision: str,
+    steps_per_loop: int = 1,
+    device: str | None = None,
 ) -> Learner:
+    """`device` is the kind that the step is meant for, if that is not the strategy's own."""
     config, shape, classes = plan.config, plan.preprocessing.shape, len(plan.record.class_names)
     with strategy.scope():
         network = build_network(config.model, shape, classes, seed=config.seed, precision=precision)
+        kernel_gradients.speed_up(network, device or hardware.device_type(strategy), precision)
         learner = Learner(network, plan, precision)
         learner.compile(
             learner.state.optimizer.for_keras,
