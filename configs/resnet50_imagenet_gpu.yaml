@@ -13,7 +13,7 @@ model:
   name: resnet50
   model_params: {padding: same}
   loss: {label_smoothing: 0.1}
-  optimizer: {name: momentum, momentum: 0.9, weight_decay: 1e-4}
+  optimizer: {name: momentum, momentum: 0.9, weight_decay: 2e-4}  # the gradient of its L2 of 1e-4
   learning_rate:
     name: stepped
     initial_lr: 0.1

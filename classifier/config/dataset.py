@@ -85,7 +85,9 @@ class Source(Section):
 
 class Environment(Source):
     examples: Annotated[tuple[v.Index, ...], v.Pair] | None = option(
-        None, "Only the examples [from, before], counted from 0 in the source's order."
+        None,
+        "Only the examples [from, before], from 0: of arrays and records in their order, and of "
+        "files in a fixed shuffled one.",
     )
     rotate: Annotated[tuple[v.Real, ...], v.Pair] | None = option(
         None, "Turn each image by a fixed angle within [least, most] degrees."
@@ -151,7 +153,7 @@ class TrainDataset(Dataset):
     image_size: v.ImageSize | None = option(
         None,
         "The side, or [height, width], that images are resized to. Default: their own size if "
-        "small; else 64 for `convnet` and `mlp`, and 224 for other models.",
+        "small; else 64 for `mlp` and the two convnets, and 224 for other models.",
     )
     resize: Literal["whole", "center_crop", "model_garden"] | None = option(
         None,
@@ -162,7 +164,7 @@ class TrainDataset(Dataset):
         None, "How much of the shorter side `center_crop` keeps. Default: 0.875."
     )
     interpolation: Literal["bilinear", "bicubic"] | None = option(
-        None, "How to resize, with antialiasing. Default: `bilinear`."
+        None, "How to resize. Default: `bilinear`."
     )
     num_channels: v.Count | None = option(
         None, "1 for grey or 3 for colour. Default: 3 if any image has colour."

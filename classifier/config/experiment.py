@@ -30,7 +30,9 @@ class ExperimentConfig(Section):
         EvalDataset, "Scored once, at the end. Default: a `test` split beside the training data."
     )
     unlabelled_dataset: EvalDataset = part(
-        EvalDataset, "Switches on gradual self-training, with a stage for each of its environments."
+        EvalDataset,
+        "Switches on gradual self-training, with a stage for each of its environments. Its batch "
+        "and `cache` are `train_dataset`'s.",
     )
     model: Model = part(Model, "The model and how it is optimised.")
     train: Train = part(Train, "How long to train, and what to write.")

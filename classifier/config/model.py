@@ -166,6 +166,12 @@ class Model(Section):
     sync_batch_norm: bool = option(
         False, "Normalise over the global batch, so that the number of replicas changes nothing."
     )
+    average_flips: bool = option(
+        False,
+        "Evaluate, predict and export the mean of the logits of an image and of its mirror image. "
+        "That takes twice as long, and suits a model that is trained with `flip`. It is fixed at "
+        "a run's first start.",
+    )
     finetune: Finetune = part(Finetune, "Which weights are trained, and how fast.")
     loss: Loss = part(Loss, "The loss is cross-entropy, plus any that the model adds.")
     optimizer: Optimizer = part(OPTIMIZERS, "The optimizer.")

@@ -98,7 +98,8 @@ class Preprocessing:
         pixels = tf.broadcast_to(pixels, [tf.shape(pixels)[0], *self.shape[:2], 3])
         if self.shape[2] == 1:
             pixels = tf.reduce_sum(pixels * LUMA, axis=3, keepdims=True)
-        if not self.is_gardens:  # only a filter can overshoot
+        if not self.is_gardens:
+            # Only a filter can overshoot the range.
             pixels = as_bytes(pixels) if antialias else tf.cast(tf.math.rint(pixels), tf.uint8)
         return tf.ensure_shape(pixels, [None, *self.shape])
 

@@ -11,6 +11,7 @@ from classifier.data.mixing import draw_beta
 from classifier.errors import UserError, listing
 from classifier.methods.base import Context, Method, Pass
 from classifier.models import parts
+from classifier.models.factory import statistics_of
 from classifier.optim.optimizers import is_kernel
 from classifier.runtime.randomness import fold, uniform
 
@@ -42,8 +43,7 @@ class ManifoldMixup(Method):
         hidden = [network.get_layer(name).output for name in self.layers if name != "input"]
         ends = [network.input, *hidden, network.output]
         self.segments = [tf_keras.Model(a, b) for a, b in itertools.pairwise(ends)]
-        on_read = tf.VariableSynchronization.ON_READ
-        self.statistics = [w for w in context.weights.values() if w.synchronization == on_read]
+        self.statistics = statistics_of(network)
 
     def draw(self, part: Pass) -> tuple[tf.Tensor, tf.Tensor]:
         """The index of this step's layer, and the share of itself that each example keeps."""

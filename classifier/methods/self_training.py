@@ -40,7 +40,7 @@ class SelfTraining(Method):
         return {f"teacher/{name}": weight for name, weight in self.teacher_weights.items()}
 
     def begin(self, step: int) -> None:
-        """The teacher is the model as it would be evaluated now."""
+        """The teacher has the weights that would be evaluated now."""
         weights = {**self.context.weights, **self.context.copies.get("average", {})}
         for name, weight in self.teacher_weights.items():
             weight.assign(weights[name].numpy())

@@ -54,9 +54,22 @@ def build_network(
     return network
 
 
+def inference_logits(network: tf_keras.Model, images: tf.Tensor, config: Model) -> tf.Tensor:
+    """Of normalised images: what evaluation scores, and what the export serves."""
+    logits = tf.cast(network(images, training=False), tf.float32)
+    if not config.average_flips:
+        return logits
+    return (logits + tf.cast(network(tf.reverse(images, [2]), training=False), tf.float32)) / 2
+
+
 def batch_norms(network: tf_keras.Model) -> list[tf_keras.layers.BatchNormalization]:
     layers = private.all_layers(network)
     return [layer for layer in layers if isinstance(layer, tf_keras.layers.BatchNormalization)]
+
+
+def statistics_of(network: tf_keras.Model) -> list[tf.Variable]:
+    """What a forward pass updates on each replica, such as batch norm's means."""
+    return [w for w in network.weights if w.synchronization == tf.VariableSynchronization.ON_READ]
 
 
 def named_weights(network: tf_keras.Model) -> dict[str, tf.Variable]:

@@ -11,6 +11,8 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from classifier.runtime import private
+
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The CPUs that the process may run on, or its container's quota if that is less."""
@@ -53,7 +55,7 @@ def gpu_details() -> list[dict]:
 def device_type(strategy: tf.distribute.Strategy) -> str:
     if isinstance(strategy, tf.distribute.TPUStrategy):
         return "TPU"
-    if type(strategy).__name__.startswith("_Default"):
+    if private.is_default_strategy(strategy):
         return "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
     return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
 

@@ -31,6 +31,10 @@ def built_for(layer: tf_keras.layers.Layer) -> Any:
     return layer._build_input_shape
 
 
+def is_default_strategy(strategy: Any) -> bool:
+    return type(strategy).__name__.startswith("_Default")
+
+
 def compute_in_float32(layer: tf_keras.layers.Layer) -> None:
     layer._set_dtype_policy("float32")
 

@@ -23,10 +23,6 @@ class StopRequest:
         self.exit_status = self.exit_status or 128 + number
         return self.deferred and not insists
 
-    def raise_if_asked(self) -> None:
-        if self.exit_status:
-            raise Stopped(self.exit_status)
-
 
 _process_request: StopRequest | None = None
 

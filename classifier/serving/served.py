@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from classifier.data.preprocess import Preprocessing
-from classifier.models.factory import build_network, named_weights
+from classifier.models.factory import build_network, inference_logits, named_weights
 from classifier.models.weights import load_weights
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.record import Record
@@ -14,7 +14,7 @@ Outputs = dict[str, tf.Tensor]
 
 class Served:
     def __init__(self, record: Record, checkpoint: Checkpoint) -> None:
-        self.class_names = record.class_names
+        self.class_names, self._model = record.class_names, record.config.model
         self.preprocessing = Preprocessing.of(record.config.train_dataset)
         self.network = build_network(
             record.config.model, self.preprocessing.shape, len(self.class_names)
@@ -36,8 +36,8 @@ class Served:
 
     def probabilities(self, images: tf.Tensor) -> tf.Tensor:
         """Of images that have been resized."""
-        logits = self.network(self.preprocessing.normalize(images), training=False)
-        return tf.nn.softmax(tf.cast(logits, tf.float32))
+        images = self.preprocessing.normalize(images)
+        return tf.nn.softmax(inference_logits(self.network, images, self._model))
 
     def _serve_bytes(self, image_bytes: tf.Tensor) -> Outputs:
         image = tf.TensorSpec(self.preprocessing.shape, self.preprocessing.dtype)

@@ -15,14 +15,14 @@ import tf_keras
 from classifier.data.examples import Examples
 from classifier.data.pipeline import CACHE_BYTES, Batch, Pipeline
 from classifier.data.preprocess import Preprocessing
-from classifier.methods.environments import by_environment
 from classifier.models import parts
-from classifier.models.factory import build_network
+from classifier.models.factory import build_network, inference_logits
 from classifier.models.weights import load_weights
 from classifier.reports.figures import Predictions, class_means
 from classifier.runs.record import Record
 from classifier.runs.tensors import Tensors, inference_weights
 from classifier.training import scores
+from classifier.training.environment_scores import by_environment
 from classifier.training.plan import evaluation_batch
 from classifier.training.state import logged_metrics
 
@@ -56,7 +56,7 @@ class Evaluator:
     def can_keep_features(self) -> bool:
         """Whether each example's features stay the same throughout, and fit in memory."""
         config = self.record.config
-        is_fixed = config.train_dataset.augmenter.name == "none"
+        is_fixed = config.train_dataset.augmenter.name == "none" and not config.model.average_flips
         if not (config.model.finetune.freeze_backbone and is_fixed and self.halves):
             return False
         size = 4 * np.prod(self.halves[0].output_shape[1:])
@@ -127,7 +127,8 @@ class Evaluator:
         if "features" in batch and self.halves:
             logits = self.halves[1](batch["features"], training=False)
         else:
-            logits = self.network(self.preprocessing.normalize(batch["images"]), training=False)
+            images = self.preprocessing.normalize(batch["images"])
+            logits = inference_logits(self.network, images, self.record.config.model)
         logits, labels = tf.cast(logits, tf.float32), batch["labels"]
         columns = [
             scores.cross_entropy(logits, tf.one_hot(labels, logits.shape[1])),

@@ -28,7 +28,7 @@ def check_model(learner: Learner) -> None:
             f"train.accumulation_steps: {synchronised[0]} is synchronised, and needs the whole "
             "batch at once. Set it to 1."
         )
-    size = plan.record.global_batch // plan.replicas // plan.accumulation_steps
+    size = plan.part_size
     if norms and not synchronised and size != plan.record.part_size:
         log.warning(
             f"batch norm now sees {size} examples at a time, not the {plan.record.part_size} that "

@@ -29,6 +29,7 @@ def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
     if not (run := RunDirectory(config.run_path)).is_run:
         checkpoint, examples = _checkpoint(config), _validation(config)
         return score_checkpoint(_record(config, examples), checkpoint, "validation", examples)
+    _check_flips(config, run)
     if not any(_places(config)) or _places(config) == _places(run.record().config):
         return evaluate(config.run_path, config.export.checkpoint)
     one_device()
@@ -38,7 +39,8 @@ def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
 
 
 def export_only(config: ExperimentConfig) -> str:
-    if RunDirectory(config.run_path).is_run:
+    if (run := RunDirectory(config.run_path)).is_run:
+        _check_flips(config, run)
         return export(config.run_path, config.export.checkpoint, config.export.destination)
     if not config.export.destination:
         raise UserError(
@@ -59,6 +61,14 @@ def export_only(config: ExperimentConfig) -> str:
     target = absolute(config.export.destination)
     write_export(_record(config, examples), checkpoint, target, real, None)
     return target
+
+
+def _check_flips(config: ExperimentConfig, run: RunDirectory) -> None:
+    if config.model.average_flips and not run.record().config.model.average_flips:
+        raise UserError(
+            f"model.average_flips: {run.shown} was trained without it, and keeps its own model. "
+            "Remove the key, or train a new run with it."
+        )
 
 
 def _checkpoint(config: ExperimentConfig) -> Checkpoint:

@@ -36,6 +36,11 @@ class Plan:
         return Preprocessing.of(self.config.train_dataset)
 
     @property
+    def part_size(self) -> int:
+        """The examples of one forward pass now. The record's is that of the run's first start."""
+        return self.record.global_batch // self.replicas // self.accumulation_steps
+
+    @property
     def log_steps(self) -> int:
         stated = self.config.train.time_history.log_steps
         return stated or min(100, max(self.timeline.total_steps // 10, 1))

@@ -9,7 +9,7 @@ import tf_keras
 from classifier.config.experiment import ExperimentConfig
 from classifier.methods.base import Context
 from classifier.methods.factory import make_methods
-from classifier.models.factory import batch_norms, build_network, named_weights
+from classifier.models.factory import batch_norms, build_network, named_weights, statistics_of
 from classifier.models.parts import depths_below_head, head_names
 from classifier.optim.hooks import Shadow, make_hooks
 from classifier.optim.loss_scale import LossScale
@@ -72,8 +72,7 @@ class Variables:
             for name, weight in self.weights.items()
             if id(weight) in trained and (name in self.head or not finetune.freeze_backbone)
         }
-        on_read = tf.VariableSynchronization.ON_READ
-        self.statistics = [w for w in self.weights.values() if w.synchronization == on_read]
+        self.statistics = statistics_of(network)
         self.step = _variable(tf.constant(plan.record.first_step, tf.int64))
         # Each metric's sum over steps, then the count: since the last log line, and this epoch.
         self.sums = {span: _variable(tf.zeros(len(METRICS) + 1)) for span in ("line", "epoch")}
@@ -98,7 +97,7 @@ class Variables:
             preprocessing=plan.preprocessing,
             timeline=plan.timeline,
             replicas=plan.replicas,
-            part_size=plan.record.global_batch // plan.replicas // plan.accumulation_steps,
+            part_size=plan.part_size,
             another_network=lambda: build_network(model, shape, classes, precision=precision),
         )
         self.methods = make_methods(plan.config.train, context)

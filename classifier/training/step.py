@@ -87,7 +87,7 @@ class Learner(tf_keras.Model):
     def _replica_totals(self, batch: Batch, before: list[tf.Tensor]) -> Totals:
         """Each part of an accumulated batch is treated as a replica would treat it."""
         count = self.plan.accumulation_steps
-        size = self.plan.record.global_batch // self.plan.replicas // count
+        size = self.plan.part_size
         pieces = {name: tf.reshape(v, [count, size, *v.shape[1:]]) for name, v in batch.items()}
 
         def totals_of(index: tf.Tensor | int) -> Totals:

@@ -5,7 +5,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from classifier.models.kernel_gradients import use_matrix_products
+from classifier.models.kernel_gradients import speed_up, use_matrix_products
+from classifier.runtime import hardware
+from classifier.runtime.precision import layers_in
 
 
 def gradients_and_operations(network, images, weights):
@@ -41,3 +43,22 @@ def test_other_convolutions_are_left_alone(options):
     network = tf_keras.Sequential([tf_keras.Input((6, 6, 4)), layer])
     use_matrix_products(network)
     assert "convolution_op" not in vars(layer)
+
+
+@pytest.mark.parametrize(
+    ("device", "flag", "is_used"),
+    [("CPU", "avx512_bf16", True), ("CPU", "amx_bf16", False), ("TPU", "avx512_bf16", False)],
+)
+def test_bfloat16_gets_it_on_a_cpu_without_amx(monkeypatch, device, flag, is_used):
+    monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
+    images = tf.constant(np.random.default_rng(0).normal(size=(2, 5, 5, 16)), tf.float32)
+    with layers_in("bfloat16"):
+        layer = tf_keras.layers.Conv2D(128, 3, padding="same", use_bias=False)
+        network = tf_keras.Sequential([tf_keras.Input((5, 5, 16)), layer])
+    speed_up(network, device, "bfloat16")
+    (_, found), operations = gradients_and_operations(network, images, layer.weights)
+    assert ("Conv2DBackpropFilter" not in operations) == is_used
+    (_, expected), _ = gradients_and_operations(
+        lambda images: tf.nn.conv2d(images, layer.kernel, 1, "SAME"), images, layer.weights
+    )
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)

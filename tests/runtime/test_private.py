@@ -29,3 +29,8 @@ def test_the_context_tells_that_it_has_started_and_takes_timeouts():
     assert private.devices_are_fixed()
     parameters = inspect.signature(context.context().configure_coordination_service).parameters
     assert {"cluster_register_timeout_in_ms", "heartbeat_timeout_in_ms"} <= set(parameters)
+
+
+def test_the_default_strategy_is_told_from_others():
+    assert private.is_default_strategy(tf.distribute.get_strategy())
+    assert not private.is_default_strategy(tf.distribute.OneDeviceStrategy("CPU"))

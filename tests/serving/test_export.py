@@ -12,6 +12,7 @@ from PIL import Image
 import classifier
 import support
 from classifier.errors import UserError
+from classifier.training.modes import export_only
 
 TENSORFLOW_ALONE = """
 import json, pathlib, sys
@@ -88,3 +89,31 @@ def test_a_missing_run_or_checkpoint_is_named(run):
         classifier.evaluate("nowhere")
     with pytest.raises(UserError, match="step-7: does not exist"):
         classifier.export(run, "step-7")
+
+
+@pytest.mark.slow
+def test_averaged_flips_are_scored_and_exported():
+    for path in sorted(support.write_photos("photos").glob("*/*")):
+        Image.open(path).resize((8, 8)).save(path, "PNG")
+    support.train(*support.PHOTOS, "test_dataset=null", "model.average_flips=true")
+    support.train(
+        *support.PHOTOS, "test_dataset=null", "model_dir=plain", "export.checkpoint=latest"
+    )
+    classifier.export("run", checkpoint="latest")
+    paths = sorted(Path("photos").glob("*/*"))
+    pixels = np.stack([Image.open(path).convert("RGB") for path in paths])
+
+    def log_odds(run, images):
+        serve = tf.saved_model.load(f"{run}/export").signatures["serve_pixels"]
+        return np.log(serve(images=tf.constant(images))["probabilities"])
+
+    odds = np.exp((log_odds("plain", pixels) + log_odds("plain", pixels[:, :, ::-1])) / 2)
+    expected = np.log(odds / odds.sum(axis=1, keepdims=True))
+    assert np.abs(expected - log_odds("plain", pixels)).max() > 1e-3
+    np.testing.assert_allclose(log_odds("run", pixels), expected, atol=1e-4)
+    loss = -expected[range(24), np.repeat(range(3), 8)].mean()
+    assert classifier.evaluate("run", "latest", data_dir="photos")["loss"] == pytest.approx(
+        loss, rel=1e-3
+    )
+    with pytest.raises(UserError, match="average_flips"):
+        export_only(support.config("model_dir=plain", "model.average_flips=true"))

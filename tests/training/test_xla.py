@@ -1,5 +1,6 @@
 """Without a TPU: XLA compiles the steps, and so does the TPU compiler."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.framework import config
 
 import support
+from classifier.config.optimizer import USUAL_RATES
 from classifier.data import embedded
 from classifier.data.pipeline import Pipeline
 from classifier.training.evaluator import Evaluator
@@ -17,7 +19,6 @@ from classifier.training.plan import make_plan
 from classifier.training.trainer import compile_learner
 
 HOOKS = "weight_decay: 0.1, global_clipnorm: 1, lookahead: true, moving_average_decay: 0.9"
-OPTIMIZERS = ("sgd", "momentum", "rmsprop", "adam", "adamw", "lamb", "lars")
 SCHEDULES = (
     "constant",
     "exponential, decay_epochs: 1, staircase: true",
@@ -38,7 +39,7 @@ def compiled_steps(*overrides):
     experiment = support.config(*overrides)
     splits |= {"unlabelled": splits["train"]} if experiment.unlabelled_dataset.is_stated else {}
     plan = make_plan(experiment, splits, 1, None)
-    learner = compile_learner(strategy, plan, "bfloat16")
+    learner = compile_learner(strategy, plan, "bfloat16", device="TPU")
     learner.prepare_for(plan.timeline.total_steps - 1)
     pipeline = Pipeline(splits["train"], plan.config.train_dataset)
     context = tf.distribute.InputContext()
@@ -60,7 +61,7 @@ def assert_static(program):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "schedule"), list(zip(OPTIMIZERS, SCHEDULES * 2, strict=False))
+    ("optimizer", "schedule"), list(zip(USUAL_RATES, itertools.cycle(SCHEDULES)))
 )
 def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):
     for program in compiled_steps(

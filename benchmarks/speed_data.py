@@ -1,0 +1,66 @@
+"""The data that `speed.py` makes of a folder of photos."""
+
+import io
+import random
+import shutil
+import sys
+from pathlib import Path
+
+from PIL import Image
+
+SIZE = (500, 375)  # ImageNet's most common
+STREAMED = (1_000, 10_000)
+
+
+def prepare(photo_dir: Path, work: Path, train_images: int, validation_images: int) -> None:
+    photos = sorted(photo_dir.resolve().glob("*/*.[jJ][pP][gG]"))
+    random.Random(0).shuffle(photos)
+    classes = sorted({photo.parent.name for photo in photos})
+    for index, photo in enumerate(photos):
+        split = "val" if index < len(photos) // 10 else "train"
+        link = work / "photos" / split / photo.parent.name / photo.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(photo)
+    large = [_enlarged(photo) for photo in photos[: max(train_images, STREAMED[0])]]
+
+    def examples(count: int) -> list[tuple[bytes, int]]:
+        """The labels take turns, so that even a few images have every class."""
+        return [(large[index % len(large)], index % len(classes)) for index in range(count)]
+
+    for folder, split, count in (
+        ("train", "train", train_images),
+        ("val", "validation", validation_images),
+    ):
+        _write_records(work / f"records/{split}-00000-of-00001", examples(count))
+        for index, (jpeg, label) in enumerate(examples(count)):
+            path = work / f"large/{folder}/{label}/{index}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(jpeg)
+    for count in STREAMED:
+        _write_records(work / f"streamed-{count}/train-00000-of-00001", examples(count))
+
+
+def _enlarged(photo: Path) -> bytes:
+    Image.open(photo).convert("RGB").resize(SIZE).save(jpeg := io.BytesIO(), "JPEG", quality=95)
+    return jpeg.getvalue()
+
+
+def _write_records(path: Path, examples: list[tuple[bytes, int]]) -> None:
+    import tensorflow as tf
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path)) as shard:
+        for jpeg, label in examples:
+            record = tf.train.Example()
+            record.features.feature["image/encoded"].bytes_list.value.append(jpeg)
+            record.features.feature["image/class/label"].int64_list.value.append(label + 1)
+            shard.write(record.SerializeToString())
+
+
+if __name__ == "__main__":
+    source, folder, *counts = sys.argv[1:]
+    stamp, wanted = Path(folder, "made-from"), f"{Path(source).resolve()} {counts}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        shutil.rmtree(folder, ignore_errors=True)
+        prepare(Path(source), Path(folder), *map(int, counts))
+        stamp.write_text(wanted)
