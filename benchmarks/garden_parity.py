@@ -1,6 +1,6 @@
 """One step of Model Garden's classifier and one of ours, from the same weights and batch.
 
-    python benchmarks/garden_parity.py
+    python benchmarks/garden_parity.py [MODEL:OPTIMIZER]...
 
 Dropout and warm-up are off. Exits with status 1 if any difference is over 1e-4.
 """
@@ -39,6 +39,7 @@ def gardens_step(
     model_type: str, changes: dict, pixels: np.ndarray, labels: np.ndarray, folder: str
 ) -> tuple[np.ndarray, float]:
     """Its logits in training mode and its loss. It saves the weights before and after."""
+    import tensorflow as tf
     import tf_keras
     from official.legacy.image_classification import (
         classifier_trainer,
@@ -58,11 +59,12 @@ def gardens_step(
     optimizer = optimizer_factory.build_optimizer(options.name, rate, options.as_dict(), model)
     smoothing = params.model.loss.label_smoothing or 0.0
     model.compile(optimizer, tf_keras.losses.CategoricalCrossentropy(label_smoothing=smoothing))
-    images = pixels.astype(np.float32)
+    images = tf.cast(pixels, tf.float32)
     if params.train_dataset.mean_subtract:
-        images = (images - np.float32(preprocessing.MEAN_RGB)) / np.float32(
-            preprocessing.STDDEV_RGB
-        )
+        # In a graph, as in both pipelines. There the division becomes a product, and a last bit
+        # that differs can switch a ReLU.
+        mean, std = preprocessing.MEAN_RGB, preprocessing.STDDEV_RGB
+        images = tf.function(lambda x: (x - mean) / std)(images)
     head = [layer for layer in model.layers if layer.weights][-1]
     logits = tf_keras.Model(model.input, head.output)(images, training=True).numpy()
     model.save_weights(f"{folder}/model.ckpt-0000")
@@ -96,7 +98,8 @@ def differences(model: str, optimizer: str, size: int = 224) -> dict[str, float]
     plan = make_plan(config_from(cli.parse_script(flags)), {"train": examples}, 1, None)
     learner = compile_learner(tf.distribute.get_strategy(), plan, "float32")
     load_weights(learner.network, inference_weights(before), "Garden's")
-    our_logits = learner(pixels, training=True).numpy()
+    images = tf.function(plan.preprocessing.normalize)(tf.constant(pixels))
+    our_logits = learner.network(images, training=True).numpy()
     load_weights(learner.network, inference_weights(before), "Garden's")  # the statistics moved
     batch = {"images": pixels, "labels": examples.labels, "keys": examples.labels}
     our_loss = float(tf.function(learner.train_step)(batch)["loss"])
@@ -113,7 +116,8 @@ def differences(model: str, optimizer: str, size: int = 224) -> dict[str, float]
 
 def main() -> None:
     worst, fresh = [], multiprocessing.get_context("spawn")
-    for model, optimizer in itertools.product(MODELS, OPTIMIZERS):
+    chosen = [case.split(":") for case in sys.argv[1:]]
+    for model, optimizer in chosen or itertools.product(MODELS, OPTIMIZERS):
         # TensorFlow keeps the memory of each model until its process ends.
         with ProcessPoolExecutor(1, fresh, import_tensorflow) as process:
             found = process.submit(differences, model, optimizer).result()

@@ -200,8 +200,9 @@ class Loop(tf_keras.callbacks.Callback):
         is_listed = step in self.recorder.kept_steps or (
             options.every_steps and step % options.every_steps == 0
         )
-        if is_best or is_listed or progress.is_finished(self.timeline.total_steps):
-            self.recorder.save()
+        is_finished = progress.is_finished(self.timeline.total_steps)
+        if is_best or is_listed or is_finished:
+            self.recorder.save(may_overlap=not is_finished)
         self.watch.skip()
 
     def _validate(self) -> None:
@@ -243,8 +244,9 @@ class Loop(tf_keras.callbacks.Callback):
             train.checkpoint.every_minutes
             and now - self.recorder.saved_at > 60 * train.checkpoint.every_minutes
         ):
-            self.recorder.save()
+            self.recorder.save(may_overlap=True)
             self.watch.skip()
+        self.recorder.raise_failed_save()
         is_finished = progress.is_finished(self.timeline.total_steps)
         is_late = train.max_minutes and now - self.job.started_at > 60 * train.max_minutes
         wish = OUT_OF_TIME if is_late else int(self.learner.stop_training)

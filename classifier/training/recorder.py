@@ -1,8 +1,10 @@
 """All that a job writes to its run directory. Only the chief writes."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
@@ -16,12 +18,14 @@ from classifier.data.examples import Examples
 from classifier.errors import RunError
 from classifier.runs.log import MetricsLog, TensorBoardLog
 from classifier.runs.tensors import Tensors
+from classifier.runtime.background import Background
 from classifier.runtime.imports import root_of
 from classifier.training.job import Job
 from classifier.training.plan import Plan
 from classifier.training.state import Progress, Variables
 
 P = ParamSpec("P")
+OVERLAP_BYTES = 16 * 2**20  # a smaller state is written in a moment
 
 
 class Diverged(RunError):
@@ -52,6 +56,7 @@ class Recorder:
         self.switches = plan.config.train.callbacks
         self.kept_steps = {*(plan.config.train.checkpoint.at_steps or ()), *state.milestones}
         self.saved_at = time.monotonic()
+        self.writer = Background()
         self._saved: tuple[int, bool, bool] | None = None
         self._metrics: MetricsLog | None = None
         self._tensorboard: TensorBoardLog | None = None
@@ -75,7 +80,8 @@ class Recorder:
                 run.files, run / "tensorboard", progress.tensorboard_files
             )
         if is_resumed:
-            self._prune()  # the last job may have died between a save and its deletions
+            # The last job may have died between a save and its deletions.
+            run.checkpoints.prune(self.plan.config.train.checkpoint.keep, self._always_kept())
 
     @_on_chief
     def log(self, line: dict[str, Any]) -> None:
@@ -109,8 +115,10 @@ class Recorder:
         self._is_profiling = wanted
 
     @_on_chief
-    def save(self) -> None:
+    def save(self, may_overlap: bool = False) -> None:
+        """With `may_overlap`, a large state is copied now, and written while training goes on."""
         run, progress = self.job.run, self.progress
+        self.writer.wait()
         moment = (progress.step, progress.is_settled, progress.ended_early)
         if not self.switches.enable_checkpoint_and_export or moment == self._saved:
             return
@@ -118,11 +126,24 @@ class Recorder:
         self._check_finite(tensors)
         run.lock.verify()
         self._flush()
-        run.checkpoints.save(tensors, self._metadata())
-        self.record = dataclasses.replace(self.record, saved_step=progress.step)
-        run.write_record(self.record)
-        self._prune()
-        self._saved, self.saved_at = moment, time.monotonic()
+        metadata, kept = copy.deepcopy(self._metadata()), self._always_kept()
+
+        def write() -> None:
+            run.checkpoints.save(tensors, metadata)
+            self.record = dataclasses.replace(self.record, saved_step=metadata["step"])
+            run.write_record(self.record)
+            run.checkpoints.prune(self.plan.config.train.checkpoint.keep, kept)
+            self._saved, self.saved_at = moment, time.monotonic()
+
+        if may_overlap and sum(value.nbytes for value in tensors.values()) >= OVERLAP_BYTES:
+            self.saved_at = math.inf  # no save by the clock is due meanwhile
+            self.writer.start(write)
+        else:
+            write()
+
+    @_on_chief
+    def raise_failed_save(self) -> None:
+        self.writer.check()
 
     def summary(self, status: str, **more: Any) -> dict[str, Any]:
         progress, config = self.progress, self.plan.config
@@ -154,6 +175,8 @@ class Recorder:
     def end_unfinished(self, summary: dict[str, Any]) -> None:
         """Whatever ended the job may make this fail too, and is the better message."""
         with contextlib.suppress(RunError, OSError):
+            self.writer.wait()
+        with contextlib.suppress(RunError, OSError):
             self.profile(False)
             self.end(summary)
 
@@ -164,11 +187,9 @@ class Recorder:
             self._tensorboard.flush()
             self.progress.tensorboard_files = self._tensorboard.closed_files
 
-    def _prune(self) -> None:
-        options = self.plan.config.train.checkpoint
+    def _always_kept(self) -> set[int | None]:
         best = self.progress.best if self.switches.enable_keep_best else None
-        always = {*self.kept_steps, best["step"] if best else None}
-        self.job.run.checkpoints.prune(options.keep, always)
+        return {*self.kept_steps, best["step"] if best else None}
 
     def _check_finite(self, tensors: Tensors) -> None:
         if step := int(self.state.diverged_at.numpy()):

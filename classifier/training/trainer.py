@@ -147,3 +147,5 @@ def _summary_of_any_ending(recorder: Recorder) -> Iterator[None]:
     except Exception as error:
         recorder.end_unfinished(recorder.summary("failed", error=str(error)[:1000]))
         raise
+    finally:
+        recorder.writer.close()  # nothing is written once the lock is let go

@@ -1,0 +1,12 @@
+# Fashion-MNIST to 93% in the least time. It trains on all 60,000 images: its settings were chosen
+# on a held-out tenth of them, and docs/performance.md shows what each is worth.
+base: fashion_mnist
+train_dataset:
+  batch_size: 256
+  validation_fraction: 0
+model:
+  model_params: {filters: [16, 32, 48, 48, 64], dropout: 0}
+  optimizer: {name: muon}
+  learning_rate: {name: linear, initial_lr: 0.02, warmup_epochs: 0.1}
+train:
+  epochs: 3

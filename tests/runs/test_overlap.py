@@ -1,0 +1,65 @@
+"""A large state is written while training goes on."""
+
+import errno
+import os
+import threading
+
+import pytest
+import tf_keras
+
+import support
+from classifier.errors import StorageError
+from classifier.runs.checkpoints import Checkpoints
+from classifier.runtime.files import LocalFiles
+from classifier.training import recorder
+from support import EVERYTHING, outcome, saved_steps, train
+
+JOB = (*EVERYTHING, "train={epochs: 2, checkpoint: {at_steps: [2]}}")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    train(*JOB, f"model_dir={(run := tmp_path_factory.mktemp('overlap') / 'run')}")
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _any_state_is_large(unbroken, monkeypatch):
+    monkeypatch.setattr(recorder, "OVERLAP_BYTES", 0)
+
+
+def test_a_slow_save_holds_the_state_of_its_own_step(unbroken, monkeypatch):
+    has_gone_on, save = threading.Event(), Checkpoints.save
+
+    def slow_save(*arguments):
+        assert has_gone_on.wait(60)
+        save(*arguments)
+
+    def after_step(batch, logs):
+        if batch == 4:
+            has_gone_on.set()
+
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    callbacks = [tf_keras.callbacks.LambdaCallback(on_batch_end=after_step)]
+    with pytest.raises(SystemExit):
+        train(*JOB, callbacks=[*callbacks, support.SignalAfter(5, 15)])
+    assert saved_steps() == [2, 5]
+    for name, expected in support.tensors(unbroken, 2).items():
+        assert support.tensors("run", 2)[name].tobytes() == expected.tobytes(), name
+    os.remove("run/checkpoints/step-00000005/state.index")  # so that it goes on from step 2
+    train(*JOB)
+    assert outcome() == outcome(unbroken)
+
+
+def test_a_failed_save_ends_the_job_with_its_cause(unbroken):
+    def create(self, path, *arguments, real=LocalFiles._create):
+        if "step-00000002" in path:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(self, path, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(StorageError, match="No space left"):
+        patch.setattr(LocalFiles, "_create", create)
+        train(*JOB)
+    assert (support.summary()["status"], saved_steps()) == ("failed", [])
+    train(*JOB)
+    assert outcome() == outcome(unbroken)
