@@ -56,6 +56,7 @@ def test_the_public_names_are_few():
     ]
 
 
+@pytest.mark.slow
 def test_a_folder_alone_is_an_experiment(capsys):
     support.write_photos("my photos")
     status, out, _ = run_in_process(capsys, "check", "--data_dir", "my photos")

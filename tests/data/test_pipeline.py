@@ -36,6 +36,7 @@ def test_a_pass_has_no_example_twice_and_a_resume_is_a_seek(seed, batch, more, f
 
 
 @given(replicas=st.integers(1, 4), size=st.integers(1, 4), more=st.integers(0, 30))
+@pytest.mark.slow
 def test_replicas_share_an_epoch_without_overlap(replicas, size, more):
     batch = replicas * size
     examples = embedded.synthetic("", batch + more, batch + more, 1)  # each is a class of its own
@@ -84,6 +85,7 @@ def test_balanced_sampling_evens_the_classes_and_uses_every_example(block):
         ("photos", {"resized_crop": 0.2}),
     ],
 )
+@pytest.mark.slow
 def test_a_global_batch_depends_on_neither_the_devices_nor_the_cache(source, augmenter):
     write_records(write_photos("photos"), "data/train")
     examples = load(data_dir=source)["train"]

@@ -42,6 +42,7 @@ def batches(examples, first_step=0):
     ],
     ids=["folders", "column", "sources", "records"],
 )
+@pytest.mark.slow
 def test_each_step_takes_an_equal_batch_from_each_environment(source):
     for name in ("east", "west"):
         datasets.write_records(f"data/{name}", f"{name}/train", named=True)
@@ -54,6 +55,7 @@ def test_each_step_takes_an_equal_batch_from_each_environment(source):
     assert batches(examples, 3)[:2] == labels[3:].tolist()
 
 
+@pytest.mark.slow
 def test_each_environment_is_scored_as_it_would_be_alone_and_the_worst_can_choose():
     shutil.copytree("data", "val")
     result = support.train(

@@ -28,6 +28,7 @@ def _any_state_is_large(unbroken, monkeypatch):
     monkeypatch.setattr(recorder, "OVERLAP_BYTES", 0)
 
 
+@pytest.mark.slow
 def test_a_slow_save_holds_the_state_of_its_own_step(unbroken, monkeypatch):
     has_gone_on, save = threading.Event(), Checkpoints.save
 
@@ -51,6 +52,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(unbroken, monkeypatch):
     assert outcome() == outcome(unbroken)
 
 
+@pytest.mark.slow
 def test_a_failed_save_ends_the_job_with_its_cause(unbroken):
     def create(self, path, *arguments, real=LocalFiles._create):
         if "step-00000002" in path:

@@ -88,6 +88,7 @@ def test_each_write_rename_and_delete_of_a_save_may_fail(place, store):
         assert any(touched in path for path in failed)
 
 
+@pytest.mark.slow
 def test_a_whole_run_lives_on_an_object_store(store):
     job = (*support.EVERYTHING, f"model_dir={REMOTE}")
     train(*support.EVERYTHING, "model_dir=unbroken")

@@ -56,12 +56,14 @@ def one_replica(tmp_path_factory):
         "train.steps_per_loop=7",
     ],
 )
+@pytest.mark.slow
 def test_replicas_and_loops_agree_with_one_replica(override, one_replica):
     train(*SYNCED, override)
     assert_agree("run", one_replica)
     assert saved_steps() == saved_steps(one_replica)
 
 
+@pytest.mark.slow
 def test_accumulation_agrees_with_the_whole_batch():
     own = (*SMOOTH, "model.name=user_code:Subclassed")
     train(*own, "model_dir=whole")
@@ -69,6 +71,7 @@ def test_accumulation_agrees_with_the_whole_batch():
     assert_agree("run", "whole")
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_four_replicas_ends_the_same_on_one(capsys):
     per_replica = (*SMOOTH, "train_dataset={batch_size: 4, use_per_replica_batch_size: true}")
     train(*per_replica, "runtime.num_cpu_devices=4", "model_dir=stayed")
@@ -78,6 +81,7 @@ def test_a_run_saved_on_four_replicas_ends_the_same_on_one(capsys):
     assert_agree("run", "stayed")
 
 
+@pytest.mark.slow
 def test_a_strategy_from_python_is_used_and_exports_the_same_names(one_replica):
     strategy = tf.distribute.MirroredStrategy(
         ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()

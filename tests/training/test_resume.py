@@ -80,6 +80,7 @@ def test_max_minutes_saves_and_exits_with_75(stopped, unbroken):
     ],
     ids=["own model on photos", "two replicas in float16", "patience"],
 )
+@pytest.mark.slow
 def test_other_kinds_of_run_resume_bit_for_bit(overrides, capsys):
     support.write_photos("photos", count=18)
     train(*EVERYTHING, *overrides, "model_dir=unbroken")
@@ -106,6 +107,7 @@ def half_delete(folder):
 
 
 @pytest.mark.parametrize(("damage", "step"), [(cut_off, 10), (alter, 10), (half_delete, 10)])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
     damage, step, stopped, unbroken, capsys
 ):
@@ -168,6 +170,7 @@ def test_moved_data_is_the_same_data_but_changed_data_is_not():
 
 
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("junk")])
+@pytest.mark.slow
 def test_a_photo_that_goes_bad_is_named_after_a_save(spoil):
     photos = support.write_photos("photos", count=60)
     kept = shutil.copytree(photos, "kept")
@@ -205,6 +208,7 @@ def test_a_place_that_cannot_be_written_is_refused_at_the_start(path, expected):
         train(f"model_dir={path}")
 
 
+@pytest.mark.slow
 def test_more_epochs_go_on_from_a_finished_run():
     train("test_dataset.num_examples=5", "train.epochs=1")
     train("test_dataset.num_examples=5")
@@ -226,6 +230,7 @@ SWITCH = (
 
 
 @pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.slow
 def test_a_batch_switch_keeps_the_epoch_and_follows_or_freezes_the_rate(freeze):
     train(*SWITCH, "model_dir=large", "train.epochs=5")
     small = (

@@ -63,6 +63,7 @@ def assert_static(program):
 @pytest.mark.parametrize(
     ("optimizer", "schedule"), list(zip(USUAL_RATES, itertools.cycle(SCHEDULES)))
 )
+@pytest.mark.slow
 def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):
     for program in compiled_steps(
         f"model={{optimizer: {{name: {optimizer}, {HOOKS}}}, learning_rate: {{name: {schedule}}}}}",
