@@ -2,8 +2,7 @@
 
     python benchmarks/speed.py PHOTO_DIR IDX_DIR WORK_DIR --peer_python PEERS/bin/python
 
-PHOTO_DIR has a folder of JPEG photos for each class, and IDX_DIR has Fashion-MNIST. PyTorch has an
-environment of its own, and is left out without one:
+PyTorch has an environment of its own, and is left out without one:
 
     python -m venv PEERS && PEERS/bin/pip install -r benchmarks/peers/requirements.txt
 
@@ -208,16 +207,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    for name in ("photo_dir", "idx_dir", "work_dir"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--peer_python")
+    folders = {
+        "photo_dir": "a folder of JPEGs for each class; some thousands in all",
+        "idx_dir": "the four files of Fashion-MNIST",
+        "work_dir": "gets a folder `speed`, of about 2 GB",
+    }
+    for name, text in folders.items():
+        parser.add_argument(name, type=Path, help=text)
+    parser.add_argument("--peer_python", help="the Python of PyTorch's environment")
     parser.add_argument("--tpu", metavar="NAME", help="`local` on a TPU VM")
-    parser.add_argument("--tpu_replicas", type=int, default=8)
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
-    counts = {"repeats": 3, "long_repeats": 3, "batch": 16, "steps": 12, "finetune_epochs": 3}
-    for name, default in counts.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, help="the rows to run")
+    counts = {
+        "repeats": (3, "runs of each contender"),
+        "long_repeats": (3, "runs of the long Fashion-MNIST recipe"),
+        "batch": (16, "ResNet-50's global batch"),
+        "steps": (12, "ResNet-50's steps an epoch"),
+        "finetune_epochs": (3, "of the `finetune` row"),
+        "tpu_replicas": (8, "the TPU's cores"),
+    }
+    for name, (default, text) in counts.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"{text} ({default})")
     flags = parser.parse_args()
+    if not speed_data.photos_in(flags.photo_dir):
+        parser.error(f"{flags.photo_dir}: has no folders of JPEGs")
+    if "fashion" in flags.only and not list(flags.idx_dir.glob("train-images*.gz")):
+        parser.error(f"{flags.idx_dir}: has no train-images-idx3-ubyte.gz")
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     # This process never imports TensorFlow: a child's peak memory starts from its parent's.
     machine = timed(sys.executable, HERE / "parts.py", "machine").lines[-1][1]

@@ -12,8 +12,12 @@ SIZE = (500, 375)  # ImageNet's most common
 STREAMED = (1_000, 10_000)
 
 
+def photos_in(folder: Path) -> list[Path]:
+    return sorted(f for f in folder.resolve().glob("*/*") if f.suffix.lower() in (".jpg", ".jpeg"))
+
+
 def prepare(photo_dir: Path, work: Path, train_images: int, validation_images: int) -> None:
-    photos = sorted(photo_dir.resolve().glob("*/*.[jJ][pP][gG]"))
+    photos = photos_in(photo_dir)
     random.Random(0).shuffle(photos)
     classes = sorted({photo.parent.name for photo in photos})
     for index, photo in enumerate(photos):

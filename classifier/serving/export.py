@@ -139,6 +139,7 @@ def _about(
         "format": FORMAT,
         "step": step,
         "model": record.config.model.name,
+        "average_flips": record.config.model.average_flips,
         "class_names": record.class_names,
         "preprocessing": dataclasses.asdict(served.preprocessing),
         "metrics": {
