@@ -15,7 +15,7 @@ from typing import Any
 import classifier
 from classifier.runtime.startup import import_tensorflow
 
-SECONDS = 5
+SECONDS = 4
 
 
 def rate(call: Callable[[], Any], size: float) -> float:

@@ -5,8 +5,8 @@ train_dataset:
   batch_size: 256
   validation_fraction: 0
 model:
-  model_params: {filters: [16, 32, 48, 48, 64], dropout: 0}
-  optimizer: {name: muon}
+  model_params: {filters: [16, 32, 64, 64, 96], dropout: 0}
+  optimizer: {name: muon, weight_decay: 0.1}
   learning_rate: {name: linear, initial_lr: 0.02, warmup_epochs: 0.1}
 train:
   epochs: 3
