@@ -16,6 +16,7 @@ def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return image
 
 
+@tf.function(input_signature=[tf.TensorSpec([], tf.string)])  # traced once, which takes a second
 def orientation_of(data: tf.Tensor) -> tf.Tensor:
     """From 1 to 8; 1 if the file has none, or a damaged one."""
     file = _Bytes(data)

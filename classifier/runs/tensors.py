@@ -10,23 +10,51 @@ import tensorflow as tf
 from classifier.runtime.hardware import local_cpu
 
 Tensors = dict[str, np.ndarray]
+SHARD_BYTES = 8 * 2**20
+_MOST_SHARDS = 16
 _PREFIX = "state"
 
 
 def encode(tensors: Tensors) -> dict[str, bytes]:
+    """In shards: TensorFlow holds five copies of what it saves at once."""
     with _scratch() as folder, tf.device(local_cpu()):
-        tf.raw_ops.SaveV2(
-            prefix=f"{folder}/{_PREFIX}",
-            tensor_names=list(tensors),
-            shape_and_slices=[""] * len(tensors),
-            tensors=[tf.constant(value) for value in tensors.values()],
+        shards, contents = _shards(tensors), []
+        for number, names in enumerate(shards):
+            tf.raw_ops.SaveV2(
+                prefix=f"{folder}/{number}",
+                tensor_names=names,
+                shape_and_slices=[""] * len(names),
+                tensors=[tf.constant(tensors[name]) for name in names],
+            )
+            path = f"{folder}/{number}.data-00000-of-00001"
+            contents.append(tf.io.read_file(path).numpy())
+            tf.io.gfile.remove(path)
+            tf.io.write_file(path, "")  # the merge only renames it
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=[f"{folder}/{number}" for number in range(len(shards))],
+            destination_prefix=f"{folder}/{_PREFIX}",
+            delete_old_dirs=False,
         )
-        files = {}
-        for name in sorted(tf.io.gfile.listdir(folder)):
-            with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
-                files[name] = file.read()
-    # With this, `tf.train.load_checkpoint` takes the folder's path.
-    return files | {"checkpoint": f'model_checkpoint_path: "{_PREFIX}"\n'.encode()}
+        index = tf.io.read_file(f"{folder}/{_PREFIX}.index").numpy()
+    files = {
+        f"{_PREFIX}.data-{number:05d}-of-{len(shards):05d}": data
+        for number, data in enumerate(contents)
+    }
+    # With `checkpoint`, `tf.train.load_checkpoint` takes the folder's path.
+    pointer = f'model_checkpoint_path: "{_PREFIX}"\n'.encode()
+    return files | {f"{_PREFIX}.index": index, "checkpoint": pointer}
+
+
+def _shards(tensors: Tensors) -> list[list[str]]:
+    most = max(SHARD_BYTES, sum(value.nbytes for value in tensors.values()) // _MOST_SHARDS)
+    shards, size = [list[str]()], 0
+    for name, value in tensors.items():
+        if size >= most:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += value.nbytes
+    return shards
 
 
 def decode(files: Mapping[str, bytes]) -> Tensors:

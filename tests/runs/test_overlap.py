@@ -1,14 +1,18 @@
-"""A large state is written while training goes on."""
+"""A large state is written in shards, while training goes on."""
 
 import errno
 import os
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 import support
 from classifier.errors import StorageError
+from classifier.runs import tensors
 from classifier.runs.checkpoints import Checkpoints
 from classifier.runtime.files import LocalFiles
 from classifier.training import recorder
@@ -18,14 +22,16 @@ JOB = (*EVERYTHING, "train={epochs: 2, checkpoint: {at_steps: [2]}}")
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
+def plain_run(tmp_path_factory):
     train(*JOB, f"model_dir={(run := tmp_path_factory.mktemp('overlap') / 'run')}")
     return run
 
 
-@pytest.fixture(autouse=True)
-def _any_state_is_large(unbroken, monkeypatch):
+@pytest.fixture
+def unbroken(plain_run, monkeypatch):
+    """And from here on, any state is large."""
     monkeypatch.setattr(recorder, "OVERLAP_BYTES", 0)
+    return plain_run
 
 
 @pytest.mark.slow
@@ -65,3 +71,17 @@ def test_a_failed_save_ends_the_job_with_its_cause(unbroken):
     assert (support.summary()["status"], saved_steps()) == ("failed", [])
     train(*JOB)
     assert outcome() == outcome(unbroken)
+
+
+def test_tensorflow_reads_a_state_of_many_shards(monkeypatch):
+    monkeypatch.setattr(tensors, "SHARD_BYTES", 100)
+    random = np.random.default_rng(0)
+    state = {f"{n * 7 % 40}/w": random.normal(size=(n % 5, 9)).astype("f4") for n in range(40)}
+    files = tensors.encode(state | {"step": np.array(3)})
+    assert 12 < len(files) < 20
+    for name, data in files.items():
+        Path(name).write_bytes(data)
+    reader, decoded = tf.train.load_checkpoint("."), tensors.decode(files)
+    for name, value in state.items():
+        np.testing.assert_array_equal(reader.get_tensor(name), value)
+        np.testing.assert_array_equal(decoded[name], value)
