@@ -38,6 +38,7 @@ def ours(part: str, path: str, overrides: list[str]) -> float:
     from classifier.data.pipeline import Pipeline
     from classifier.data.splits import load_splits
     from classifier.models.factory import build_network
+    from classifier.runtime import private
     from classifier.runtime.hardware import device_type
     from classifier.runtime.precision import choose_precision
     from classifier.runtime.strategy import one_device
@@ -50,9 +51,9 @@ def ours(part: str, path: str, overrides: list[str]) -> float:
     splits = load_splits(*datasets, manifest.known_facts([]))
     plan = make_plan(config, splits, 1, None)
     size, pipeline = plan.record.global_batch, Pipeline(splits["train"], plan.config.train_dataset)
-    batches = iter(
-        pipeline.for_training(tf.distribute.InputContext(), seed=0, batch=size, first_step=0)
-    )
+    context = tf.distribute.InputContext()
+    with private.parallel_iterators():
+        batches = iter(pipeline.for_training(context, seed=0, batch=size, first_step=0))
     if part == "input":
         return rate(lambda: next(batches), size)
     batch = next(batches)

@@ -71,7 +71,10 @@ def _flip(images: tf.Tensor, is_flipped: tf.Tensor) -> tf.Tensor:
     """Whole images are copied: a `where` that broadcasts is slower than decoding them."""
     chosen = tf.cast(tf.where(is_flipped)[:, 0], tf.int32)
     flipped = tf.reverse(tf.gather(images, chosen), [2])
-    return tf.tensor_scatter_nd_update(images, chosen[:, None], flipped)
+    count = tf.shape(images)[0]
+    places = count + tf.cumsum(tf.cast(is_flipped, tf.int32), exclusive=True)
+    rows = tf.where(is_flipped, places, tf.range(count))
+    return tf.ensure_shape(tf.gather(tf.concat([images, flipped], 0), rows), images.shape)
 
 
 def _erase(images: tf.Tensor, keys: tf.Tensor, chance: float) -> tf.Tensor:

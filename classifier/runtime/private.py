@@ -1,12 +1,14 @@
 """Every private TensorFlow or Keras name that we use. `tests/runtime/test_private.py` pins them."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tf_keras
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 from tf_keras.src.backend import RandomGenerator
 
 __all__ = ["RandomGenerator"]
@@ -29,6 +31,22 @@ def change_generator_class(layer: tf_keras.layers.Layer, subclass: type[RandomGe
 def built_for(layer: tf_keras.layers.Layer) -> Any:
     """The shape of its input, in subclassed models too; None if it has never been called."""
     return layer._build_input_shape
+
+
+@contextlib.contextmanager
+def parallel_iterators() -> Iterator[None]:
+    """Op determinism is off inside, for making iterators and nothing else.
+
+    With it on, `tf.data` strips a dataset that reads files of all its threads and prefetching.
+    Ours keep their order and draw nothing, so they repeat as they are.
+    """
+    was_on = config.is_op_determinism_enabled()
+    config.disable_op_determinism()
+    try:
+        yield
+    finally:
+        if was_on:
+            config.enable_op_determinism()
 
 
 def is_default_strategy(strategy: Any) -> bool:

@@ -21,6 +21,7 @@ from classifier.models.weights import load_weights
 from classifier.reports.figures import Predictions, class_means
 from classifier.runs.record import Record
 from classifier.runs.tensors import Tensors, inference_weights
+from classifier.runtime import private
 from classifier.training import scores
 from classifier.training.environment_scores import by_environment
 from classifier.training.plan import evaluation_batch
@@ -156,7 +157,8 @@ def _rows(
     count: int,
     before_batch: Callable[[], None],
 ) -> np.ndarray:
-    batches, rows = iter(dataset), []
+    with private.parallel_iterators():
+        batches, rows = iter(dataset), []
     for _ in range(0, count, batch):
         before_batch()
         rows.append(compute(next(batches)).numpy())

@@ -4,6 +4,7 @@ The whole run is one `fit` on an endless dataset, so the input pipeline never dr
 callback shortens an execution so that it ends on the next step at which something is due.
 """
 
+import contextlib
 import logging
 import math
 import time
@@ -48,6 +49,7 @@ class Loop(tf_keras.callbacks.Callback):
         self.evaluation_period = evaluation.every_steps or int(
             self.timeline.steps(evaluation.epochs_between_evals)
         )
+        self._starting = contextlib.ExitStack()  # open until `fit` has made its iterator
         self.length = 0  # of the execution that is under way
         self.open_epoch: int | None = None
         self.last_logs: dict[str, float] = {}
@@ -65,7 +67,9 @@ class Loop(tf_keras.callbacks.Callback):
             self._vote_on_stopping()
         if not self.progress.is_finished(self.timeline.total_steps):
             remaining = self.timeline.total_steps - self.progress.step
-            self.learner.fit(batches, steps_per_epoch=remaining, callbacks=[self], verbose=0)
+            with self._starting:
+                self._starting.enter_context(private.parallel_iterators())
+                self.learner.fit(batches, steps_per_epoch=remaining, callbacks=[self], verbose=0)
         self.recorder.profile(False)
         self.users.on_train_end(self.last_logs)
 
@@ -100,6 +104,7 @@ class Loop(tf_keras.callbacks.Callback):
         self.watch.skip()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._starting.close()
         step = self.progress.step
         first, last = self.config.train.tensorboard.profile_steps or (0, 0)
         self.recorder.profile(first <= step + 1 <= last)

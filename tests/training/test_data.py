@@ -1,13 +1,18 @@
 """Every source, and what is done about uneven classes, in real runs."""
 
+import threading
+
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from sklearn.utils.class_weight import compute_class_weight
+from tensorflow.python.framework import config as tf_config
 
 import classifier
 import support
 from classifier.data import embedded
+from classifier.data.pipeline import Pipeline
 from classifier.errors import UserError
 from classifier.training.plan import make_plan
 from classifier.training.trainer import compile_learner
@@ -108,3 +113,24 @@ def test_the_loss_weighs_classes_and_mixed_labels(stated):
 def test_what_does_not_fit_the_data_is_refused(override, expected):
     with pytest.raises(UserError, match=expected):
         train(override)
+
+
+def test_input_is_read_ahead_although_the_steps_are_deterministic(monkeypatch):
+    """tf.data takes the threads from a dataset with a stateful operation, as reading a file is."""
+    support.write_photos("photos")
+    read, seen, encoded = threading.Semaphore(0), [], Pipeline._encoded
+
+    def counted(self, item):
+        return encoded(self, tf.numpy_function(lambda p: read.release() or p, [item], tf.string))
+
+    def after_step(batch, logs):
+        seen.append(tf_config.is_op_determinism_enabled())
+        if len(seen) == 1:  # the next batch of 8 comes while nothing asks for it
+            assert all(read.acquire(timeout=30) for _ in range(16))
+
+    monkeypatch.setattr(Pipeline, "_encoded", lambda *a: tf.ensure_shape(counted(*a), []))
+    callbacks = [tf_keras.callbacks.LambdaCallback(on_batch_end=after_step)]
+    support.train(
+        *support.PHOTOS, support.UNSAVED, "train_dataset.cache=false", callbacks=callbacks
+    )
+    assert seen == [True] * 4
