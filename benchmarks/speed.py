@@ -28,14 +28,17 @@ HERE = Path(__file__).resolve().parent
 OURS = (sys.executable, HERE.parent / "classifier/train.py")
 GARDEN = (sys.executable, "-m", "official.legacy.image_classification.classifier_trainer")
 COMMAND = (sys.executable, "-c", "from classifier.cli import run; run()")
+ONEDNN = ("env", "TF_ENABLE_ONEDNN_OPTS=1")
 EPOCH_ENDS = r"^Epoch \d+/\d+:|^\d+/\d+ - \d+s - loss.*val_"
 FIRST_STEP = r"^Step \d|TimeHistory"
 ROWS = ("resnet50", "finetune", "fashion", "input", "predict", "memory", "matmul")
 
 
 class Bench:
-    def __init__(self, flags: argparse.Namespace, gpus: int) -> None:
-        self.flags, self.gpus, self.work = flags, gpus, flags.work_dir.resolve() / "speed"
+    def __init__(self, flags: argparse.Namespace, machine: dict) -> None:
+        self.flags, self.work = flags, flags.work_dir.resolve() / "speed"
+        self.gpus = len(machine["gpus"])
+        self.has_bfloat16 = machine["precision"] == "bfloat16" or bool(flags.tpu)
         self.images, self.out = flags.batch * flags.steps, self.work / "out"
         self.tpu = (f"--tpu={flags.tpu}",) if flags.tpu else ()
         self.log_steps = flags.steps if flags.tpu else 1  # there, a step is a whole loop
@@ -113,8 +116,11 @@ class Bench:
             "ours": lambda _: epochs(self.ours(*self.resnet), longer),
             "PyTorch": lambda _: epochs(self.torch("imagenet", "large", 2, self.flags.batch)),
             "Garden": lambda _: epochs(self.garden("float32", 2), self.garden("float32", 3)),
-            "Garden, bfloat16": lambda _: epochs(self.garden("bfloat16", 2)),
         }
+        if self.has_bfloat16:
+            contenders["Garden, bfloat16"] = lambda _: epochs(self.garden("bfloat16", 2))
+        else:
+            contenders["Garden, oneDNN"] = lambda _: epochs((*ONEDNN, *self.garden("float32", 2)))
         self.compare("ResNet-50 at 224 px; an epoch has its evaluation and save", contenders)
 
     def finetune(self) -> None:
@@ -198,7 +204,7 @@ class Bench:
         self.compare(f"A small net on {small:,} streamed records, for 100 steps", contenders)
 
     def matmul(self) -> None:
-        kinds = ("bfloat16", "float32")
+        kinds = ("bfloat16", "float32") if self.has_bfloat16 else ("float32",)
         contenders = {kind: lambda _, k=kind: {"GFLOP/s": self.part("matmul", k)} for kind in kinds}
         self.compare("The matrix-multiply peak", contenders)
 
@@ -239,7 +245,9 @@ def main() -> None:
     if flags.peer_python:
         peers = "import timm, torch; print('torch', torch.__version__, 'timm', timm.__version__)"
         print(timed(flags.peer_python, "-c", peers).lines[-1][1], end="", flush=True)
-    bench = Bench(flags, gpus=len(json.loads(machine)["gpus"]))
+    bench = Bench(flags, json.loads(machine))
+    if not bench.has_bfloat16:
+        print("This hardware has no bfloat16 instructions: everything is in float32.")
     timed(
         sys.executable,
         HERE / "speed_data.py",

@@ -65,6 +65,7 @@ def describe(strategy: tf.distribute.Strategy, precision: str) -> dict[str, obje
     return {
         "cpu": _cpu_info().get("model name") or platform.machine(),
         "cpu_instructions": sorted(vector_units),
+        "onednn": private.uses_onednn(),
         "threads": tf.config.threading.get_intra_op_parallelism_threads() or usable_cpus(),
         "gpus": [details.get("device_name") for details in gpu_details()],
         "device": device_type(strategy),

@@ -9,6 +9,7 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
+from tensorflow.python.util import _pywrap_util_port
 from tf_keras.src.backend import RandomGenerator
 
 __all__ = ["RandomGenerator"]
@@ -47,6 +48,11 @@ def parallel_iterators() -> Iterator[None]:
     finally:
         if was_on:
             config.enable_op_determinism()
+
+
+def uses_onednn() -> bool:
+    """It is settled when TensorFlow is imported."""
+    return _pywrap_util_port.IsMklEnabled()
 
 
 def is_default_strategy(strategy: Any) -> bool:

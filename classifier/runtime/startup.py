@@ -1,8 +1,9 @@
-"""Importing TensorFlow: quietly, with the right Keras, and without asking the network."""
+"""Importing TensorFlow: quietly, with the right Keras and kernels, and without asking the network."""
 
 import contextlib
 import logging
 import os
+import platform
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ def import_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # `tf.keras` in a user's model is tf_keras
+    if platform.machine() == "x86_64":  # TensorFlow leaves it off on older CPUs, which gain too
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"

@@ -1,7 +1,12 @@
 """Pins the private names of TensorFlow and Keras that the package relies on."""
 
 import inspect
+import os
+import platform
+import subprocess
+import sys
 
+import pytest
 import tensorflow as tf
 import tf_keras
 from tensorflow.python.eager import context
@@ -34,3 +39,17 @@ def test_the_context_tells_that_it_has_started_and_takes_timeouts():
 def test_the_default_strategy_is_told_from_others():
     assert private.is_default_strategy(tf.distribute.get_strategy())
     assert not private.is_default_strategy(tf.distribute.OneDeviceStrategy("CPU"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, TensorFlow chooses")
+@pytest.mark.parametrize(("asked", "expected"), [(None, "True"), ("0", "False")])
+def test_onednn_is_on_unless_the_user_turns_it_off(asked, expected):
+    environment = {k: v for k, v in os.environ.items() if k != "TF_ENABLE_ONEDNN_OPTS"}
+    environment |= {"TF_ENABLE_ONEDNN_OPTS": asked} if asked else {}
+    code = (
+        "from classifier.runtime import startup; startup.import_tensorflow();"
+        "from classifier.runtime import private; print(private.uses_onednn())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert printed.strip() == expected
