@@ -31,11 +31,12 @@ def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor
 def random_part(sides: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
     """Inception's crop, [top, left, height, width], with an aspect from 3/4 to 4/3 if that fits."""
     sides = tf.cast(sides, tf.float32)
-    area = uniform(fold(key, "part area"), least_area, 1.0) * sides[0] * sides[1]
-    stretch = _MAX_STRETCH ** uniform(fold(key, "part aspect"), -1.0, 1.0)
+    draws = uniform(fold(key, fold(0, "part", tf.range(4))))  # at once: this runs for every image
+    area = (least_area + (1 - least_area) * draws[0]) * sides[0] * sides[1]
+    stretch = _MAX_STRETCH ** (2 * draws[1] - 1)
     height = tf.clip_by_value(tf.sqrt(area / stretch), area / sides[1], sides[0])
     kept = tf.clip_by_value(tf.round(tf.stack([height, area / height])), 1.0, sides)
-    corner = tf.floor(uniform(fold(key, "part corner", tf.range(2))) * (sides - kept + 1))
+    corner = tf.floor(draws[2:] * (sides - kept + 1))
     return tf.cast(tf.concat([tf.minimum(corner, sides - kept), kept], 0), tf.int32)
 
 
@@ -70,7 +71,8 @@ def rectangles(
 def _flip(images: tf.Tensor, is_flipped: tf.Tensor) -> tf.Tensor:
     """Whole images are copied: a `where` that broadcasts is slower than decoding them."""
     chosen = tf.cast(tf.where(is_flipped)[:, 0], tf.int32)
-    flipped = tf.reverse(tf.gather(images, chosen), [2])
+    lines = tf.reshape(tf.gather(images, chosen), [-1, *images.shape[2:]])  # quick only in 3-D
+    flipped = tf.reshape(tf.reverse(lines, [1]), [-1, *images.shape[1:]])
     count = tf.shape(images)[0]
     places = count + tf.cumsum(tf.cast(is_flipped, tf.int32), exclusive=True)
     rows = tf.where(is_flipped, places, tf.range(count))

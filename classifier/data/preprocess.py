@@ -55,8 +55,8 @@ class Preprocessing:
     def part_of(self, image: tf.Tensor, choose: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         """Of one image, encoded or not: the window that `choose` picks from its sides, resized.
 
-        Up to a reduction by two, bilinear sampling skips no pixel, and is several times as quick as
-        filtering. Only training's random crops, and Model Garden's resizing, come this way.
+        Down to a quarter of the area, bilinear sampling skips hardly a pixel, and is several times
+        as quick as filtering. Only training's random crops, and Garden's resizing, come this way.
         """
         image = tf.convert_to_tensor(image)
         if image.dtype == tf.string:
@@ -66,7 +66,7 @@ class Preprocessing:
         if self.interpolation != "bilinear":
             return self._resized(part[None])[0]
         return tf.cond(
-            tf.reduce_all(tf.shape(part)[:2] <= [2 * side for side in self.shape[:2]]),
+            tf.size(part) <= 4 * self.shape[0] * self.shape[1] * tf.shape(part)[2],
             lambda: self._resized(part[None], antialias=False),
             lambda: self._resized(part[None]),
         )[0]
