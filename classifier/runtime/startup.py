@@ -1,4 +1,4 @@
-"""Importing TensorFlow: quietly, with the right Keras and kernels, and without asking the network."""
+"""Importing TensorFlow: quietly, with the right Keras and kernels, and off the network."""
 
 import contextlib
 import logging
