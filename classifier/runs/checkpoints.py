@@ -36,8 +36,8 @@ class Checkpoint:
     def best_step(self) -> int | None:
         return (self.metadata["progress"]["best"] or {}).get("step")
 
-    def tensors(self) -> tensors.Tensors:
-        return tensors.decode(self.files)
+    def tensors(self, *prefixes: str) -> tensors.Tensors:
+        return tensors.decode(self.files, *prefixes)
 
 
 def check_format(stored: Any, path: str) -> None:
@@ -89,6 +89,7 @@ class Checkpoints:
         return read_checkpoint(self.files, self.path(step))
 
     def save(self, state: tensors.Tensors, metadata: dict[str, Any]) -> None:
+        """Empties `state`."""
         contents, path = tensors.encode(state), self.path(metadata["step"])
         checksums = {name: _sha256(data) for name, data in contents.items()}
         metadata = json.loads(json.dumps({"format": FORMAT, **metadata, "files": checksums}))

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from classifier.runtime.hardware import local_cpu
+from classifier.runtime.hardware import local_cpu, return_free_memory
 
 Tensors = dict[str, np.ndarray]
+WEIGHTS = ("model/", "average/")  # the names of all that inference needs begin so
 SHARD_BYTES = 8 * 2**20
 _MOST_SHARDS = 16
 _PREFIX = "state"
 
 
 def encode(tensors: Tensors) -> dict[str, bytes]:
-    """In shards: TensorFlow holds five copies of what it saves at once."""
+    """Empties `tensors`, a shard at a time: TensorFlow holds five copies of what it saves."""
     with _scratch() as folder, tf.device(local_cpu()):
         shards, contents = _shards(tensors), []
         for number, names in enumerate(shards):
@@ -24,12 +25,14 @@ def encode(tensors: Tensors) -> dict[str, bytes]:
                 prefix=f"{folder}/{number}",
                 tensor_names=names,
                 shape_and_slices=[""] * len(names),
-                tensors=[tf.constant(tensors[name]) for name in names],
+                tensors=[tf.constant(tensors.pop(name)) for name in names],
             )
             path = f"{folder}/{number}.data-00000-of-00001"
             contents.append(tf.io.read_file(path).numpy())
             tf.io.gfile.remove(path)
             tf.io.write_file(path, "")  # the merge only renames it
+            if len(shards) > 1:
+                return_free_memory()
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=[f"{folder}/{number}" for number in range(len(shards))],
             destination_prefix=f"{folder}/{_PREFIX}",
@@ -57,15 +60,14 @@ def _shards(tensors: Tensors) -> list[list[str]]:
     return shards
 
 
-def decode(files: Mapping[str, bytes]) -> Tensors:
+def decode(files: Mapping[str, bytes], *prefixes: str) -> Tensors:
     with _scratch() as folder:
         for name, data in files.items():
             with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
                 file.write(data)
         reader = tf.compat.v1.train.NewCheckpointReader(f"{folder}/{_PREFIX}")
-        return {
-            name: np.asarray(reader.get_tensor(name)) for name in reader.get_variable_to_shape_map()
-        }
+        names = [n for n in reader.get_variable_to_shape_map() if n.startswith(prefixes or "")]
+        return {name: np.asarray(reader.get_tensor(name)) for name in names}
 
 
 def inference_weights(tensors: Tensors) -> Tensors:

@@ -1,5 +1,6 @@
 """What this machine has. The same bits need the same hardware and versions, so runs record both."""
 
+import ctypes
 import functools
 import importlib.metadata
 import math
@@ -39,6 +40,12 @@ def _cpu_info() -> dict[str, str]:
 
 def cpu_flags() -> set[str]:
     return set(_cpu_info().get("flags", "").split())
+
+
+def return_free_memory() -> None:
+    """glibc keeps what one thread has freed, though the next copy is made by another."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def local_cpu() -> str:

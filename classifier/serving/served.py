@@ -7,7 +7,7 @@ from classifier.models.factory import build_network, inference_logits, named_wei
 from classifier.models.weights import load_weights
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.record import Record
-from classifier.runs.tensors import inference_weights
+from classifier.runs.tensors import WEIGHTS, inference_weights
 
 Outputs = dict[str, tf.Tensor]
 
@@ -19,7 +19,8 @@ class Served:
         self.network = build_network(
             record.config.model, self.preprocessing.shape, len(self.class_names)
         )
-        load_weights(self.network, inference_weights(checkpoint.tensors()), checkpoint.path)
+        weights = inference_weights(checkpoint.tensors(*WEIGHTS))
+        load_weights(self.network, weights, checkpoint.path)
         self.serve_bytes = tf.function(
             self._serve_bytes, input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")]
         )

@@ -10,7 +10,8 @@ from classifier.reports import page
 from classifier.reports.details import Details, make_details, store_details
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.saved import open_saved
-from classifier.runs.tensors import Tensors
+from classifier.runs.tensors import WEIGHTS, Tensors
+from classifier.runtime.hardware import return_free_memory
 from classifier.serving.export import is_exported, write_export
 from classifier.training.job import Job
 from classifier.training.loop import Loop
@@ -24,8 +25,9 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
     if config.train.callbacks.enable_checkpoint_and_export:
         recorder.save()
         chosen = job.checkpoint_from_chief(lambda: open_saved(job.run)[1])
-    tensors = chosen.tensors() if chosen else loop.learner.state.tensors()
+    tensors = (chosen or loop.learner.state).tensors(*WEIGHTS)
     step = chosen.step if chosen else loop.progress.step
+    return_free_memory()
     results = _best_record(job, loop)
     if "test" in pipelines and not config.evaluation.skip_eval:
         results["test"] = loop.score("test", tensors, step) | {"checkpoint_step": step}
@@ -74,11 +76,11 @@ def _best_record(job: Job, loop: Loop) -> dict[str, Any]:
 
     def score(split: str) -> dict[str, Any]:
         if best["step"] == loop.progress.step:
-            return loop.score(split, loop.learner.state.tensors(), best["step"])
+            return loop.score(split, loop.learner.state.tensors(*WEIGHTS), best["step"])
         if not (switches.enable_checkpoint_and_export and switches.enable_keep_best):
             return {}
         saved = job.checkpoint_from_chief(lambda: job.run.checkpoint("best"))
-        return loop.score(split, saved.tensors(), saved.step) if saved else {}
+        return loop.score(split, saved.tensors(*WEIGHTS), saved.step) if saved else {}
 
     methods = loop.learner.state.methods
     more = {key: value for each in methods for key, value in each.describe_best(score).items()}

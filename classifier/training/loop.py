@@ -14,7 +14,7 @@ import tf_keras
 
 from classifier.errors import Stopped
 from classifier.reports.figures import Predictions
-from classifier.runs.tensors import Tensors
+from classifier.runs.tensors import WEIGHTS, Tensors
 from classifier.runtime import private
 from classifier.training import model_checks
 from classifier.training.display import Display
@@ -214,7 +214,7 @@ class Loop(tf_keras.callbacks.Callback):
         progress, early = self.progress, self.config.train.early_stopping
         with self.job.team.alone():
             self.users.on_test_begin()
-        weights = self.learner.state.tensors("model/", "average/")
+        weights = self.learner.state.tensors(*WEIGHTS)
         state = self.learner.state
         progress.validation = result = self.score("validation", weights, progress.step)
         result |= state.figures()

@@ -85,3 +85,4 @@ def test_tensorflow_reads_a_state_of_many_shards(monkeypatch):
     for name, value in state.items():
         np.testing.assert_array_equal(reader.get_tensor(name), value)
         np.testing.assert_array_equal(decoded[name], value)
+    assert set(tensors.decode(files, "7/", "step")) == {"7/w", "step"}
