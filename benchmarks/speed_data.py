@@ -9,7 +9,8 @@ from pathlib import Path
 from PIL import Image
 
 SIZE = (500, 375)  # ImageNet's most common
-STREAMED = (1_000, 10_000)
+STREAMED = (10_000, 100_000)  # both more than one window of the records that are shuffled
+_STREAMED_SIZE = (64, 64)
 
 
 def photos_in(folder: Path) -> list[Path]:
@@ -25,11 +26,12 @@ def prepare(photo_dir: Path, work: Path, train_images: int, validation_images: i
         link = work / "photos" / split / photo.parent.name / photo.name
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(photo)
-    large = [_enlarged(photo) for photo in photos[: max(train_images, STREAMED[0])]]
+    large = [_resized(photo, SIZE) for photo in photos[:train_images]]
+    small = [_resized(photo, _STREAMED_SIZE) for photo in photos]
 
-    def examples(count: int) -> list[tuple[bytes, int]]:
+    def examples(count: int, jpegs: list[bytes] = large) -> list[tuple[bytes, int]]:
         """The labels take turns, so that even a few images have every class."""
-        return [(large[index % len(large)], index % len(classes)) for index in range(count)]
+        return [(jpegs[index % len(jpegs)], index % len(classes)) for index in range(count)]
 
     for folder, split, count in (
         ("train", "train", train_images),
@@ -41,11 +43,11 @@ def prepare(photo_dir: Path, work: Path, train_images: int, validation_images: i
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(jpeg)
     for count in STREAMED:
-        _write_records(work / f"streamed-{count}/train-00000-of-00001", examples(count))
+        _write_records(work / f"streamed-{count}/train-00000-of-00001", examples(count, small))
 
 
-def _enlarged(photo: Path) -> bytes:
-    Image.open(photo).convert("RGB").resize(SIZE).save(jpeg := io.BytesIO(), "JPEG", quality=95)
+def _resized(photo: Path, size: tuple[int, int]) -> bytes:
+    Image.open(photo).convert("RGB").resize(size).save(jpeg := io.BytesIO(), "JPEG", quality=95)
     return jpeg.getvalue()
 
 

@@ -103,9 +103,9 @@ class Pipeline:
                 stored = self._decoded if self._caches and not crop else self._stored
         is_pixels = stored.dtype in (tf.uint8, tf.float32)
 
-        def fetch(part: Batch) -> Batch:
-            ids = part.pop("ids")
-            return part | {"images": self._fetch(stored, ids), "labels": tf.gather(labels, ids)}
+        def label(share: Batch) -> Batch:
+            ids = share.pop("ids")
+            return share | {"labels": tf.gather(labels, ids)}
 
         def load(one: Batch) -> Batch:
             image = one["images"] if is_pixels or keeps_files else self._encoded(one["images"])
@@ -121,10 +121,7 @@ class Pipeline:
                 share | {"images": tf.ensure_shape(pixels, [size, *self.preprocessing.shape])}
             )
 
-        if is_pixels:
-            shares = windows.unbatch().unbatch().map(fetch)
-        else:
-            shares = windows.map(fetch).prefetch(1).unbatch().unbatch()
+        shares = self._fetched(stored, windows).map(label)
         if crop or not is_pixels:
             shares = shares.unbatch().map(load, threads).batch(size, drop_remainder=True)
         # `repeat` tells tf.distribute that there is no last batch, so that shapes stay static.
@@ -151,17 +148,29 @@ class Pipeline:
 
     def _loaded(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         """What `convert` makes of each example's file."""
-        stored, count = self._stored, len(self.examples)
+        count = len(self.examples)
         ids = tf.data.Dataset.range(count).batch(_EVALUATION_WINDOW)
-        items = ids.map(lambda window: self._fetch(stored, window)).unbatch()
-        images = items.map(lambda item: convert(self._encoded(item)), usable_cpus())
+        windows = ids.map(lambda window: {"ids": window[None, None]})
+        items = self._fetched(self._stored, windows).unbatch()
+        images = items.map(lambda one: convert(self._encoded(one["images"])), usable_cpus())
         return _untuned(images.batch(count, drop_remainder=True)).get_single_element()
 
-    def _fetch(self, stored: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        """Pixels, paths, or the images of records."""
-        if self.examples.shards and stored.dtype == tf.int64:
-            return self.examples.shards.read(stored, ids)
-        return tf.gather(stored, ids)
+    def _fetched(self, stored: tf.Tensor, windows: tf.data.Dataset) -> tf.data.Dataset:
+        """Each replica's share of each step, with `images`: pixels, paths, or encoded files."""
+        shards = self.examples.shards
+        if not (shards and stored.dtype == tf.int64):
+            shares = windows.unbatch().unbatch()
+            return shares.map(lambda share: share | {"images": tf.gather(stored, share["ids"])})
+
+        def read(window: Batch) -> tuple[tf.Tensor, Batch]:
+            records, rows = shards.read(stored, window["ids"])
+            return records, window | {"images": rows}
+
+        def shares_of(records: tf.Tensor, window: Batch) -> tf.data.Dataset:
+            shares = tf.data.Dataset.from_tensor_slices(window).unbatch()
+            return shares.map(lambda s: s | {"images": shards.images(records, s["images"])})
+
+        return windows.map(read).prefetch(1).flat_map(shares_of)
 
     def _encoded(self, item: tf.Tensor) -> tf.Tensor:
         return item if self.examples.shards else tf.io.read_file(item)

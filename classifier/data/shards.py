@@ -33,35 +33,33 @@ class Shards:
     def image_at(self, shard: int, offset: int) -> bytes:
         return features_at(self.paths[shard], offset)[self.image_key].bytes_list.value[0]
 
-    def read(self, places: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        """The encoded images of examples of any shape, with one seek for each block among them."""
+    def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Records, with one seek for each block, and where among them each of the examples is.
+
+        They may take a gigabyte, so they are moved from step to step, and never copied.
+        """
         wanted = tf.unique(tf.sort(tf.reshape(tf.cast(ids, tf.int64), [-1]))).y
         shard, number, offset = tf.unstack(tf.gather(places, wanted), 3, axis=1)
         run = tf.unique(wanted // BLOCK * len(self.paths) + shard).idx
         first, start, file = (tf.math.segment_min(each, run) for each in (number, offset, shard))
         lengths = tf.math.segment_max(number, run) - first + 1
 
-        def read_run(path: tf.Tensor, start: tf.Tensor, length: tf.Tensor) -> tf.data.Dataset:
+        def read_run(path: tf.Tensor, start: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
             variant = tf.raw_ops.TFRecordDatasetV2(
                 filenames=[path], compression_type="", buffer_size=2**18, byte_offsets=[start]
             )
             records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
-            return records.take(length).batch(length)
+            return records.take(length).batch(length).get_single_element()
 
-        def records_of(run: tuple[tf.Tensor, ...]) -> tf.Tensor:
-            return read_run(*run).get_single_element()
-
-        runs = (tf.gather(self.paths, file), start, lengths)
-        spec = tf.RaggedTensorSpec([None], tf.string, ragged_rank=0)
-        records = tf.map_fn(
-            records_of, runs, fn_output_signature=spec, parallel_iterations=_PARALLEL_READS
-        )
-        within = number - tf.gather(first, run)
-        chosen = tf.gather(records.values, tf.gather(records.row_starts(), run) + within)
-        features = {self.image_key: tf.io.FixedLenFeature([], tf.string)}
-        images = tf.io.parse_example(chosen, features)[self.image_key]
+        runs = tf.data.Dataset.from_tensor_slices((tf.gather(self.paths, file), start, lengths))
+        records = runs.map(read_run, _PARALLEL_READS).unbatch().batch(tf.reduce_sum(lengths))
+        rows = tf.gather(tf.cumsum(lengths, exclusive=True) - first, run) + number
         at = tf.searchsorted(wanted, tf.reshape(tf.cast(ids, tf.int64), [-1]))
-        return tf.reshape(tf.gather(images, at), tf.shape(ids))
+        return records.get_single_element(), tf.reshape(tf.gather(rows, at), tf.shape(ids))
+
+    def images(self, records: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        features = {self.image_key: tf.io.FixedLenFeature([], tf.string)}
+        return tf.io.parse_example(tf.gather(records, rows), features)[self.image_key]
 
 
 def index(

@@ -27,7 +27,7 @@ def test_any_records_are_read_by_seeking(compression):
     photos = [photos_in("photos")[0][int(name)] for name in found.names]
     assert found.labels.tolist() == [label for _, label in photos]
     ids = np.random.default_rng(0).integers(0, len(found), (5, 6))
-    read = found.shards.read(tf.constant(found.images), tf.constant(ids)).numpy()
+    read = found.shards.images(*found.shards.read(tf.constant(found.images), ids)).numpy()
     assert read.tolist() == [[photos[index][0].read_bytes() for index in row] for row in ids]
 
 
@@ -101,7 +101,7 @@ def test_a_tfds_set_is_read_by_name_or_folder_with_its_slices(monkeypatch):
     assert (len(splits["train"]), splits["train"].class_names) == (60, ("blue", "green", "red"))
     theirs = builder.as_dataset(split="train[80%:]", decoders={"photo": tfds.decode.SkipDecoding()})
     ours = splits["validation"]
-    images = ours.shards.read(tf.constant(ours.images), tf.range(15)).numpy()
+    images = ours.shards.images(*ours.shards.read(tf.constant(ours.images), tf.range(15))).numpy()
     assert set(zip(images, ours.labels, strict=True)) == {
         (e["photo"], e["kind"]) for e in tfds.as_numpy(theirs)
     }
