@@ -59,7 +59,8 @@ class Shards:
 
     def images(self, records: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         features = {self.image_key: tf.io.FixedLenFeature([], tf.string)}
-        return tf.io.parse_example(tf.gather(records, rows), features)[self.image_key]
+        parsed = tf.io.parse_example(tf.gather(records, tf.reshape(rows, [-1])), features)
+        return tf.reshape(parsed[self.image_key], tf.shape(rows))
 
 
 def index(
