@@ -1,17 +1,19 @@
-"""A faster gradient for the kernels of wide convolutions on small feature maps, on a CPU.
+"""Faster gradients for wide convolutions on the CPUs where they have been measured to be so.
 
-Without AMX, oneDNN's own reaches as little as a quarter of the speed of its matrix product there.
-So the patches are gathered, and multiplied with the output's gradient. Nothing else changes.
+Without AMX, oneDNN's bfloat16 kernel gradient reaches as little as a quarter of the speed of its
+matrix product on small feature maps. So the patches are gathered, and multiplied with the output's
+gradient. In float32 with AVX2, where arithmetic is the limit, Winograd's method does less of it.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from classifier.models import winograd
 from classifier.runtime import hardware, private
 
 _MOST_POSITIONS = 16 * 16  # in the output. Beyond these, gathering costs more than it saves
@@ -19,29 +21,37 @@ _LEAST_FILTERS = 128
 
 
 def speed_up(network: tf_keras.Model, device: str, precision: str) -> None:
-    if (device, precision) == ("CPU", "bfloat16") and "amx_bf16" not in hardware.cpu_flags():
+    flags = hardware.cpu_flags()
+    if (device, precision) == ("CPU", "bfloat16") and "amx_bf16" not in flags:
         use_matrix_products(network)
+    elif (device, precision) == ("CPU", "float32") and "avx2" in flags and "avx512f" not in flags:
+        use_winograd(network)
 
 
 def use_matrix_products(network: tf_keras.Model) -> None:
-    for layer in private.all_layers(network):
-        if type(layer) is tf_keras.layers.Conv2D and _gains(layer):
+    for layer in _plain_convolutions(network):
+        positions = math.prod(layer.compute_output_shape(private.built_for(layer))[1:3])
+        if positions <= _MOST_POSITIONS and layer.filters >= _LEAST_FILTERS:
             layer.convolution_op = functools.partial(
                 _convolve, strides=layer.strides, padding=layer.padding.upper()
             )
 
 
-def _gains(layer: tf_keras.layers.Conv2D) -> bool:
-    shape = private.built_for(layer)
-    is_plain = (layer.groups, layer.dilation_rate, layer.data_format) == (
-        1,
-        (1, 1),
-        "channels_last",
-    )
-    if not (is_plain and shape and len(shape) == 4 and None not in shape[1:]):
-        return False
-    positions = math.prod(layer.compute_output_shape(shape)[1:3])
-    return positions <= _MOST_POSITIONS and layer.filters >= _LEAST_FILTERS
+def use_winograd(network: tf_keras.Model) -> None:
+    for layer in _plain_convolutions(network):
+        kind = (layer.kernel_size, layer.strides, layer.padding, layer.compute_dtype)
+        if kind == ((3, 3), (1, 1), "same", "float32"):
+            layer.convolution_op = winograd.convolve
+
+
+def _plain_convolutions(network: tf_keras.Model) -> Iterator[tf_keras.layers.Conv2D]:
+    for layer in private.all_layers(network):
+        if type(layer) is tf_keras.layers.Conv2D:
+            shape = private.built_for(layer)
+            kind = (layer.groups, layer.dilation_rate, layer.data_format)
+            is_known = shape and len(shape) == 4 and None not in shape[1:]
+            if is_known and kind == (1, (1, 1), "channels_last"):
+                yield layer
 
 
 def _convolve(
@@ -57,7 +67,8 @@ def _convolve(
                 strides=[1, *strides, 1],
                 padding=padding,
             )
-            patches = _patches(images, kernel.shape[:2], strides, output.shape[1:3])
+            with tf.control_dependencies([upstream]):  # or the patches are made early, and kept
+                patches = _patches(images, kernel.shape[:2], strides, output.shape[1:3])
             rows = tf.reshape(upstream, [-1, kernel.shape[3]])
             return of_images, tf.reshape(tf.matmul(patches, rows, transpose_a=True), kernel.shape)
 

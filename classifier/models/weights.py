@@ -9,6 +9,7 @@ import tf_keras
 from classifier.errors import UserError
 from classifier.models.factory import named_weights
 from classifier.models.parts import head_names
+from classifier.runtime import private
 
 
 def first_difference(
@@ -30,7 +31,10 @@ def load_weights(network: tf_keras.Model, values: Mapping[str, np.ndarray], sour
 def load_pretrained(
     network: tf_keras.Model, values: Mapping[str, np.ndarray], source: str, *, may_keep_head: bool
 ) -> bool:
-    """Every weight and every value is accounted for, but for the head's. True if that is kept."""
+    """Every weight and every value is accounted for, but for the head's. True if that is kept.
+
+    A new head starts at zero: a random one's first gradients are noise, which harms the features.
+    """
     weights, head = named_weights(network), head_names(network)
     values = dict(values)
     if (name := "tokens/position") in values and name in weights:
@@ -42,6 +46,11 @@ def load_pretrained(
         {name: value for name, value in values.items() if name not in dropped},
         source,
     )
+    dense = [each for each in private.all_layers(network) if type(each) is tf_keras.layers.Dense]
+    plain = {id(weight) for layer in dense for weight in layer.weights}
+    for name in dropped:
+        if id(weights[name]) in plain:  # another kind of layer may divide by its weights' norm
+            weights[name].assign(tf.zeros_like(weights[name]))
     return not dropped
 
 

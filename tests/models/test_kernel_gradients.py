@@ -1,11 +1,12 @@
-"""The gradient by matrix products, against TensorFlow's own."""
+"""The faster gradients, against TensorFlow's own."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
 
-from classifier.models.kernel_gradients import speed_up, use_matrix_products
+from classifier.models import winograd
+from classifier.models.kernel_gradients import speed_up, use_matrix_products, use_winograd
 from classifier.runtime import hardware
 from classifier.runtime.precision import layers_in
 
@@ -42,6 +43,7 @@ def test_other_convolutions_are_left_alone(options):
     layer = tf_keras.layers.Conv2D(128, 3, padding="same", **options)
     network = tf_keras.Sequential([tf_keras.Input((6, 6, 4)), layer])
     use_matrix_products(network)
+    use_winograd(network)
     assert "convolution_op" not in vars(layer)
 
 
@@ -62,3 +64,47 @@ def test_bfloat16_gets_it_on_a_cpu_without_amx(monkeypatch, device, flag, is_use
         lambda images: tf.nn.conv2d(images, layer.kernel, 1, "SAME"), images, layer.weights
     )
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("size", [3, 4, 5])
+def test_winograds_gradients_are_those_of_the_definition(size):
+    random = np.random.default_rng(size)
+    for height, width in [(1, 1), (size, 2 * size), *random.integers(1, 13, (6, 2))]:
+        shapes = ((2, height, width, 3), (3, 3, 3, 4), (2, height, width, 4))
+        images, kernel, upstream = (random.normal(size=shape) for shape in shapes)
+        padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)])
+        of_padded, of_kernel = np.zeros_like(padded), np.zeros_like(kernel)
+        for i, j in np.ndindex(3, 3):
+            seen = np.s_[:, i : i + height, j : j + width]
+            of_padded[seen] += upstream @ kernel[i, j].T
+            of_kernel[i, j] = np.einsum("nhwc,nhwk->ck", padded[seen], upstream)
+        tensors = (tf.constant(each, tf.float32) for each in (images, kernel, upstream))
+        found = winograd.gradients(*tensors, size)
+        for ours, expected in zip(found, (of_padded[:, 1:-1, 1:-1], of_kernel), strict=True):
+            assert np.linalg.norm(ours - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "channels", "strides", "is_used"),
+    [
+        ({"avx2"}, 128, 1, True),
+        ({"avx2"}, 16, 1, False),
+        ({"avx2"}, 128, 2, False),
+        ({"avx2", "avx512f"}, 128, 1, False),
+    ],
+)
+def test_float32_with_avx2_gets_winograds_where_it_pays(
+    monkeypatch, flags, channels, strides, is_used
+):
+    monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
+    images = tf.constant(np.random.default_rng(0).normal(size=(8, 12, 12, channels)), tf.float32)
+    layer = tf_keras.layers.Conv2D(channels, 3, strides, "same")
+    network = tf_keras.Sequential([tf_keras.Input(images.shape[1:]), layer])
+    output = network(images)
+    expected, _ = gradients_and_operations(network, images, layer.weights)
+    speed_up(network, "CPU", "float32")
+    found, operations = gradients_and_operations(network, images, layer.weights)
+    assert ("Conv2DBackpropFilter" not in operations) == is_used
+    np.testing.assert_array_equal(network(images), output)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs)

@@ -93,6 +93,12 @@ def test_a_vit_gives_the_logits_of_its_definition():
     np.testing.assert_allclose(found, vit_in_numpy(tensors, image), atol=1e-5)
 
 
+def test_a_new_last_layer_starts_with_no_opinion():
+    write_vit()
+    images = np.random.default_rng(1).normal(size=(2, 8, 8, 3))
+    np.testing.assert_array_equal(loaded("vit", (8, 8, 3), 3)(images), np.zeros((2, 3)))
+
+
 def test_positions_are_resized_with_keys_kernel_at_three_quarters():
     grid = np.zeros((4, 1, 1))
     grid[1] = 1
