@@ -8,17 +8,21 @@ import tensorflow as tf
 from classifier.data.exif import orientation_of, upright
 
 _RATIOS = (1, 2, 4, 8)
+_FILE = tf.TensorSpec([], tf.string)
 
 
-@tf.function(input_signature=[tf.TensorSpec([], tf.string), tf.TensorSpec([2], tf.int32)])
+@tf.function(input_signature=[_FILE, tf.TensorSpec([2], tf.int32)], autograph=False)
 def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     """uint8 [H, W, 3]. A JPEG far larger than is needed is decoded at a reduced size."""
-    if tf.strings.substr(data, 0, 2) == b"\xff\xd8":
-        image = _decode_jpeg(data, needed_size)
-    elif _is_png_of_whole_bytes(data):
-        image = _on_white(tf.io.decode_png(data, channels=4))
-    else:
-        image = _decode_other(data)
+
+    def not_jpeg() -> tf.Tensor:
+        return tf.cond(
+            _is_png_of_whole_bytes(data),
+            lambda: _on_white(tf.io.decode_png(data, channels=4)),
+            lambda: _decode_other(data),
+        )
+
+    image = tf.cond(_is_jpeg(data), lambda: _decode_jpeg(data, needed_size), not_jpeg)
     return tf.ensure_shape(upright(image, orientation_of(data)), [None, None, 3])
 
 
@@ -55,12 +59,17 @@ def cropped(images: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
     return images[..., top : top + height, left : left + width, :]
 
 
-@tf.function(input_signature=[tf.TensorSpec([], tf.string)])
+def _is_jpeg(data: tf.Tensor) -> tf.Tensor:
+    return tf.strings.substr(data, 0, 2) == b"\xff\xd8"
+
+
 def _is_upright_jpeg(data: tf.Tensor) -> tf.Tensor:
     """Looking for the word is quicker than walking the file's parts."""
     pieces = tf.raw_ops.StringSplitV2(input=[data], sep="Exif", maxsplit=1).values
-    is_jpeg = tf.strings.substr(data, 0, 2) == b"\xff\xd8"
-    return is_jpeg & (tf.size(pieces) == 1 or orientation_of(data) == 1)
+    is_upright = tf.cond(
+        tf.size(pieces) == 1, lambda: tf.constant(True), lambda: orientation_of(data) == 1
+    )
+    return _is_jpeg(data) & is_upright
 
 
 def _ratio_choice(sides: tf.Tensor, needed_size: tf.Tensor | tuple[int, int]) -> tf.Tensor:
@@ -85,13 +94,15 @@ def _decode_other(data: tf.Tensor) -> tf.Tensor:
     check = tf.debugging.Assert(~is_animated, ["an animated WebP cannot be decoded"])
     with tf.control_dependencies([check]):
         image = tf.io.decode_image(tf.identity(data), expand_animations=False)
-    if tf.reduce_all(header[:2] == list(b"BM")) and header[28] == 8:
-        # These are indices into a palette of blue, green, red and a spare byte.
+
+    def from_palette() -> tf.Tensor:  # of blue, green, red and a spare byte
         palette = 14 + tf.cast(header[14], tf.int32)
-        image = tf.gather(header, palette + 4 * tf.cast(image, tf.int32) + [2, 1, 0])
-    if tf.shape(image)[2] % 2 == 0:
-        image = _on_white(image)
-    return tf.broadcast_to(image, tf.concat([tf.shape(image)[:2], [3]], 0))
+        return tf.gather(header, palette + 4 * tf.cast(image, tf.int32) + [2, 1, 0])
+
+    has_palette = tf.reduce_all(header[:2] == list(b"BM")) & (header[28] == 8)
+    colours = tf.cond(has_palette, from_palette, lambda: image)
+    opaque = tf.cond(tf.shape(colours)[2] % 2 == 0, lambda: _on_white(colours), lambda: colours)
+    return tf.broadcast_to(opaque, tf.concat([tf.shape(opaque)[:2], [3]], 0))
 
 
 def _decode_jpeg(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:

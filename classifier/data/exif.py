@@ -1,57 +1,72 @@
 """The EXIF orientation of a JPEG, PNG or WebP file, in TensorFlow operations only."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 _ORIENTATION_TAG = 0x0112
+_Part = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
 def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     """As a viewer shows it."""
-    if orientation >= 5:
-        image = tf.transpose(image, [1, 0, 2])
-    if tf.reduce_any(orientation == [2, 3, 6, 7]):
-        image = tf.reverse(image, [1])
-    if tf.reduce_any(orientation == [3, 4, 7, 8]):
-        image = tf.reverse(image, [0])
-    return image
+    turned = tf.cond(orientation >= 5, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
+    is_reversed = tf.reduce_any(orientation == [[3, 4, 7, 8], [2, 3, 6, 7]], axis=1)
+    axes = tf.where(is_reversed)[:, 0]
+    return tf.cond(tf.size(axes) > 0, lambda: tf.reverse(turned, axes), lambda: turned)
 
 
-@tf.function(input_signature=[tf.TensorSpec([], tf.string)])  # traced once, which takes a second
+@tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)  # traced only once
 def orientation_of(data: tf.Tensor) -> tf.Tensor:
     """From 1 to 8; 1 if the file has none, or a damaged one."""
     file = _Bytes(data)
     tiff = _find_exif(file)
-    if tiff < 0:
-        return tf.constant(1, tf.int64)
-    little = file.number(tiff, 1) == ord("I")
-    directory = tiff + file.number(tiff + 4, 4, little)
-    entries = directory + 2 + 12 * tf.range(file.number(directory, 2, little))
-    values = file.number(entries + 8, 2, little)
-    is_orientation = (file.number(entries, 2, little) == _ORIENTATION_TAG) & (values <= 8)
-    return tf.reduce_max(tf.concat([values[is_orientation], [1]], 0))
+
+    def read() -> tf.Tensor:
+        little = file.number(tiff, 1) == ord("I")
+        directory = tiff + file.number(tiff + 4, 4, little)
+        entries = directory + 2 + 12 * tf.range(file.number(directory, 2, little))
+        values = file.number(entries + 8, 2, little)
+        is_orientation = (file.number(entries, 2, little) == _ORIENTATION_TAG) & (values <= 8)
+        return tf.reduce_max(tf.concat([values[is_orientation], [1]], 0))
+
+    return tf.cond(tiff < 0, lambda: _place(1), read)
 
 
 def _find_exif(file: "_Bytes") -> tf.Tensor:
     """Where its TIFF header is, or -1. Each format is a chain of parts that state their length."""
-    at, found = tf.constant(0, tf.int64), tf.constant(-1, tf.int64)
-    if file.has(at, b"\xff\xd8"):
-        at += 2
-        while (
-            at < file.size and file.has(at, b"\xff") and not file.has(at + 1, b"\xda") and found < 0
-        ):
-            found = tf.where(file.has(at + 1, b"\xe1") & file.has(at + 4, b"Exif"), at + 10, found)
-            at += 2 + file.number(at + 2, 2)
-    elif file.has(at, b"\x89PNG"):
-        at += 8
-        while at < file.size and not file.has(at + 4, b"IDAT") and found < 0:
-            found = tf.where(file.has(at + 4, b"eXIf"), at + 8, found)
-            at += 12 + file.number(at, 4)
-    elif file.has(at + 8, b"WEBP"):
-        at += 12
-        while at < file.size and found < 0:
-            found = tf.where(file.has(at, b"EXIF"), at + 8, found)
-            at += 8 + (file.number(at + 4, 4, little_endian=True) + 1) // 2 * 2
+
+    # Of the part at a place: whether it is the EXIF, whether it is past any, and its length.
+    def jpeg(at: tf.Tensor) -> _Part:
+        is_exif = file.has(at + 1, b"\xe1") & file.has(at + 4, b"Exif")
+        is_past = ~file.has(at, b"\xff") | file.has(at + 1, b"\xda")
+        return is_exif & ~is_past, is_past, 2 + file.number(at + 2, 2)
+
+    def png(at: tf.Tensor) -> _Part:
+        return file.has(at + 4, b"eXIf"), file.has(at + 4, b"IDAT"), 12 + file.number(at, 4)
+
+    def webp(at: tf.Tensor) -> _Part:
+        length = file.number(at + 4, 4, little_endian=True)
+        return file.has(at, b"EXIF"), tf.constant(False), 8 + (length + 1) // 2 * 2
+
+    def walk(first: int, describe: Callable[[tf.Tensor], _Part], header: int) -> tf.Tensor:
+        def step(at: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            is_exif, is_past, length = describe(at)
+            after = tf.where(is_exif | is_past, file.size, at + length)
+            return after, tf.where(is_exif, at + header, -1)
+
+        return tf.while_loop(lambda at, _: at < file.size, step, (_place(first), _place(-1)))[1]
+
+    marks = ((0, b"\xff\xd8"), (0, b"\x89PNG"), (8, b"WEBP"))
+    kinds = [*(file.has(_place(at), mark) for at, mark in marks), True]
+    walks = (lambda: walk(2, jpeg, 10), lambda: walk(8, png, 8), lambda: walk(12, webp, 8))
+    kind = tf.argmax(tf.stack(kinds), output_type=tf.int32)
+    found = tf.switch_case(kind, [*walks, lambda: _place(-1)])
     return tf.where((found >= 0) & file.has(found, b"Exif"), found + 6, found)
+
+
+def _place(number: int) -> tf.Tensor:
+    return tf.constant(number, tf.int64)
 
 
 class _Bytes:

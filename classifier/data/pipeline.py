@@ -19,6 +19,8 @@ from classifier.runtime.randomness import fold, step_key
 CACHE_BYTES = 2 * 2**30
 _EVALUATION_WINDOW = 512
 Batch = dict[str, tf.Tensor]
+# AutoGraph would rewrite every function that a `map` reaches, which takes seconds at each start.
+_as_written = tf.autograph.experimental.do_not_convert
 
 
 class Pipeline:
@@ -37,6 +39,7 @@ class Pipeline:
             is_small if resolved.cache is None else resolved.cache
         )
 
+    @_as_written
     def for_training(
         self,
         context: tf.distribute.InputContext,
@@ -71,6 +74,7 @@ class Pipeline:
         windows = staged_windows(order, stages, first_step).map(describe)
         return self._batches(windows, positions, finish, crop if area else None)
 
+    @_as_written
     def for_evaluation(self, context: tf.distribute.InputContext, *, batch: int) -> tf.data.Dataset:
         """`images` and `labels` in order, then the last example without end, as padding."""
         positions = _positions(context, batch)

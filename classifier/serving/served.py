@@ -21,12 +21,10 @@ class Served:
         )
         weights = inference_weights(checkpoint.tensors(*WEIGHTS))
         load_weights(self.network, weights, checkpoint.path)
-        self.serve_bytes = tf.function(
-            self._serve_bytes, input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")]
-        )
-        self.serve_pixels = tf.function(
-            self._serve_pixels, input_signature=[tf.TensorSpec([None] * 4, tf.uint8, "images")]
-        )
+        files = tf.TensorSpec([None], tf.string, "image_bytes")
+        pixels = tf.TensorSpec([None] * 4, tf.uint8, "images")
+        self.serve_bytes = tf.function(self._serve_bytes, [files], autograph=False)
+        self.serve_pixels = tf.function(self._serve_pixels, [pixels], autograph=False)
 
     def module(self) -> tf.Module:
         """With the variables, but not the Keras model around them, which loading would need."""
