@@ -29,14 +29,19 @@ def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor
 
 
 def random_part(sides: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
-    """Inception's crop, [top, left, height, width], with an aspect from 3/4 to 4/3 if that fits."""
+    """Inception's crop, [top, left, height, width]: the first of ten areas and aspects that fits.
+
+    If none does, as in a panorama, the aspect gives way.
+    """
     sides = tf.cast(sides, tf.float32)
-    draws = uniform(fold(key, fold(0, "part", tf.range(4))))  # at once: this runs for every image
-    area = (least_area + (1 - least_area) * draws[0]) * sides[0] * sides[1]
-    stretch = _MAX_STRETCH ** (2 * draws[1] - 1)
-    height = tf.clip_by_value(tf.sqrt(area / stretch), area / sides[1], sides[0])
-    kept = tf.clip_by_value(tf.round(tf.stack([height, area / height])), 1.0, sides)
-    corner = tf.floor(draws[2:] * (sides - kept + 1))
+    draws = uniform(fold(key, fold(0, "part", tf.range(22))))  # at once: this runs for every image
+    for_areas, for_aspects, for_corner = tf.split(draws, [10, 10, 2])
+    areas = (least_area + (1 - least_area) * for_areas) * tf.reduce_prod(sides)
+    heights = tf.sqrt(areas / _MAX_STRETCH ** (2 * for_aspects - 1))
+    fitting = tf.clip_by_value(heights, areas / sides[1], sides[0])
+    chosen = tf.gather(tf.stack([fitting, areas / fitting], 1), tf.argmax(fitting == heights))
+    kept = tf.clip_by_value(tf.round(chosen), 1.0, sides)
+    corner = tf.floor(for_corner * (sides - kept + 1))
     return tf.cast(tf.concat([tf.minimum(corner, sides - kept), kept], 0), tf.int32)
 
 

@@ -41,6 +41,7 @@ class Preprocessing:
         """Model Garden doesn't round what it has resized."""
         return tf.float32 if self.is_gardens else tf.uint8
 
+    @tf.autograph.experimental.do_not_convert
     def from_bytes(self, data: tf.Tensor) -> tf.Tensor:
         if self.is_gardens:
             return self.part_of(data, self._centre)
@@ -55,8 +56,8 @@ class Preprocessing:
     def part_of(self, image: tf.Tensor, choose: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         """Of one image, encoded or not: the window that `choose` picks from its sides, resized.
 
-        Down to a quarter of the area, bilinear sampling skips hardly a pixel, and is several times
-        as quick as filtering. Only training's random crops, and Garden's resizing, come this way.
+        Down to about half of each side, bilinear sampling skips hardly a pixel, and is several
+        times as quick as filtering. Only random crops, and Garden's resizing, come this way.
         """
         image = tf.convert_to_tensor(image)
         if image.dtype == tf.string:
@@ -66,7 +67,7 @@ class Preprocessing:
         if self.interpolation != "bilinear":
             return self._resized(part[None])[0]
         return tf.cond(
-            tf.size(part) <= 4 * self.shape[0] * self.shape[1] * tf.shape(part)[2],
+            tf.reduce_all(tf.shape(part)[:2] <= [7 * side // 3 for side in self.shape[:2]]),
             lambda: self._resized(part[None], antialias=False),
             lambda: self._resized(part[None]),
         )[0]
@@ -92,8 +93,9 @@ class Preprocessing:
         if self.is_gardens:
             pixels = tf.compat.v1.image.resize_bilinear(images, self.shape[:2])
         else:
+            pixels = images if antialias else tf.cast(images, tf.float32)  # which has a SIMD path
             pixels = tf.image.resize(
-                images, self.shape[:2], self.interpolation, antialias=antialias
+                pixels, self.shape[:2], self.interpolation, antialias=antialias
             )
         pixels = tf.broadcast_to(pixels, [tf.shape(pixels)[0], *self.shape[:2], 3])
         if self.shape[2] == 1:

@@ -66,12 +66,14 @@ def test_a_policys_moves_and_tables_are_gardens(sign):
         np.testing.assert_array_equal(table[name](image, tf.constant(0.5), sign), result, name)
 
 
-@pytest.mark.parametrize(("side", "is_filtered"), [(20, False), (10, True)])
-def test_a_random_part_is_filtered_once_it_shrinks_by_over_two(side, is_filtered):
+@pytest.mark.parametrize(
+    ("sides", "is_filtered"), [((20, 20), False), ((10, 10), True), ((40, 10), True)]
+)
+def test_a_random_part_is_filtered_once_a_side_shrinks_by_well_over_two(sides, is_filtered):
     noise = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
-    found = Preprocessing((side, side, 3), (0,), (1,)).part_of(noise, lambda _: [0, 0, 40, 40])
+    found = Preprocessing((*sides, 3), (0,), (1,)).part_of(noise, lambda _: [0, 0, 40, 40])
     how = Image.Resampling.BILINEAR if is_filtered else Image.Resampling.BOX
-    expected = Image.fromarray(noise).resize((side, side), how)
+    expected = Image.fromarray(noise).resize(sides[::-1], how)
     assert np.abs(found.numpy().astype(int) - expected).max() <= 1
 
 
@@ -112,9 +114,18 @@ def test_a_resized_crop_takes_its_share_of_the_full_image():
     crop = tf.function(lambda key: random_part([300, 400], key, 0.2))
     tops, lefts, heights, widths = np.transpose([crop(key) for key in KEYS])
     assert min(*tops, *lefts) == 0 and (max(tops + heights), max(lefts + widths)) == (300, 400)
-    shares = heights * widths / 120_000
-    assert scipy.stats.kstest(shares, "uniform", (0.2, 0.8)).pvalue > 0.01
+    random = np.random.default_rng(0)  # Inception's definition: draw again until it fits
+    shares, aspects = random.uniform(0.2, 1, 50_000), (4 / 3) ** random.uniform(-1, 1, 50_000)
+    fits = (120_000 * shares / aspects <= 300**2) & (120_000 * shares * aspects <= 400**2)
+    assert scipy.stats.kstest(heights * widths / 120_000, shares[fits]).pvalue > 0.01
+    assert scipy.stats.kstest(widths / heights, aspects[fits]).pvalue > 0.01
     assert (widths / heights).min() > 0.74 and (widths / heights).max() < 1.35
+
+
+def test_a_panorama_still_gives_a_crop_of_the_least_area():
+    for key in KEYS[:20]:
+        top, left, height, width = random_part([10, 400], key, 0.5).numpy()
+        assert (top, height) == (0, 10) and 200 <= width <= 400 - left
 
 
 def test_a_centre_crop_is_pillows():
