@@ -52,6 +52,7 @@ def run_and_stop(folder: Path, run: Path, steps: int) -> tuple[float, float]:
 def move_to_late_step(run: Path) -> None:
     """Rewrites the checkpoint as that of LATE_STEP, with a log as long as it would be by then."""
     from classifier.runs.directory import RunDirectory
+    from classifier.runs.tensors import encode
 
     directory = RunDirectory(run)
     early = directory.checkpoint("latest")
@@ -64,7 +65,7 @@ def move_to_late_step(run: Path) -> None:
     lines = [{"split": "train", "step": step, **line} for step in range(100, LATE_STEP + 1, 100)]
     progress = metadata["progress"] | {"step": LATE_STEP, "lines": lines}
     directory.checkpoints.save(
-        tensors, metadata | {"step": LATE_STEP, "epoch": 1, "progress": progress}
+        encode(tensors), metadata | {"step": LATE_STEP, "epoch": 1, "progress": progress}
     )
 
 

@@ -15,12 +15,12 @@ _POINTS = {3: (0, 1, -1, 2), 4: (0, 1, -1, 0.5, -2), 5: (0, 1, -1, 0.5, -0.5, 2)
 # Costs in multiply-adds of a large matrix product, fitted to oneDNN with AVX2.
 _PER_TRANSFORMED_VALUE = 110
 _DIRECT = 17  # for each pixel and pair of channels
-_WORTH_IT = 0.9
+_WORTH_IT = 0.85
 
 
 def convolve(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """With stride 1 and `same` padding."""
-    size = best_tile(*images.shape, kernel.shape[3]) if images.shape.is_fully_defined() else None
+    size = best_tile(images.shape, kernel.shape[3]) if images.shape.is_fully_defined() else None
     if size is None:
         return tf.nn.conv2d(images, kernel, 1, "SAME")
 
@@ -35,8 +35,9 @@ def convolve(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     return with_gradients(images, tf.convert_to_tensor(kernel))
 
 
-def best_tile(batch: int, height: int, width: int, inputs: int, filters: int) -> int | None:
+def best_tile(shape: tf.TensorShape, filters: int) -> int | None:
     """None where the transforms would cost about as much as they save."""
+    batch, height, width, inputs = shape
     pairs = inputs * filters
 
     def cost(size: int) -> int:

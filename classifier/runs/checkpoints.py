@@ -88,9 +88,8 @@ class Checkpoints:
     def read(self, step: int) -> Checkpoint:
         return read_checkpoint(self.files, self.path(step))
 
-    def save(self, state: tensors.Tensors, metadata: dict[str, Any]) -> None:
-        """Empties `state`."""
-        contents, path = tensors.encode(state), self.path(metadata["step"])
+    def save(self, contents: dict[str, bytes], metadata: dict[str, Any]) -> None:
+        path = self.path(metadata["step"])
         checksums = {name: _sha256(data) for name, data in contents.items()}
         metadata = json.loads(json.dumps({"format": FORMAT, **metadata, "files": checksums}))
         marker = json.dumps(metadata | {"checksum": _checksum(metadata)}, indent=1).encode()

@@ -1,13 +1,14 @@
 """Named arrays to the files of a TensorFlow checkpoint, and back, without touching a disk."""
 
 import contextlib
+import math
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from classifier.runtime.hardware import local_cpu, return_free_memory
+from classifier.runtime.hardware import local_cpu
 
 Tensors = dict[str, np.ndarray]
 WEIGHTS = ("model/", "average/")  # the names of all that inference needs begin so
@@ -16,8 +17,17 @@ _MOST_SHARDS = 16
 _PREFIX = "state"
 
 
-def encode(tensors: Tensors) -> dict[str, bytes]:
-    """Empties `tensors`, a shard at a time: TensorFlow holds five copies of what it saves."""
+def encode(
+    tensors: Mapping[str, np.ndarray | tf.Variable],
+    check: Callable[[str, np.ndarray], None] = lambda name, value: None,
+) -> dict[str, bytes]:
+    """A shard at a time, since TensorFlow holds five copies of what it saves."""
+
+    def read(name: str) -> tf.Tensor:
+        value = tensors[name]
+        check(name, array := value.numpy() if isinstance(value, tf.Variable) else value)
+        return tf.constant(array)
+
     with _scratch() as folder, tf.device(local_cpu()):
         shards, contents = _shards(tensors), []
         for number, names in enumerate(shards):
@@ -25,14 +35,12 @@ def encode(tensors: Tensors) -> dict[str, bytes]:
                 prefix=f"{folder}/{number}",
                 tensor_names=names,
                 shape_and_slices=[""] * len(names),
-                tensors=[tf.constant(tensors.pop(name)) for name in names],
+                tensors=[read(name) for name in names],
             )
             path = f"{folder}/{number}.data-00000-of-00001"
             contents.append(tf.io.read_file(path).numpy())
             tf.io.gfile.remove(path)
             tf.io.write_file(path, "")  # the merge only renames it
-            if len(shards) > 1:
-                return_free_memory()
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=[f"{folder}/{number}" for number in range(len(shards))],
             destination_prefix=f"{folder}/{_PREFIX}",
@@ -48,15 +56,16 @@ def encode(tensors: Tensors) -> dict[str, bytes]:
     return files | {f"{_PREFIX}.index": index, "checkpoint": pointer}
 
 
-def _shards(tensors: Tensors) -> list[list[str]]:
-    most = max(SHARD_BYTES, sum(value.nbytes for value in tensors.values()) // _MOST_SHARDS)
+def _shards(tensors: Mapping[str, np.ndarray | tf.Variable]) -> list[list[str]]:
+    sizes = {name: math.prod(v.shape) * tf.as_dtype(v.dtype).size for name, v in tensors.items()}
+    most = max(SHARD_BYTES, sum(sizes.values()) // _MOST_SHARDS)
     shards, size = [list[str]()], 0
-    for name, value in tensors.items():
+    for name in tensors:
         if size >= most:
             shards.append([])
             size = 0
         shards[-1].append(name)
-        size += value.nbytes
+        size += sizes[name]
     return shards
 
 

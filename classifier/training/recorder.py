@@ -17,7 +17,7 @@ from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.errors import RunError
 from classifier.runs.log import MetricsLog, TensorBoardLog
-from classifier.runs.tensors import Tensors
+from classifier.runs.tensors import encode
 from classifier.runtime.background import Background
 from classifier.runtime.imports import root_of
 from classifier.training.job import Job
@@ -116,26 +116,27 @@ class Recorder:
 
     @_on_chief
     def save(self, may_overlap: bool = False) -> None:
-        """With `may_overlap`, a large state is copied now, and written while training goes on."""
+        """With `may_overlap`, a large state is encoded now, and written while training goes on."""
         run, progress = self.job.run, self.progress
         self.writer.wait()
         moment = (progress.step, progress.is_settled, progress.ended_early)
         if not self.switches.enable_checkpoint_and_export or moment == self._saved:
             return
-        tensors = self.state.tensors()
-        self._check_finite(tensors)
+        if step := int(self.state.diverged_at.numpy()):
+            raise Diverged("the loss was", step)
+        contents = encode(self.state.named(), self._check_finite)
         run.lock.verify()
         self._flush()
         metadata, kept = copy.deepcopy(self._metadata()), self._always_kept()
 
         def write() -> None:
-            run.checkpoints.save(tensors, metadata)
+            run.checkpoints.save(contents, metadata)
             self.record = dataclasses.replace(self.record, saved_step=metadata["step"])
             run.write_record(self.record)
             run.checkpoints.prune(self.plan.config.train.checkpoint.keep, kept)
             self._saved, self.saved_at = moment, time.monotonic()
 
-        if may_overlap and sum(value.nbytes for value in tensors.values()) >= OVERLAP_BYTES:
+        if may_overlap and sum(map(len, contents.values())) >= OVERLAP_BYTES:
             self.saved_at = math.inf  # no save by the clock is due meanwhile
             self.writer.start(write)
         else:
@@ -191,12 +192,9 @@ class Recorder:
         best = self.progress.best if self.switches.enable_keep_best else None
         return {*self.kept_steps, best["step"] if best else None}
 
-    def _check_finite(self, tensors: Tensors) -> None:
-        if step := int(self.state.diverged_at.numpy()):
-            raise Diverged("the loss was", step)
-        for name, value in tensors.items():
-            if value.dtype.kind == "f" and not np.isfinite(value).all():
-                raise Diverged(f"{name} was", self.progress.step)
+    def _check_finite(self, name: str, value: np.ndarray) -> None:
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            raise Diverged(f"{name} was", self.progress.step)
 
     def _metadata(self) -> dict[str, Any]:
         timeline, config = self.plan.timeline, self.plan.config
