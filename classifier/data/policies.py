@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from classifier.config import augmenter as config
@@ -12,22 +13,36 @@ from classifier.runtime.randomness import fold, uniform
 # (an RGB image, a strength that is full at 1, a draw from -1 to 1) to an image
 Operation = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
 _GREY = [128, 128, 128]
+_SMOOTH = (1.0, 1.0, 1.0, 1.0, 5.0, 1.0, 1.0, 1.0, 1.0)
 
 
 def operations(options: config.Policy) -> dict[str, Operation]:
     """With the ranges of the AutoAugment paper."""
     from official.vision.ops import augment as garden  # slow to import
 
-    def enhance(operation: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Operation:
-        return lambda image, level, _: operation(image, 0.1 + 1.8 * level)
+    def enhance(plain: Callable[[tf.Tensor], tf.Tensor]) -> Operation:
+        """Away from a plainer image, or towards it."""
+
+        def blend(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+            start, end = tf.cast(plain(image), tf.float32), tf.cast(image, tf.float32)
+            return tf.saturate_cast(start + (0.1 + 1.8 * level) * (end - start), tf.uint8)
+
+        return blend
 
     def whole(level: tf.Tensor, most: int) -> tf.Tensor:
         return tf.cast(level * most, tf.int32)
 
-    def contrast(image: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    def mean_grey(image: tf.Tensor) -> tf.Tensor:
         # Garden's takes the number of pixels over 256 for their mean.
-        mean = tf.reduce_mean(tf.cast(tf.image.rgb_to_grayscale(image), tf.float32))
-        return tf.saturate_cast(mean + factor * (tf.cast(image, tf.float32) - mean), tf.uint8)
+        return tf.reduce_mean(tf.cast(tf.image.rgb_to_grayscale(image), tf.float32))
+
+    def smoothed(image: tf.Tensor) -> tf.Tensor:
+        """As by Pillow, which leaves the border alone."""
+        kernel = tf.tile(tf.reshape(tf.constant(_SMOOTH) / 13, [3, 3, 1, 1]), [1, 1, 3, 1])
+        pixels = tf.nn.depthwise_conv2d(tf.cast(image, tf.float32)[None], kernel, [1] * 4, "SAME")
+        is_inside = np.zeros([*image.shape[:2], 1], bool)
+        is_inside[1:-1, 1:-1] = True
+        return tf.where(is_inside, tf.saturate_cast(pixels[0], tf.uint8), image)
 
     def posterize(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
         return garden.posterize(image, tf.cast(tf.clip_by_value(whole(level, 4), 1, 8), tf.uint8))
@@ -67,10 +82,10 @@ def operations(options: config.Policy) -> dict[str, Operation]:
         "Equalize": lambda image, *_: garden.equalize(image),
         "Posterize": posterize,
         "Solarize": solarize,
-        "Color": enhance(garden.color),
-        "Contrast": enhance(contrast),
-        "Brightness": enhance(garden.brightness),
-        "Sharpness": enhance(garden.sharpness),
+        "Color": enhance(tf.image.rgb_to_grayscale),
+        "Contrast": enhance(mean_grey),
+        "Brightness": enhance(tf.zeros_like),
+        "Sharpness": enhance(smoothed),
         "Rotate": move(garden.rotate, lambda _: 30),
         "ShearX": move(lambda image, by: affine(image, xy=by), lambda _: 0.3),
         "ShearY": move(lambda image, by: affine(image, yx=by), lambda _: 0.3),
@@ -93,13 +108,14 @@ def apply_policy(images: tf.Tensor, keys: tf.Tensor, options: config.Policy) -> 
 
     def transform(example: tuple[tf.Tensor, ...]) -> tf.Tensor:
         image, choice, level, sign = example
-        image = tf.broadcast_to(image, shape)
-        for layer in tf.range(choices.shape[1]):
+
+        def apply(layer: tf.Tensor, image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             arguments = (image, level[layer], sign[layer])
-            branches = [
-                functools.partial(run, operation, *arguments) for operation in table.values()
-            ]
-            image = tf.switch_case(choice[layer], branches)
+            branches = [functools.partial(run, each, *arguments) for each in table.values()]
+            return layer + 1, tf.switch_case(choice[layer], branches)
+
+        first = (0, tf.broadcast_to(image, shape))
+        _, image = tf.while_loop(lambda layer, _: layer < choices.shape[1], apply, first)
         return image[..., : images.shape[3]]
 
     example = tf.TensorSpec(images.shape[1:], tf.uint8)
