@@ -31,10 +31,7 @@ def load_weights(network: tf_keras.Model, values: Mapping[str, np.ndarray], sour
 def load_pretrained(
     network: tf_keras.Model, values: Mapping[str, np.ndarray], source: str, *, may_keep_head: bool
 ) -> bool:
-    """Every weight and every value is accounted for, but for the head's. True if that is kept.
-
-    A new head starts at zero: a random one's first gradients are noise, which harms the features.
-    """
+    """Every weight and every value is accounted for, but for the head's. True if that is kept."""
     weights, head = named_weights(network), head_names(network)
     values = dict(values)
     if (name := "tokens/position") in values and name in weights:
@@ -46,12 +43,16 @@ def load_pretrained(
         {name: value for name, value in values.items() if name not in dropped},
         source,
     )
-    dense = [each for each in private.all_layers(network) if type(each) is tf_keras.layers.Dense]
-    plain = {id(weight) for layer in dense for weight in layer.weights}
-    for name in dropped:
-        if id(weights[name]) in plain:  # another kind of layer may divide by its weights' norm
-            weights[name].assign(tf.zeros_like(weights[name]))
     return not dropped
+
+
+def zero_head(network: tf_keras.Model) -> None:
+    """Only a plain dense one: another kind of layer may divide by its weights' norm."""
+    dense = [each for each in private.all_layers(network) if type(each) is tf_keras.layers.Dense]
+    plain, weights = {id(w) for layer in dense for w in layer.weights}, named_weights(network)
+    for name in head_names(network):
+        if id(weights[name]) in plain:
+            weights[name].assign(tf.zeros(weights[name].shape))
 
 
 def resize_positions(grid: np.ndarray, rows: int, columns: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A run's checkpoints: writing them whole, verifying them, and choosing which to keep."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -36,8 +37,13 @@ class Checkpoint:
     def best_step(self) -> int | None:
         return (self.metadata["progress"]["best"] or {}).get("step")
 
-    def tensors(self, *prefixes: str) -> tensors.Tensors:
-        return tensors.decode(self.files, *prefixes)
+    @functools.cached_property
+    def weights(self) -> tensors.Tensors:
+        """All that inference needs."""
+        return tensors.decode(self.files, *tensors.WEIGHTS)
+
+    def tensors(self) -> tensors.Tensors:
+        return tensors.decode(self.files)
 
 
 def check_format(stored: Any, path: str) -> None:

@@ -1,4 +1,4 @@
-"""Named arrays to the files of a TensorFlow checkpoint, and back, without touching a disk."""
+"""Named arrays or variables to the files of a TensorFlow checkpoint, and back, all in memory."""
 
 import contextlib
 import math

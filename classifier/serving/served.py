@@ -7,7 +7,7 @@ from classifier.models.factory import build_network, inference_logits, named_wei
 from classifier.models.weights import load_weights
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.record import Record
-from classifier.runs.tensors import WEIGHTS, inference_weights
+from classifier.runs.tensors import inference_weights
 
 Outputs = dict[str, tf.Tensor]
 
@@ -19,12 +19,12 @@ class Served:
         self.network = build_network(
             record.config.model, self.preprocessing.shape, len(self.class_names)
         )
-        weights = inference_weights(checkpoint.tensors(*WEIGHTS))
-        load_weights(self.network, weights, checkpoint.path)
+        load_weights(self.network, inference_weights(checkpoint.weights), checkpoint.path)
         files = tf.TensorSpec([None], tf.string, "image_bytes")
         pixels = tf.TensorSpec([None] * 4, tf.uint8, "images")
-        self.serve_bytes = tf.function(self._serve_bytes, [files], autograph=False)
-        self.serve_pixels = tf.function(self._serve_pixels, [pixels], autograph=False)
+        is_users = bool(self._model.import_path)  # only then may a layer use `if` on a tensor
+        self.serve_bytes = tf.function(self._serve_bytes, [files], autograph=is_users)
+        self.serve_pixels = tf.function(self._serve_pixels, [pixels], autograph=is_users)
 
     def module(self) -> tf.Module:
         """With the variables, but not the Keras model around them, which loading would need."""

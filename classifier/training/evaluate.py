@@ -11,7 +11,6 @@ from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runs.record import Record
 from classifier.runs.saved import open_saved
-from classifier.runs.tensors import WEIGHTS
 from classifier.runtime.console import show_logs
 from classifier.runtime.strategy import one_device
 from classifier.serving import saved_data
@@ -64,4 +63,4 @@ def _predict(
 ) -> tuple[Evaluator, figures.Predictions]:
     log.info(f"Scoring step {chosen.step} on {len(examples):,} examples of {examples.origin}.")
     evaluator = Evaluator(one_device(), record, {split: examples})
-    return evaluator, evaluator.predict(split, chosen.tensors(*WEIGHTS), source=chosen.path)
+    return evaluator, evaluator.predict(split, chosen.weights, source=chosen.path)

@@ -147,7 +147,8 @@ class Evaluator:
         def gathered(batch: Batch) -> tf.Tensor:
             return self.strategy.gather(self.strategy.run(function, (batch,)), axis=0)
 
-        return tf.function(gathered, autograph=False)
+        # Only a user's layer may use `if` on a tensor.
+        return tf.function(gathered, autograph=bool(self.record.config.model.import_path))
 
 
 def _rows(

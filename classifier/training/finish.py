@@ -24,8 +24,9 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
     chosen = None
     if config.train.callbacks.enable_checkpoint_and_export:
         recorder.save()
+        return_free_memory()
         chosen = job.checkpoint_from_chief(lambda: open_saved(job.run)[1])
-    tensors = (chosen or loop.learner.state).tensors(*WEIGHTS)
+    tensors = chosen.weights if chosen else loop.learner.state.tensors(*WEIGHTS)
     step = chosen.step if chosen else loop.progress.step
     return_free_memory()
     results = _best_record(job, loop)
@@ -80,7 +81,7 @@ def _best_record(job: Job, loop: Loop) -> dict[str, Any]:
         if not (switches.enable_checkpoint_and_export and switches.enable_keep_best):
             return {}
         saved = job.checkpoint_from_chief(lambda: job.run.checkpoint("best"))
-        return loop.score(split, saved.tensors(*WEIGHTS), saved.step) if saved else {}
+        return loop.score(split, saved.weights, saved.step) if saved else {}
 
     methods = loop.learner.state.methods
     more = {key: value for each in methods for key, value in each.describe_best(score).items()}

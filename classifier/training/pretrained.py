@@ -65,7 +65,7 @@ def _of_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
         "dataset": {key: metadata["preprocessing"].get(key) for key in PREPROCESSING_KEYS},
         "import_root": metadata.get("import_root"),
     }
-    weights = tensors.inference_weights(checkpoint.tensors(*tensors.WEIGHTS))
+    weights = tensors.inference_weights(checkpoint.weights)
     return _packed(checkpoint.path, weights, origin, metadata["class_names"])
 
 

@@ -77,10 +77,16 @@ def start_from(learner: Learner, borrowed: Checkpoint) -> None:
     """Published weights name no classes, so their head is kept if it has the right size."""
     is_kept = weights.load_pretrained(
         learner.network,
-        inference_weights(borrowed.tensors()),
+        inference_weights(borrowed.weights),
         f"model.pretrained: {borrowed.path}",
         may_keep_head=borrowed.metadata["class_names"] in (None, learner.plan.record.class_names),
     )
+    config = learner.plan.config
+    # A random head's first gradients are noise, which harms the features. But pruning would take
+    # all of a head of zeros, and a trust ratio would hardly move it.
+    goes_by_size = config.train.pruning.rate or config.model.optimizer.name in ("lamb", "lars")
+    if not (is_kept or goes_by_size):
+        weights.zero_head(learner.network)
     log.info(f"Starting from {borrowed.path}, with {'its' if is_kept else 'a new'} last layer.")
 
 

@@ -93,10 +93,21 @@ def test_a_vit_gives_the_logits_of_its_definition():
     np.testing.assert_allclose(found, vit_in_numpy(tensors, image), atol=1e-5)
 
 
-def test_a_new_last_layer_starts_with_no_opinion():
+@pytest.mark.parametrize(
+    ("override", "is_zero"),
+    [
+        ("model.optimizer=adamw", True),
+        ("model.optimizer=lamb", False),
+        ("train.pruning.rate=0.5", False),
+    ],
+)
+def test_a_new_last_layer_starts_at_zero_unless_its_size_counts(override, is_zero):
     write_vit()
-    images = np.random.default_rng(1).normal(size=(2, 8, 8, 3))
-    np.testing.assert_array_equal(loaded("vit", (8, 8, 3), 3)(images), np.zeros((2, 3)))
+    watched = support.Weights()
+    with pytest.raises(SystemExit):
+        support.train(OWN, override, callbacks=[watched, support.SignalAfter(1, 15)])
+    names = [weight.name for weight in watched.model.weights]
+    assert (not watched.first[names.index("logits/kernel:0")].any()) == is_zero
 
 
 def test_positions_are_resized_with_keys_kernel_at_three_quarters():

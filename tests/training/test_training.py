@@ -243,3 +243,24 @@ def test_speed_leaves_out_tracing_and_evaluation():
     watch.trained(4, epoch=1)
     assert watch.speed == 6 * 10 / 3
     assert (progress.epoch_seconds, progress.evaluation_seconds) == ([6, 2], 10)
+
+
+@pytest.mark.slow
+def test_a_users_layer_may_branch_on_a_tensor():
+    Path("branching.py").write_text(
+        """
+import tensorflow as tf, tf_keras
+
+class Tamed(tf_keras.layers.Layer):
+    def call(self, x):
+        if tf.reduce_max(x) > 1e6:
+            x = tf.tanh(x)
+        return x
+
+def net(input_shape, num_classes):
+    layers = [Tamed(), tf_keras.layers.Flatten(), tf_keras.layers.Dense(num_classes)]
+    return tf_keras.Sequential([tf_keras.Input(input_shape), *layers])
+"""
+    )
+    summary = support.train("model={name: 'branching:net', model_params: null}")
+    assert summary["status"] == "finished" and Path("run/export/saved_model.pb").exists()
