@@ -28,13 +28,17 @@ def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor
     return _erase(images, fold(keys, "erase"), options.erase) if options.erase else images
 
 
-def random_part(sides: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
+def part_draws(keys: tf.Tensor) -> tf.Tensor:
+    """What `random_part` needs, for all keys at once: image by image, it is slow."""
+    return uniform(fold(keys[..., None], fold(0, "part", tf.range(22))))
+
+
+def random_part(sides: tf.Tensor, draws: tf.Tensor, least_area: float) -> tf.Tensor:
     """Inception's crop, [top, left, height, width]: the first of ten areas and aspects that fits.
 
     If none does, as in a panorama, the aspect gives way.
     """
     sides = tf.cast(sides, tf.float32)
-    draws = uniform(fold(key, fold(0, "part", tf.range(22))))  # at once: this runs for every image
     for_areas, for_aspects, for_corner = tf.split(draws, [10, 10, 2])
     areas = (least_area + (1 - least_area) * for_areas) * tf.reduce_prod(sides)
     heights = tf.sqrt(areas / _MAX_STRETCH ** (2 * for_aspects - 1))
@@ -45,12 +49,16 @@ def random_part(sides: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tenso
     return tf.cast(tf.concat([tf.minimum(corner, sides - kept), kept], 0), tf.int32)
 
 
-def gardens_part(sides: tf.Tensor, key: tf.Tensor, least_area: float) -> tf.Tensor:
+def gardens_draws(keys: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(fold(keys[..., None], "part", tf.range(2)), tf.int32)
+
+
+def gardens_part(sides: tf.Tensor, draws: tf.Tensor, least_area: float) -> tf.Tensor:
     """TensorFlow's sampler with Model Garden's settings, which also reject under a tenth."""
     corner, kept, _ = tf.image.stateless_sample_distorted_bounding_box(
         tf.concat([sides, [3]], 0),
         bounding_boxes=[[[0.0, 0.0, 1.0, 1.0]]],
-        seed=tf.bitcast(fold(key, "part", tf.range(2)), tf.int32),
+        seed=draws,
         min_object_covered=0.1,
         aspect_ratio_range=[0.75, 1.33],
         area_range=[least_area, 1.0],

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from classifier.data.exif import orientation_of, upright
+from classifier.runtime import private
 
 _RATIOS = (1, 2, 4, 8)
 _FILE = tf.TensorSpec([], tf.string)
 
 
-@tf.function(input_signature=[_FILE, tf.TensorSpec([2], tf.int32)], autograph=False)
+@private.called_function(_FILE, tf.TensorSpec([2], tf.int32))
 def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     """uint8 [H, W, 3]. A JPEG far larger than is needed is decoded at a reduced size."""
 

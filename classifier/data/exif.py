@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from classifier.runtime import private
+
 _ORIENTATION_TAG = 0x0112
 _Part = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
@@ -16,7 +18,7 @@ def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return tf.cond(tf.size(axes) > 0, lambda: tf.reverse(turned, axes), lambda: turned)
 
 
-@tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)  # traced only once
+@private.called_function(tf.TensorSpec([], tf.string))
 def orientation_of(data: tf.Tensor) -> tf.Tensor:
     """From 1 to 8; 1 if the file has none, or a damaged one."""
     file = _Bytes(data)

@@ -56,12 +56,11 @@ class Pipeline:
 
         def describe(steps: tf.Tensor, examples: tf.Tensor) -> Batch:
             keys = fold(step_key(seed, steps)[:, None, None], positions)
-            return {"ids": tf.gather(examples, positions, axis=1), "keys": keys}
+            window = {"ids": tf.gather(examples, positions, axis=1), "keys": keys}
+            return window | {"draws": draw(keys)} if area else window
 
-        def crop(image: tf.Tensor, one: Batch) -> tf.Tensor:
-            choose = augment.gardens_part if self.preprocessing.is_gardens else augment.random_part
-            part = self.preprocessing.part_of(image, lambda s: choose(s, one["keys"], area))
-            return as_bytes(part)
+        def crop(image: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+            return as_bytes(self.preprocessing.part_of(image, lambda s: choose(s, draws, area)))
 
         def finish(share: Batch) -> Batch:
             if "images" in share:
@@ -70,6 +69,9 @@ class Pipeline:
             return share | {"keys": tf.bitcast(share["keys"], tf.int32)}
 
         area = getattr(augmenter, "resized_crop", None) or 0.0
+        draw, choose = augment.part_draws, augment.random_part
+        if self.preprocessing.is_gardens:
+            draw, choose = augment.gardens_draws, augment.gardens_part
         stages = stages or [Stage(self.examples.members())]
         windows = staged_windows(order, stages, first_step).map(describe)
         return self._batches(windows, positions, finish, crop if area else None)
@@ -91,9 +93,9 @@ class Pipeline:
         windows: tf.data.Dataset,
         positions: np.ndarray,
         finish: Callable[[Batch], Batch],
-        crop: Callable[[tf.Tensor, Batch], tf.Tensor] | None = None,
+        crop: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None,
     ) -> tf.data.Dataset:
-        """`windows` has `ids` [steps, this worker's replicas, examples]."""
+        """`windows` has `ids` [steps, this worker's replicas, examples], and `draws` for `crop`."""
         size, threads = positions.shape[1], usable_cpus()
         if self.features is not None:
             return self._feature_batches(windows, size, finish)
@@ -113,9 +115,8 @@ class Pipeline:
 
         def load(one: Batch) -> Batch:
             image = one["images"] if is_pixels or keeps_files else self._encoded(one["images"])
-            return one | {
-                "images": crop(image, one) if crop else self.preprocessing.from_bytes(image)
-            }
+            image = crop(image, one.pop("draws")) if crop else self.preprocessing.from_bytes(image)
+            return one | {"images": image}
 
         def fit(share: Batch) -> Batch:
             is_raw = not (crop or self.examples.is_encoded)

@@ -1,9 +1,10 @@
 """Every private TensorFlow or Keras name that we use. `tests/runtime/test_private.py` pins them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import tensorflow as tf
 import tf_keras
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
@@ -48,6 +49,13 @@ def parallel_iterators() -> Iterator[None]:
     finally:
         if was_on:
             config.enable_op_determinism()
+
+
+def called_function(*signature: tf.TensorSpec) -> Callable:
+    """A `tf.function` that stays a call. Inlined, it takes time even in a branch not taken."""
+    return tf.function(
+        input_signature=signature, autograph=False, experimental_attributes={"_noinline": True}
+    )
 
 
 def uses_onednn() -> bool:

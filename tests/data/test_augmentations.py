@@ -9,7 +9,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from classifier.config.augmenter import AUGMENTERS
 from classifier.data import policies
-from classifier.data.augment import augment, random_part
+from classifier.data.augment import augment, part_draws, random_part
 from classifier.data.mixing import mix
 from classifier.data.preprocess import Preprocessing
 
@@ -112,7 +112,7 @@ def test_erasing_paints_one_rectangle_with_its_chance():
 
 
 def test_a_resized_crop_takes_its_share_of_the_full_image():
-    crop = tf.function(lambda key: random_part([300, 400], key, 0.2))
+    crop = tf.function(lambda key: random_part([300, 400], part_draws(key), 0.2))
     tops, lefts, heights, widths = np.transpose([crop(key) for key in KEYS])
     assert min(*tops, *lefts) == 0 and (max(tops + heights), max(lefts + widths)) == (300, 400)
     random = np.random.default_rng(0)  # Inception's definition: draw again until it fits
@@ -125,7 +125,7 @@ def test_a_resized_crop_takes_its_share_of_the_full_image():
 
 def test_a_panorama_still_gives_a_crop_of_the_least_area():
     for key in KEYS[:20]:
-        top, left, height, width = random_part([10, 400], key, 0.5).numpy()
+        top, left, height, width = random_part([10, 400], part_draws(key), 0.5).numpy()
         assert (top, height) == (0, 10) and 200 <= width <= 400 - left
 
 

@@ -22,6 +22,20 @@ def test_nested_layers_come_in_order_and_random_ones_have_a_generator():
     assert [private.has_generator(layer) for layer in layers] == [False, False, False, True]
 
 
+def test_a_called_function_is_not_inlined():
+    def operations(inner):
+        outer, zero = tf.function(lambda x: inner(x) + 1), tf.constant(0.0)
+        with context.collect_graphs(optimized=True) as graphs:
+            assert outer(zero).numpy() == 1
+        return {node.op for node in graphs[-1].node}
+
+    def sine(x):
+        return tf.sin(x)
+
+    called = private.called_function(tf.TensorSpec([]))(sine)
+    assert "Sin" in operations(tf.function(sine)) and "Sin" not in operations(called)
+
+
 def test_a_callback_can_ask_for_tensors():
     seen = []
     callback = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda _, logs: seen.append(logs))
