@@ -2,7 +2,9 @@
 
     python benchmarks/ablation.py IDX_DIR WORK_DIR [--recipe fashion_mnist_fast] [--seeds 3]
 
-Runs go side by side, one to a core. Finished runs in WORK_DIR are not trained again.
+The recipe is trained as it is, and then without each of its tricks, once for each seed. Runs go
+side by side, one to a core, and those already in WORK_DIR are not trained again. At the end, it
+prints the mean and the standard deviation over the seeds.
 """
 
 import argparse
@@ -34,20 +36,29 @@ def held_out(recipe: str, overrides: list[str], data: Path, run: Path) -> dict[s
     command = [sys.executable, TRAIN, "--config", recipe, "--data_dir", data, "--model_dir", run]
     command += [f"--set={each}" for each in (*HELD_OUT, *overrides)]
     environment = os.environ | {"TF_NUM_INTRAOP_THREADS": "1"}
-    subprocess.run(command, capture_output=True, env=environment, check=True)
+    job = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if job.returncode:
+        sys.exit(f"{run} failed:\n{job.stderr[-2000:]}")
     summary = json.loads((run / "summary.json").read_text())
     accuracy = 100 * summary["validation"]["accuracy"]
+    print(f"{run.name}: {accuracy:.2f}%", file=sys.stderr, flush=True)
     return {"accuracy %": accuracy, "seconds of steps": summary["training_seconds"]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("idx_dir", type=Path)
-    parser.add_argument("work_dir", type=Path)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("idx_dir", type=Path, help="the files of Fashion-MNIST")
+    parser.add_argument("work_dir", type=Path, help="gets the runs")
     parser.add_argument("--recipe", choices=WITHOUT, default="fashion_mnist_fast")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each variant (3)")
+    parser.add_argument("--epochs", type=int, help="in place of the recipe's own")
     flags = parser.parse_args()
-    (data := flags.work_dir / "no test set").mkdir(parents=True, exist_ok=True)
+    if not list(flags.idx_dir.glob("train-images*")):
+        parser.error(f"{flags.idx_dir}: has no train-images-idx3-ubyte.gz")
+    shorter = [f"train.epochs={flags.epochs}"] if flags.epochs else []
+    (data := flags.work_dir / "training files").mkdir(parents=True, exist_ok=True)
     for file in flags.idx_dir.resolve().glob("train-*"):
         (data / file.name).unlink(missing_ok=True)
         (data / file.name).symlink_to(file)
@@ -55,8 +66,8 @@ def main() -> None:
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for seed in range(flags.seeds):
             for name, overrides in WITHOUT[flags.recipe].items():
-                run = flags.work_dir / f"{flags.recipe} {name} {seed}"
-                settings = [*overrides, f"seed={seed}"]
+                run = flags.work_dir / " ".join([flags.recipe, *shorter, name, str(seed)])
+                settings = [*overrides, *shorter, f"seed={seed}"]
                 runs[name].append(pool.submit(held_out, flags.recipe, settings, data, run))
     for name, futures in runs.items():
         for key in futures[0].result():

@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py PHOTO_DIR IDX_DIR WORK_DIR --peer_python PEERS/bin/python
 
-PyTorch has an environment of its own, and is left out without one:
+It prints each run's figures, and for each row their medians and ratios. Model Garden is in the
+project's environment. PyTorch has one of its own, and is left out without it:
 
     python -m venv PEERS && PEERS/bin/pip install -r benchmarks/peers/requirements.txt
 
@@ -225,7 +226,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, help="the rows to run")
     counts = {
         "repeats": (3, "runs of each contender"),
-        "long_repeats": (3, "runs of the long Fashion-MNIST recipe"),
+        "long_repeats": (3, "runs of the long Fashion-MNIST recipe; 0 skips it"),
         "batch": (16, "ResNet-50's global batch"),
         "steps": (12, "ResNet-50's steps an epoch"),
         "finetune_epochs": (3, "of the `finetune` row"),
