@@ -1,8 +1,9 @@
 """Faster gradients for wide convolutions on the CPUs where they have been measured to be so.
 
-Without AMX, oneDNN's bfloat16 kernel gradient reaches as little as a quarter of the speed of its
-matrix product on small feature maps. So the patches are gathered, and multiplied with the output's
-gradient. In float32 with AVX2, where arithmetic is the limit, Winograd's method does less of it.
+oneDNN's bfloat16 kernel gradient reaches a quarter of the speed of its matrix product, or less, on
+small feature maps; with AMX, it is slower for 1x1 kernels on maps of any size. So the patches are
+gathered, and multiplied with the output's gradient. In float32 with AVX2, where arithmetic is the
+limit, Winograd's method does less of it.
 """
 
 import functools
@@ -22,16 +23,17 @@ _LEAST_FILTERS = 128
 
 def speed_up(network: tf_keras.Model, device: str, precision: str) -> None:
     flags = hardware.cpu_flags()
-    if (device, precision) == ("CPU", "bfloat16") and "amx_bf16" not in flags:
-        use_matrix_products(network)
+    if (device, precision) == ("CPU", "bfloat16"):
+        use_matrix_products(network, every_pointwise="amx_bf16" in flags)
     elif (device, precision) == ("CPU", "float32") and "avx2" in flags and "avx512f" not in flags:
         use_winograd(network)
 
 
-def use_matrix_products(network: tf_keras.Model) -> None:
+def use_matrix_products(network: tf_keras.Model, every_pointwise: bool = False) -> None:
     for layer in _plain_convolutions(network):
         positions = math.prod(layer.compute_output_shape(private.built_for(layer))[1:3])
-        if positions <= _MOST_POSITIONS and layer.filters >= _LEAST_FILTERS:
+        is_small_and_wide = positions <= _MOST_POSITIONS and layer.filters >= _LEAST_FILTERS
+        if is_small_and_wide or (every_pointwise and layer.kernel_size == (1, 1)):
             layer.convolution_op = functools.partial(
                 _convolve, strides=layer.strides, padding=layer.padding.upper()
             )

@@ -48,15 +48,22 @@ def test_other_convolutions_are_left_alone(options):
 
 
 @pytest.mark.parametrize(
-    ("device", "flag", "is_used"),
-    [("CPU", "avx512_bf16", True), ("CPU", "amx_bf16", False), ("TPU", "avx512_bf16", False)],
+    ("device", "flag", "side", "size", "is_used"),
+    [
+        ("CPU", "avx512_bf16", 5, 3, True),
+        ("CPU", "avx512_bf16", 56, 1, False),
+        ("CPU", "amx_bf16", 5, 3, True),
+        ("CPU", "amx_bf16", 56, 1, True),
+        ("CPU", "amx_bf16", 56, 3, False),
+        ("TPU", "avx512_bf16", 5, 3, False),
+    ],
 )
-def test_bfloat16_gets_it_on_a_cpu_without_amx(monkeypatch, device, flag, is_used):
+def test_bfloat16_gets_it_where_it_is_faster(monkeypatch, device, flag, side, size, is_used):
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
-    images = tf.constant(np.random.default_rng(0).normal(size=(2, 5, 5, 16)), tf.float32)
+    images = tf.constant(np.random.default_rng(0).normal(size=(2, side, side, 16)), tf.float32)
     with layers_in("bfloat16"):
-        layer = tf_keras.layers.Conv2D(128, 3, padding="same", use_bias=False)
-        network = tf_keras.Sequential([tf_keras.Input((5, 5, 16)), layer])
+        layer = tf_keras.layers.Conv2D(128, size, padding="same", use_bias=False)
+        network = tf_keras.Sequential([tf_keras.Input((side, side, 16)), layer])
     speed_up(network, device, "bfloat16")
     (_, found), operations = gradients_and_operations(network, images, layer.weights)
     assert ("Conv2DBackpropFilter" not in operations) == is_used
