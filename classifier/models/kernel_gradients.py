@@ -1,6 +1,6 @@
 """Faster gradients for wide convolutions on the CPUs where they have been measured to be so.
 
-oneDNN's bfloat16 kernel gradient reaches a quarter of the speed of its matrix product, or less, on
+oneDNN's bfloat16 kernel gradient can take four times as long as its matrix product on
 small feature maps; with AMX, it is slower for 1x1 kernels on maps of any size. So the patches are
 gathered, and multiplied with the output's gradient. In float32 with AVX2, where arithmetic is the
 limit, Winograd's method does less of it.
