@@ -8,7 +8,7 @@ import pytest
 from classifier.runtime.startup import import_tensorflow
 
 os.environ |= {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1", "CUDA_VISIBLE_DEVICES": ""}
-os.environ["GCS_RETRY_CONFIG_MAX_RETRIES"] = "0"
+os.environ |= {"GCS_RETRY_CONFIG_MAX_RETRIES": "0", "ORT_DISABLE_TELEMETRY": "1"}
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests themselves run side by side
 for name in ("TF_CONFIG", "TPU_NAME", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)

@@ -10,7 +10,6 @@ import classifier
 from classifier.cli.predict import add_image_flags, results_of
 from classifier.errors import UserError
 from classifier.runtime.console import printable
-from classifier.runtime.startup import import_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    import_tensorflow()
     import numpy as np
 
     from classifier.runtime.files import absolute, files_at

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import classifier
 from classifier.errors import UserError, listing
 from classifier.runtime.console import printable
+from classifier.runtime.startup import IMPORTING
 from classifier.text import as_cell
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ def results_of(
     for result in predictor._each(flags.paths, flags.image_dir, work):
         if "error" in result:
             failed += 1
-            print(f"error: {_one_line(result['path'])}: {result['error']}", file=sys.stderr)
+            with IMPORTING:
+                print(f"error: {_one_line(result['path'])}: {result['error']}", file=sys.stderr)
         else:
             scored += 1
             yield result

@@ -1,5 +1,7 @@
 """A set of labelled images: what every source returns, and all that the pipeline needs."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import os
@@ -7,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.data.labels import Classes, kind_of
 from classifier.errors import UserError, listing
 from classifier.runtime.files import is_remote
+from classifier.runtime.startup import tf
 
 MAX_CLASSES = 100_000
 FACTS = np.dtype(
@@ -76,7 +78,7 @@ class Examples:
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # a table's others
 
     @classmethod
-    def from_pixels(cls, origin: str, pixels: np.ndarray, labels: np.ndarray) -> "Examples":
+    def from_pixels(cls, origin: str, pixels: np.ndarray, labels: np.ndarray) -> Examples:
         """Classes are the numbers up to the largest label, so that a class's id is its name."""
         facts = np.zeros(len(pixels), FACTS)
         facts["height"], facts["width"], facts["channels"] = pixels.shape[1:]
@@ -120,12 +122,12 @@ class Examples:
             return [np.arange(len(self))]
         return [np.flatnonzero(self.environments == i) for i in range(len(self.environment_names))]
 
-    def subset(self, chosen: np.ndarray) -> "Examples":
+    def subset(self, chosen: np.ndarray) -> Examples:
         arrays = {k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         columns = {name: values[chosen] for name, values in self.columns.items()}
         return dataclasses.replace(self, **arrays, columns=columns)
 
-    def labelled_as(self, class_names: Sequence[str]) -> "Examples":
+    def labelled_as(self, class_names: Sequence[str]) -> Examples:
         labels = self.kind.under(self.labels, self.class_names, class_names, self.origin)
         return dataclasses.replace(self, class_names=tuple(class_names), labels=labels)
 

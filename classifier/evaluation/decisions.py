@@ -1,5 +1,7 @@
 """From logits to answers: the task's rule, and whether an image is like those of training."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import io
@@ -11,12 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.tasks import Decision
 from classifier.data.examples import Examples
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
+from classifier.runtime.startup import tf
+from classifier.tasks import arrays
 from classifier.tasks.base import Decided, Outputs, Rule, Scores, Task
 from classifier.tasks.thresholds import share
 
@@ -45,7 +48,7 @@ class Decisions:
         options: Decision,
         validation: Outputs,
         features: Callable[[], tuple[np.ndarray, np.ndarray]],
-    ) -> "Decisions":
+    ) -> Decisions:
         """`features` gives those of the bank's images, and of the validation images."""
         task = dataclasses.replace(task, rule=task.fit_rule(validation, options))
         if not options.unfamiliar:
@@ -78,10 +81,10 @@ class Decisions:
         found = self.task.decide(self.task.activate(logits))
         if not self.options.is_stated:
             return found
-        verdicts = 1 - tf.cast(self.task.is_sure(found), tf.int32)
+        verdicts = 1 - arrays.cast(self.task.is_sure(found), "int32")
         if self.bank is not None:
-            is_strange = tf.cast(self._distances(features) > self.farthest, tf.int32)
-            verdicts = tf.maximum(verdicts, 2 * is_strange)
+            is_strange = arrays.cast(self._distances(features) > self.farthest, "int32")
+            verdicts = arrays.maximum(verdicts, 2 * is_strange)
         return found | {"decision_id": verdicts}
 
     def with_texts(self, outputs: Decided) -> dict[str, tf.Tensor]:
@@ -129,11 +132,11 @@ class Decisions:
     @classmethod
     def stored(
         cls, run: RunDirectory, checkpoint: Checkpoint, task: Task, options: Decision
-    ) -> "Decisions | None":
+    ) -> Decisions | None:
         """None unless the run has those of this checkpoint and these options."""
         try:
-            with np.load(io.BytesIO(run.files.read(run / _FILE))) as arrays:
-                about, bank = json.loads(str(arrays["about"])), arrays.get("bank")
+            with np.load(io.BytesIO(run.files.read(run / _FILE))) as stored:
+                about, bank = json.loads(str(stored["about"])), stored.get("bank")
         except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             return None
         if (about["checkpoint"], Decision.parse(about["options"])) != (_mark(checkpoint), options):
@@ -143,9 +146,8 @@ class Decisions:
 
     def _distances(self, features: tf.Tensor) -> tf.Tensor:
         """The cosine distance to the NEIGHBOUR-th nearest in the bank."""
-        bank = tf.constant(self.bank)
-        nearness = tf.matmul(tf.math.l2_normalize(features, axis=1), bank, transpose_b=True)
-        return 1 - tf.math.top_k(nearness, min(NEIGHBOUR, bank.shape[0])).values[:, -1]
+        assert self.bank is not None
+        return 1 - arrays.nth_cosine(features, self.bank, min(NEIGHBOUR, len(self.bank)))
 
 
 def is_fitted(task: Task, options: Decision) -> bool:

@@ -9,12 +9,11 @@ import logging
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-import tf_keras
 
 from classifier.config.dataset import TrainDataset
 from classifier.config.experiment import ExperimentConfig
@@ -22,10 +21,11 @@ from classifier.data import cache
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples, digest
 from classifier.data.images.preprocess import Preprocessing
+from classifier.evaluation.engines import Worker, batch_for, engine_for
 from classifier.evaluation.feature_cache import Shelf
-from classifier.models.kernels import constants
+from classifier.models.factory import family_of
+from classifier.models.family import Family
 from classifier.models.network import Network
-from classifier.planning.plan import network_of
 from classifier.runs.spec import RunSpec
 from classifier.runtime import hardware, private
 from classifier.runtime.console import progress_bar
@@ -44,8 +44,12 @@ def kind_of(pretrained: str | None, dataset: TrainDataset, precision: str) -> in
 
 def precision_for(config: ExperimentConfig, split: str, training: str) -> str:
     """A head is fitted as well to rounded features. Scores are those of the export, in float32."""
-    is_fitted = split == "train" and config.model.finetune.fit_head
-    return training if is_fitted and training == "bfloat16" else "float32"
+    if split != "train" or not config.model.finetune.fit_head:
+        return "float32"
+    may_round = config.runtime.precision != "float32" and not hardware.local_gpus()
+    if may_round and (family_of(config.model.name) or Family).is_mostly_dense:
+        return "int8"
+    return training if training == "bfloat16" else "float32"
 
 
 def room_for(count: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -66,11 +70,10 @@ class Features:
     def __init__(self, spec: RunSpec, network: Network, precision: str = "float32") -> None:
         self.spec, self.config, self.network, self.precision = spec, spec.config, network, precision
         self.preprocessing = Preprocessing.of(spec.config.train_dataset)
-        gpus = hardware.local_gpus()
-        self._devices = gpus or ["/device:CPU:0"] * 2
-        area = self.preprocessing.shape[0] * self.preprocessing.shape[1]
-        self.batch = 32 if gpus or area <= 64**2 else 8 if area <= 150**2 else 4
-        self._function = functools.cache(self._traced)
+        self.batch, self._engine = (
+            batch_for(self.preprocessing),
+            engine_for(spec, network, precision),
+        )
 
     def of(self, examples: Examples, split: str) -> np.ndarray:
         digests, first, inverse = np.unique(
@@ -115,30 +118,12 @@ class Features:
         return np.concatenate([values for _, values in self._computed(batches)])
 
     @functools.cached_property
-    def _backbone(self) -> tf_keras.Model:
-        if self.config.model.import_path or self.precision == "float32":
-            return self.network.halves[0]
-        copy = network_of(self.spec, self.precision)
-        copy.model.set_weights(self.network.model.get_weights())
-        backbone = copy.halves[0]
-        constants.fix_weights(backbone)
-        return backbone
-
-    def _traced(self, device: str) -> tf.types.experimental.ConcreteFunction:
-        backbone = self._backbone
-
-        def compute(images: tf.Tensor) -> tf.Tensor:
-            with tf.device(device):
-                normalised = self.preprocessing.normalize(images)
-                return tf.cast(backbone(normalised, training=False), tf.float32)
-
-        shape = (self.batch, *self.preprocessing.shape)
-        function = tf.function(compute, autograph=bool(self.config.model.import_path))
-        return function.get_concrete_function(tf.TensorSpec(shape, self.preprocessing.dtype))
+    def _workers(self) -> Sequence[Worker]:
+        return self._engine.start()
 
     def _batches(
         self, examples: Examples, ids: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, tf.Tensor]]:
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each batch's ids, with -1 where a place is only filled, and its images."""
         places = examples.facts["digest"][ids] % self.batch
         table = np.full((np.bincount(places.astype(int)).max(), self.batch), -1)
@@ -151,20 +136,19 @@ class Features:
         with private.parallel_iterators():
             batches = iter(pipeline.for_evaluation(tf.distribute.InputContext(), batch=self.batch))
         for row in table:
-            yield row, next(batches)["images"]
+            yield row, next(batches)["images"].numpy()
 
     def _computed(
-        self, batches: Iterator[tuple[np.ndarray, tf.Tensor]]
+        self, batches: Iterator[tuple[np.ndarray, np.ndarray]]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """A batch is under way on each device. Two on a CPU keep its cores busy between layers."""
         pending: list[tuple[np.ndarray, concurrent.futures.Future]] = []
-        with concurrent.futures.ThreadPoolExecutor(len(self._devices)) as pool:
-            for device, (ids, images) in zip(itertools.cycle(self._devices), batches):
-                pending.append((ids, pool.submit(self._function(device), tf.constant(images))))
-                if len(pending) > len(self._devices):
+        with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as pool:
+            for worker, (ids, images) in zip(itertools.cycle(self._workers), batches):
+                pending.append((ids[ids >= 0], pool.submit(worker, images, ids >= 0)))
+                if len(pending) > 2 * len(self._workers):
                     ids, result = pending.pop(0)
-                    yield ids[ids >= 0], result.result().numpy()[ids >= 0]
-            yield from ((ids[ids >= 0], r.result().numpy()[ids >= 0]) for ids, r in pending)
+                    yield ids, result.result()
+            yield from ((ids, result.result()) for ids, result in pending)
 
     def _shelf(self, examples: Examples) -> Shelf | None:
         """None for a user's own model, whose code may change while its weights stay."""
@@ -183,8 +167,10 @@ class Features:
         params = {k: v for k, v in (model.model_params or {}).items() if k != "dropout"}
         machine = hardware.describe(tf.distribute.get_strategy(), self.precision)
         facts = [model.name, params, repr(self.preprocessing), machine, hardware.versions()]
-        hasher = hashlib.sha256(json.dumps([*facts, self.config.runtime.enable_xla]).encode())
-        hasher.update(Path(__file__).read_bytes())
+        engine = [self._engine.name, self.config.runtime.enable_xla]
+        hasher = hashlib.sha256(json.dumps([*facts, *engine]).encode())
+        for name in ("features.py", "engines.py"):
+            hasher.update(Path(__file__).with_name(name).read_bytes())
         for folder in ("models", "data/images"):
             for source in sorted((package / folder).rglob("*.py")):
                 hasher.update(source.read_bytes())

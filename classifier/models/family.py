@@ -34,6 +34,7 @@ class Family:
     build: Callable[[str, Shape, int, Any], Graph]  # of name, image shape, outputs and options
     usual_sides: tuple[int, int] = (1, 224)  # the least and the most that `image_size` defaults to
     has_int8_activations: bool = True  # whether fixed ranges can hold them
+    is_mostly_dense: bool = False  # so that its features are quicker with int8 matrix products
     published: tuple[str, ...] = ()  # the architectures in a `config.json` that `read` knows
     read: Callable[[Repository, str], Published] | None = None
     example: str = ""  # a model on the hub that it reads

@@ -24,6 +24,19 @@ class Tokens(layers.Layer):
         return tf.concat([tf.zeros_like(tokens[:, :1]) + self.class_token, tokens], axis=1)
 
 
+class TokenPooling(layers.Layer):
+    """Takes the class token, and perhaps the patches' mean after it."""
+
+    def __init__(self, with_mean: bool, **options: Any) -> None:
+        super().__init__(**options)
+        self.with_mean = with_mean
+
+    def call(self, tokens: tf.Tensor) -> tf.Tensor:
+        if not self.with_mean:
+            return tokens[:, 0]
+        return tf.concat([tokens[:, 0], tf.reduce_mean(tokens[:, 1:], axis=1)], axis=1)
+
+
 class Attention(layers.Layer):
     """Computes multi-head self-attention from the joined query, key and value."""
 

@@ -24,6 +24,7 @@ class Network:
     features: Any  # the Keras tensor that the head starts from; None if there is no such graph
     antialiases_grids: bool = False
     token_maps: Sequence[Any] = ()
+    is_built_in: bool = False
 
     @classmethod
     def of(cls, name: str, graph: Graph) -> "Network":
@@ -39,7 +40,8 @@ class Network:
         positions = {names[id(grid)] for grid in grids}
         vectors = {key for key, weight in weights.items() if weight.shape.rank < 2}
         no_decay = vectors | positions
-        return cls(model, groups, groups[-1], no_decay, positions, blocks[-1], antialiases, maps)
+        parts = (groups, groups[-1], no_decay, positions, blocks[-1], antialiases, maps)
+        return cls(model, *parts, is_built_in=True)
 
     @functools.cached_property
     def weights(self) -> dict[str, tf.Variable]:

@@ -3,12 +3,13 @@
 Its files stay as they are, but for `params.yaml`. Weights go by the names that it records.
 """
 
+from __future__ import annotations
+
 import logging
 import os
 import re
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.dataset import PREPROCESSING_KEYS
 from classifier.config.experiment import ExperimentConfig
@@ -19,10 +20,11 @@ from classifier.garden.translate import translate
 from classifier.runs import tensors
 from classifier.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from classifier.runs.metadata import HostState, Metadata
-from classifier.runtime import private
 from classifier.runtime.files import Files
+from classifier.runtime.startup import Later, tf
 
 log = logging.getLogger(__name__)
+private = Later("classifier.runtime.private")
 _FIRST_LAYERS = {"res2a_branch1": "resnet", "block1_conv1": "vgg", "stem_conv2d": "efficientnet"}
 # Garden evaluates and exports the raw weights, so its averages count only for going on.
 _COPIES = {"average": "resumed/average", "slow": "lookahead"}

@@ -1,14 +1,16 @@
 """Named arrays or variables to the files of a TensorFlow checkpoint, and back, all in memory."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.runtime.hardware import local_cpu
+from classifier.runtime.startup import tf
 
 Tensors = dict[str, np.ndarray]
 WEIGHTS = ("model/", "average/")  # the names of all that inference needs begin so

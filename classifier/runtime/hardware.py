@@ -1,5 +1,7 @@
 """What this machine has. The same bits need the same hardware and versions, so runs record both."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import importlib.metadata
@@ -10,10 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
-import tf_keras
 
-from classifier.runtime import private
+from classifier.runtime.startup import Later, tf
+
+private = Later("classifier.runtime.private")
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -116,7 +118,7 @@ def versions() -> dict[str, object]:
     return {
         "classifier": own,
         "python": platform.python_version(),
-        "tensorflow": tf.__version__,
-        "tf_keras": tf_keras.__version__,
+        "tensorflow": tf.version.VERSION,
+        "tf_keras": importlib.metadata.version("tf_keras"),
         "numpy": np.__version__,
     }

@@ -1,5 +1,7 @@
 """Files in a bucket, through TensorFlow's file systems."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import contextlib
 import errno
@@ -9,12 +11,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
-import tensorflow as tf
-
 from classifier.errors import StorageError, UserError
 from classifier.runtime import private
 from classifier.runtime.files import Entry, Files, partial_name
 from classifier.runtime.hardware import local_cpu
+from classifier.runtime.startup import tf
 
 PARALLEL_REQUESTS = 64
 

@@ -1,42 +1,18 @@
 """Settings of the whole process, which hold while we work and are then the caller's again."""
 
 import contextlib
-import functools
 import random
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
 from classifier.runtime import private
+from classifier.runtime.sharing import shared
 
 _seeding = threading.RLock()
-
-
-def shared(change: Callable[[], Iterator[None]]) -> Callable[[], Any]:
-    """As `contextmanager`, for several threads: the first in makes it, the last out undoes it."""
-    lock, undo, users = threading.Lock(), contextlib.ExitStack(), 0
-
-    @functools.wraps(change)
-    @contextlib.contextmanager
-    def use() -> Iterator[None]:
-        nonlocal users
-        with lock:
-            if not users:
-                undo.enter_context(contextlib.contextmanager(change)())
-            users += 1
-        try:
-            yield
-        finally:
-            with lock:
-                users -= 1
-                if not users:
-                    undo.close()
-
-    return use
 
 
 @shared

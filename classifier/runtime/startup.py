@@ -1,14 +1,45 @@
-"""Importing TensorFlow: quietly, with the right Keras and kernels, and off the network."""
+"""Importing TensorFlow: quietly, with the right Keras and kernels, and only when it is needed."""
 
 import contextlib
+import importlib
 import logging
 import os
 import platform
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from classifier.runtime.console import Forgiving
+
+IMPORTING = threading.RLock()  # while it is held, what is printed to stderr may be hidden
+
+
+class Later:
+    """Stands for a module that needs TensorFlow, in those that `predict` imports.
+
+    TensorFlow takes longer to import than an export takes to answer.
+    """
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # which tools look for in all that a module holds
+            raise AttributeError(name)
+        with IMPORTING:
+            if "tensorflow" not in sys.modules:
+                import_tensorflow()
+                with native_stderr_hidden():
+                    importlib.import_module("tensorflow").config.list_physical_devices()
+        return getattr(importlib.import_module(self._module), name)
+
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = Later("tensorflow")
 
 
 def import_tensorflow() -> None:

@@ -1,5 +1,7 @@
 """`classifier.Predictor`."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import functools
 import itertools
@@ -8,18 +10,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.data.images import formats
 from classifier.errors import UserError
 from classifier.evaluation.answers import answers_of
 from classifier.runtime.console import show_logs
-from classifier.runtime.devices.strategy import one_device
-from classifier.runtime.settings import exact_float32
+from classifier.runtime.startup import Later, tf
 from classifier.serving import inputs
-from classifier.serving.explain import Explainer
 from classifier.serving.opening import open_model
 
+explain, settings = Later("classifier.serving.explain"), Later("classifier.runtime.settings")
 PathLike = str | os.PathLike[str]
 Result = dict[str, Any]
 Work = Callable[[list[bytes]], list[Result]]
@@ -34,7 +34,6 @@ class Predictor:
 
     def __init__(self, path: PathLike) -> None:
         show_logs()
-        one_device()
         self._model = open_model(path)
         self.class_names = [] if self._model.refusal else list(self._model.task.class_names)
 
@@ -83,21 +82,18 @@ class Predictor:
             raise UserError(f"top_k: has no meaning for task: {task.name}. Remove it.")
 
         def work(files: list[bytes]) -> list[Result]:
-            outputs = self._model.serve_bytes(tf.constant(files))
-            return list(answers_of(task, {key: x.numpy() for key, x in outputs.items()}, top_k))
+            return list(answers_of(task, self._model.outputs(files), top_k))
 
         return work
 
     def _embedding(self) -> Work:
-        if (served := self._model.served()).network.features is None:
-            raise UserError(
-                "model.name: has no features. That takes a graph that ends in a dense layer."
-            )
-        return lambda files: [{"embedding": x} for x in served.serve_features(files).numpy()]
+        features = self._model.features()
+        return lambda files: [{"embedding": x} for x in features(files)]
 
     def _explaining(self, top_k: int) -> Work:
         answer, explainer = self._answering(top_k), self._explainer
 
+        @settings.exact_float32()
         def work(files: list[bytes]) -> list[Result]:
             pairs = zip(answer(files), files, strict=True)
             return [
@@ -107,8 +103,8 @@ class Predictor:
         return work
 
     @functools.cached_property
-    def _explainer(self) -> Explainer:
-        return Explainer(self._model.served(), self._model.run)
+    def _explainer(self) -> Any:
+        return explain.Explainer(self._model.served(), self._model.run)
 
     def _each(self, images: Any, image_dir: PathLike | None, work: Work) -> Iterator[Result]:
         depth = self._model.bit_depth
@@ -121,7 +117,6 @@ class Predictor:
                     yield which | (next(results) if item.data else {"error": item.error})
 
 
-@exact_float32()
 def each_apart(work: Work, files: list[bytes]) -> list[Result]:
     """A file that Pillow has read, but TensorFlow cannot, fails alone."""
     try:

@@ -1,15 +1,21 @@
 """A trained model with its preprocessing and class names: what is exported, and what predicts."""
 
+import dataclasses
+import functools
+
 import tensorflow as tf
 
 from classifier.data.images.preprocess import Preprocessing
 from classifier.evaluation.decisions import Decisions
+from classifier.evaluation.engines import written_for
+from classifier.models.inference import graph
 from classifier.models.network import pooled
 from classifier.models.weights import load_pretrained, load_weights
 from classifier.planning.plan import network_of
 from classifier.planning.pretrained import Pretrained
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.spec import RunSpec
+from classifier.serving.direct import Direct
 
 
 class ServedModel:
@@ -38,6 +44,15 @@ class ServedModel:
         module.weights = dict(self.network.weights)
         module.serve_bytes, module.serve_pixels = self.serve_bytes, self.serve_pixels
         return module
+
+    @functools.cached_property
+    def direct(self) -> Direct | None:
+        """None for a network with layers that only TensorFlow can run."""
+        if not graph.can_write(self.network):
+            return None
+        written = written_for(self.network, ["features", "logits"], self.preprocessing)
+        fields = dataclasses.asdict(self.preprocessing)
+        return Direct(written, fields, self._options.average_flips, self.decisions)
 
     def outputs(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         """Those that are numbers, of images that have been resized."""

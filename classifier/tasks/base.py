@@ -1,5 +1,7 @@
 """`Task`: all that depends on what is predicted."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 import importlib
@@ -7,10 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.tasks import TASKS, Decision
 from classifier.errors import UserError
+from classifier.runtime.startup import tf
+from classifier.tasks import arrays
 from classifier.tasks.linear import Problem
 
 Scores = dict[str, Any]  # by metric, as a line of `metrics.jsonl` has them
@@ -25,10 +28,10 @@ class Outputs(NamedTuple):
     labels: np.ndarray
     logits: np.ndarray
 
-    def subset(self, chosen: Any) -> "Outputs":
+    def subset(self, chosen: Any) -> Outputs:
         return Outputs(self.labels[chosen], self.logits[chosen])
 
-    def scaled(self, factor: float) -> "Outputs":
+    def scaled(self, factor: float) -> Outputs:
         return Outputs(self.labels, self.logits * factor)
 
 
@@ -86,7 +89,7 @@ class Task(abc.ABC):
         """How a last layer is fitted to features."""
         raise UserError(f"model.finetune.fit_head: task: {self.name} has none. Remove the key.")
 
-    # In a graph.
+    # In a graph. `activate`, `decide` and `is_sure` take NumPy's arrays too.
 
     @abc.abstractmethod
     def targets(self, labels: tf.Tensor) -> tf.Tensor:
@@ -108,7 +111,7 @@ class Task(abc.ABC):
         return {self.answer_name: answers}
 
     def is_sure(self, decided: Decided) -> tf.Tensor:
-        return tf.ones_like(decided[self.answer_name][:, 0], tf.bool)
+        return arrays.all_true(decided[self.answer_name])
 
     def labels_of(self, decided: Decided) -> tf.Tensor:
         """The labels that those answers would get right."""

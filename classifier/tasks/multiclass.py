@@ -1,16 +1,18 @@
 """One class for each image: a softmax, and cross-entropy."""
 
+from __future__ import annotations
+
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from scipy.special import logsumexp
 
 from classifier.config.tasks import TASKS, Decision
-from classifier.tasks import linear
+from classifier.runtime.startup import tf
+from classifier.tasks import arrays, linear
 from classifier.tasks.base import FEW_EXAMPLES, Decided, Outputs, Rule, Scores, Task
 from classifier.tasks.thresholds import NEVER, Ranking, best_temperature, share
 
@@ -44,14 +46,14 @@ class Multiclass(Task):
         return [tf.cast(rank < top, tf.float32) for top in (1, 5)]
 
     def activate(self, logits: tf.Tensor) -> tf.Tensor:
-        return tf.nn.softmax(logits / self.rule.temperature)
+        return arrays.softmax(logits / self.rule.temperature)
 
     def decide(self, answers: tf.Tensor) -> dict[str, tf.Tensor]:
         """A class that reaches its threshold comes before any that is merely the likeliest."""
         ranks = answers
         if self.rule.thresholds:
-            ranks += tf.cast(answers >= tf.constant(self.rule.thresholds), tf.float32)
-        return {"probabilities": answers, "class_id": tf.argmax(ranks, axis=1)}
+            ranks = ranks + arrays.cast(answers >= np.array(self.rule.thresholds, "f4"), "float32")
+        return {"probabilities": answers, "class_id": arrays.argmax(ranks)}
 
     def is_sure(self, decided: Decided) -> tf.Tensor:
         return self._confidence(decided) >= (self.rule.least_confidence or 0.0)
@@ -257,8 +259,8 @@ class Multiclass(Task):
             )
 
     def _confidence(self, decided: Decided) -> tf.Tensor:
-        is_answered = tf.range(self.width, dtype=tf.int64) == decided["class_id"][:, None]
-        return tf.reduce_sum(decided["probabilities"] * tf.cast(is_answered, tf.float32), axis=1)
+        is_answered = decided["class_id"][:, None] == np.arange(self.width)
+        return arrays.total(decided["probabilities"] * arrays.cast(is_answered, "float32"))
 
     def _by_class(self, outputs: Outputs) -> Sequence[np.ndarray]:
         from sklearn.metrics import precision_recall_fscore_support  # slow to import

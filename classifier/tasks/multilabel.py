@@ -1,15 +1,17 @@
 """Any number of tags for each image: a sigmoid and binary cross-entropy for each."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from scipy.special import expit, logit
 
 from classifier.config.tasks import Decision
 from classifier.data.labels import TAGS
-from classifier.tasks import linear
+from classifier.runtime.startup import tf
+from classifier.tasks import arrays, linear
 from classifier.tasks.base import SUSPECT, Decided, Outputs, Rule, Scores, Task
 from classifier.tasks.thresholds import Ranking, best_temperature, share
 
@@ -46,10 +48,10 @@ class Multilabel(Task):
         return tf.reduce_mean(have * tf.nn.softplus(-logits) + lack * tf.nn.softplus(logits), 1)
 
     def activate(self, logits: tf.Tensor) -> tf.Tensor:
-        return tf.sigmoid(logits / self.rule.temperature)
+        return arrays.sigmoid(logits / self.rule.temperature)
 
     def decide(self, answers: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"probabilities": answers, "is_present": answers >= tf.constant(self.thresholds)}
+        return {"probabilities": answers, "is_present": answers >= np.array(self.thresholds, "f4")}
 
     def labels_of(self, decided: Decided) -> tf.Tensor:
         return tf.cast(decided["is_present"], tf.float32)

@@ -1,13 +1,15 @@
 """Numbers for each image. The network learns them standardised, by their squared error."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.tasks import Decision
 from classifier.data.labels import NUMBERS
+from classifier.runtime.startup import tf
 from classifier.tasks import linear
 from classifier.tasks.base import SUSPECT, Decided, Outputs, Scores, Task
 
@@ -163,8 +165,8 @@ class Regression(Task):
         assert self.statistics
         return np.array(self.statistics[name])
 
-    def _constant(self, name: str) -> tf.Tensor:
-        return tf.constant(self._statistic(name), tf.float32)
+    def _constant(self, name: str) -> np.ndarray:
+        return np.array(self._statistic(name), "f4")
 
     def _residuals(self, outputs: Outputs) -> np.ndarray:
         return (

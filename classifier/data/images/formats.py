@@ -1,5 +1,7 @@
 """Checks one encoded image, and converts it if TensorFlow cannot decode it."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import re
@@ -9,12 +11,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import pillow_heif
-import tensorflow as tf
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from classifier.data.images.decode import decode
-from classifier.runtime.settings import shared
+from classifier.runtime.sharing import shared
+from classifier.runtime.startup import Later, tf
 
+decoding = Later("classifier.data.images.decode")
 MAX_FILE_BYTES = 512 * 2**20
 MAX_JPEG_PIXELS = 500_000_000  # a JPEG is decoded at a reduced size
 MAX_OTHER_PIXELS = 250_000_000
@@ -135,7 +137,7 @@ def _decodes(data: bytes) -> bool:
     if data.startswith(b"BM") and data[28:30] not in (b"\x08\0", b"\x18\0"):
         return False  # it would take the spare byte of a 32-bit BMP for alpha
     try:
-        decode(tf.constant(data), (1, 1))
+        decoding.decode(tf.constant(data), (1, 1))
     except tf.errors.OpError:
         return False
     return True

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
 from classifier.data.images.decode import cropped, decode_crop, decode_to_depth
+from classifier.data.images.direct import LUMA
 
-LUMA = (0.299, 0.587, 0.114)
 _GARDEN_PADDING = 32
 
 

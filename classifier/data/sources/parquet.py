@@ -1,5 +1,7 @@
 """Parquet shards with the images inside, as the Hugging Face Hub holds them."""
 
+from __future__ import annotations
+
 import collections
 import concurrent.futures
 import dataclasses
@@ -10,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.dataset import Source
 from classifier.data import cache
@@ -28,6 +29,7 @@ from classifier.errors import UserError, listing
 from classifier.runtime.console import progress
 from classifier.runtime.files import files_at
 from classifier.runtime.hardware import usable_cpus
+from classifier.runtime.startup import tf
 
 # A seek goes to a row group. Past both of these, reading a few of its rows would waste too much.
 _MOST_GROUP_ROWS, _MOST_GROUP_BYTES = 256, 2**24
@@ -131,7 +133,7 @@ class ParquetShards:
     column: str
     bit_depth: int | None = None
 
-    def over(self, paths: tuple[str, ...]) -> "ParquetShards":
+    def over(self, paths: tuple[str, ...]) -> ParquetShards:
         return dataclasses.replace(self, paths=paths)
 
     def image_at(self, place: np.ndarray) -> bytes:

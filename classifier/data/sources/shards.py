@@ -1,5 +1,7 @@
 """TFRecord files: where each record starts, and reading runs of records from there."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import gzip
@@ -12,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
-import tensorflow as tf
 from tensorboard.summary.writer.record_writer import masked_crc32c
 
 from classifier.data import cache
@@ -25,6 +26,7 @@ from classifier.errors import UserError, listing
 from classifier.runtime.console import progress
 from classifier.runtime.files import files_at, is_remote
 from classifier.runtime.object_store import store_errors
+from classifier.runtime.startup import tf
 
 BLOCK = 32  # examples that are read in one go
 _FRAME_BYTES = 16  # a length and two checksums
@@ -40,7 +42,7 @@ class RecordShards:
     paths: tuple[str, ...]
     image_key: str
 
-    def over(self, paths: tuple[str, ...]) -> "RecordShards":
+    def over(self, paths: tuple[str, ...]) -> RecordShards:
         return RecordShards(paths, self.image_key)
 
     def image_at(self, place: np.ndarray) -> bytes:

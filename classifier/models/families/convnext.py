@@ -86,6 +86,7 @@ FAMILY = Family(
     build,
     usual_sides=(32, 224),
     has_int8_activations=False,  # as in a transformer, there are outliers
+    is_mostly_dense=True,
     published=tuple(f"convnext_{size}" for size in _SIZES),
     read=read,
     example="timm/convnext_tiny.fb_in22k_ft_in1k",

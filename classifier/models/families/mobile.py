@@ -90,11 +90,11 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
 
     is_v3 = name != "timm_efficientnet"
 
-    def hard_sigmoid(x: Any) -> Any:
+    def hard_gate(x: Any) -> Any:
         return tf.nn.relu6(x + 3) * (1 / 6)
 
     def hard_swish(x: Any) -> Any:
-        return x * hard_sigmoid(x)
+        return x * hard_gate(x)
 
     def conv(
         x: Any, width: int | None, name: str, size: int = 1, stride: int = 1, **more: Any
@@ -114,7 +114,7 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
         return layers.Activation(activation, name=f"{name}.act")(x) if activation else x
 
     def gated(x: Any, width: int, name: str) -> Any:
-        inner, last = ("relu", hard_sigmoid) if is_v3 else ("swish", "sigmoid")
+        inner, last = ("relu", hard_gate) if is_v3 else ("swish", "sigmoid")
         y = layers.GlobalAveragePooling2D(keepdims=True, name=f"{name}.pool")(x)
         y = conv(y, width, f"{name}.conv_reduce", use_bias=True, activation=inner)
         y = conv(y, x.shape[-1], f"{name}.conv_expand", use_bias=True, activation=last)

@@ -75,10 +75,9 @@ class Options(Section):
 
 
 def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
-    import tensorflow as tf
     from tf_keras import layers
 
-    from classifier.models.layers import Attention, LayerScale, Tokens, small_values
+    from classifier.models.layers import Attention, LayerScale, TokenPooling, Tokens, small_values
 
     width, patch = options.width, options.patch_size
     if min(shape[:2]) < patch:
@@ -106,12 +105,7 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
         x = add(x, dense(y, width, f"{block}.fc2"), f"{block}.scale2", block)
         blocks.append(x)
 
-    def pool(tokens: Any) -> Any:
-        if options.pooling == "token":
-            return tokens[:, 0]
-        return tf.concat([tokens[:, 0], tf.reduce_mean(tokens[:, 1:], axis=1)], axis=1)
-
-    blocks[-1] = layers.Lambda(pool, name="pool")(last := norm(x, "norm"))
+    blocks[-1] = TokenPooling(options.pooling != "token", name="pool")(last := norm(x, "norm"))
     x = layers.Dropout(options.dropout, name="dropout")(blocks[-1])
     logits = dense(x, outputs, "logits")
     return Graph(
@@ -189,6 +183,7 @@ FAMILY = Family(
     Options,
     build,
     has_int8_activations=False,
+    is_mostly_dense=True,
     published=("vit", "dinov2", *_TIMM_NAMES),
     read=read,
     example="facebook/dinov2-small",

@@ -1,5 +1,6 @@
 """The ONNX export: uint8 images of any size in, and the SavedModel's outputs out."""
 
+import importlib
 import json
 import tempfile
 from collections.abc import Iterator
@@ -7,16 +8,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import tensorflow as tf
 import tf2onnx
 from onnx import helper, numpy_helper
-from onnxruntime import quantization
 from tf2onnx.handler import tf_op
 
 from classifier.data.examples import Examples
 from classifier.data.images.decode import FULL_SIZE, decode_to_depth
 from classifier.errors import UserError, listing
+from classifier.models.inference.session import onnx_runtime
 from classifier.serving.destination import ONNX
 from classifier.serving.exporters import trial
 from classifier.serving.exporters.trial import Answers, Converted
@@ -88,8 +88,8 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
     def converted(model: onnx.ModelProto, tolerance: float | None, how: str = "") -> Converted:
         model = _with_texts(model, served)
         onnx.checker.check_model(model)
-        (options := onnxruntime.SessionOptions()).log_severity_level = 3
-        session = onnxruntime.InferenceSession(data := model.SerializeToString(), options)
+        (options := onnx_runtime().SessionOptions()).log_severity_level = 3
+        session = onnx_runtime().InferenceSession(data := model.SerializeToString(), options)
         names = [output.name for output in session.get_outputs()]
 
         def run(images: np.ndarray) -> Answers:
@@ -171,7 +171,9 @@ def _with_texts(plain: onnx.ModelProto, served: ServedModel) -> onnx.ModelProto:
 
 
 def _calibrated(model: onnx.ModelProto, images: Iterator[np.ndarray]) -> onnx.ModelProto:
-    class Reader(quantization.CalibrationDataReader):
+    quantization = importlib.import_module(".quantization", onnx_runtime().__name__)
+
+    class Reader:
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(({"images": each} for each in images), None)
 

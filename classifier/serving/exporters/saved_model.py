@@ -1,5 +1,6 @@
 """The SavedModel: encoded files or pixels in, and every output."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import tensorflow as tf
 
 from classifier.errors import StorageError
 from classifier.runtime import hardware
+from classifier.serving import direct
 from classifier.serving.exporters.trial import Answers, Converted
 from classifier.serving.served import ServedModel
 
@@ -23,11 +25,16 @@ def conversion(served: ServedModel) -> Converted:
         except tf.errors.OpError as error:
             raise StorageError(f"cannot build the export in {scratch}: {error.message}") from error
         loaded = tf.saved_model.load(scratch, options=tf.saved_model.LoadOptions(**device))
-        written = sorted(file for file in Path(scratch).rglob("*") if file.is_file())
-        contents = {file.relative_to(scratch).as_posix(): file.read_bytes() for file in written}
+        paths = sorted(file for file in Path(scratch).rglob("*") if file.is_file())
+        contents = {file.relative_to(scratch).as_posix(): file.read_bytes() for file in paths}
 
     def run(files: list[bytes]) -> Answers:
         found = loaded.signatures["serving_default"](image_bytes=tf.constant(files))
         return {name: values.numpy() for name, values in found.items()}
 
-    return Converted(contents, lambda file: [file], run, 1e-3, run_files=run)
+    others = []
+    if served.direct:
+        bank, variables = served.decisions.bank, contents[direct.VARIABLES]
+        contents[direct.GRAPH] = direct.packed(served.direct.written, bank, variables)
+        others = [dataclasses.replace(served.direct, written=direct.unpacked(contents)[0]).outputs]
+    return Converted(contents, lambda file: [file], run, 1e-3, run_files=(run, *others))

@@ -7,7 +7,7 @@ import io
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class Converted:
     run: Callable[[Any], Answers]
     tolerance: float | None = None  # of an answer, where the conversion should lose nothing
     how: str = ""
-    run_files: Callable[[list[bytes]], Answers] | None = None  # if it takes a batch of those
+    run_files: Sequence[Callable[[list[bytes]], Answers]] = ()  # each way that takes a batch
 
     @property
     def size(self) -> int:
@@ -94,10 +94,10 @@ class Trial:
                 given, began = converted.prepare(file), time.perf_counter()
                 rows.append(converted.run(given))
                 times.append(time.perf_counter() - began)
-            if converted.run_files:
-                rows = list(map(converted.run_files, files_of(self.examples)))
-        found, expected = _joined(rows), self._expected
-        difference = task.distance(found[name], expected[name])
+            ways = [_joined(list(map(run, files_of(self.examples)))) for run in converted.run_files]
+        ways, expected = ways or [_joined(rows)], self._expected
+        found = ways[0]
+        difference = float(np.max([task.distance(way[name], expected[name]) for way in ways]))
         if not difference <= (converted.tolerance or np.finfo("f4").max):
             raise RunError(
                 f"the export's answers differ from the model's by {difference:.2g}, so it was not "

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -90,7 +89,7 @@ class Service:
         return results
 
     def _outputs(self, files: list[bytes]) -> list[Result]:
-        outputs = {key: x.numpy() for key, x in self.model.serve_bytes(tf.constant(files)).items()}
+        outputs = self.model.outputs(files)
         return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
 
     def _explained(self, files: list[bytes]) -> list[Result]:

@@ -140,11 +140,12 @@ class Planner:
     def _is_base_hopeless(self, left: float) -> bool:
         """Which saves timing it."""
         is_cached = any(
-            2 * self.rungs.missing(rung, "train", self.speed.precision) < len(self.train)
+            2 * self.rungs.missing(rung, "train") < len(self.train)
             for rung in recipes.HEADS
             if rung.backbone is recipes.BASE
         )
-        small = len(self.train) * self.rungs.forward(Rung(recipes.SMALL, 224), self.speed.precision)
+        rung = Rung(recipes.SMALL, 224)
+        small = len(self.train) * self.rungs.forward(rung, self.rungs.precision(rung, "train"))
         return not is_cached and small + 2 * self.rungs.starting(Rung(recipes.BASE, 224)) > left
 
     def _head_share(self, rung: Rung, left: float) -> float:

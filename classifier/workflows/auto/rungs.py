@@ -103,18 +103,23 @@ class Rungs:
 
     def features(self, rung: Rung, *names: str) -> float:
         """Of the images of those splits that the cache lacks."""
-        config, seconds = self._config(rung), 0.0
-        stated = config.runtime.precision
-        training = self.speed.precision if stated == "auto" else stated
+        seconds = 0.0
         for name in filter(self.splits.get, names):
-            precision = precision_for(config, name, training)
+            precision = self.precision(rung, name)
             image = self.forward(rung, precision) + self.decoding
-            seconds += self.missing(rung, name, precision) * image
+            seconds += self.missing(rung, name) * image
         return seconds
 
-    def missing(self, rung: Rung, split: str, precision: str) -> int:
+    def precision(self, rung: Rung, split: str) -> str:
+        """Of that split's features."""
+        config = self._config(rung)
+        config = config.replace(model=config.model.replace(**rung.backbone.stand_in))
+        stated = config.runtime.precision
+        return precision_for(config, split, self.speed.precision if stated == "auto" else stated)
+
+    def missing(self, rung: Rung, split: str) -> int:
         dataset, wanted = self._config(rung).train_dataset, self.splits[split].facts["digest"]
-        kind = kind_of(rung.backbone.name, dataset, precision)
+        kind = kind_of(rung.backbone.name, dataset, self.precision(rung, split))
         return feature_cache.count_missing(cache.folder(dataset.cache_dir), kind, wanted)
 
     @functools.cached_property

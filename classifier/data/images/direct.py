@@ -1,0 +1,116 @@
+"""What `Preprocessing.from_bytes` makes of a usual JPEG or PNG, to the bit, without TensorFlow.
+
+Each step rounds as TensorFlow's kernel does, in float32 and in the same order. Any other file, and
+Model Garden's resizing, are left to `Preprocessing`, which remains the definition.
+"""
+
+import functools
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
+from scipy import sparse
+
+LUMA = (0.299, 0.587, 0.114)
+RATIOS = (1, 2, 4, 8)  # by which a JPEG can be reduced as it is decoded
+_F = np.float32
+_TURNS = dict(
+    enumerate(
+        (
+            Image.Transpose.FLIP_LEFT_RIGHT,
+            Image.Transpose.ROTATE_180,
+            Image.Transpose.FLIP_TOP_BOTTOM,
+            Image.Transpose.TRANSPOSE,
+            Image.Transpose.ROTATE_270,
+            Image.Transpose.TRANSVERSE,
+            Image.Transpose.ROTATE_90,
+        ),
+        2,
+    )
+)
+
+
+def from_bytes(data: bytes, options: Mapping[str, Any]) -> np.ndarray | None:
+    """`options` has the fields of a `Preprocessing`. None where that has to do the work."""
+    shape, kernel = options["shape"], options["interpolation"]
+    if kernel == "model_garden" or (pixels := _decoded(data, max(shape[:2]))) is None:
+        return None
+    sides, target = np.array(pixels.shape[:2], _F), np.array(shape[:2], _F)
+    if options["is_padded"]:
+        kept = np.clip(np.rint((target / sides).min() * sides), 1, target).astype(int)
+        field = _F(255) * np.broadcast_to(np.array(options["mean"], _F), 3)
+        margins = [(n // 2, n - n // 2) for n in target.astype(int) - kept]
+        found = np.pad(_resized(pixels, kept, kernel) - field, [*margins, (0, 0)]) + field
+    else:
+        if share := options["crop_fraction"]:
+            aspect = sides if options["is_squeezed"] else target
+            kept = np.maximum(np.rint(_F(share) * (sides / aspect).min() * aspect), 1).astype(int)
+            top, left = (sides.astype(int) - kept) // 2
+            pixels = pixels[top : top + kept[0], left : left + kept[1]]
+        found = _resized(pixels, shape[:2], kernel)
+    if shape[2] == 1:
+        red, green, blue = np.split(found * np.array(LUMA, _F), 3, axis=2)
+        found = red + green + blue
+    return np.rint(found, out=found).clip(0, 255, out=found).astype(np.uint8, order="C")
+
+
+def _decoded(data: bytes, needed: int) -> np.ndarray | None:
+    """Upright, as uint8 [H, W, 3]."""
+    is_jpeg = data.startswith(b"\xff\xd8")
+    if not (is_jpeg or (data.startswith(b"\x89PNG") and data[24:25] == b"\x08")):
+        return None
+    try:
+        image = (JpegImagePlugin.JpegImageFile if is_jpeg else PngImagePlugin.PngImageFile)(
+            io.BytesIO(data)
+        )
+        # Not `getexif`, which also reads XMP, and what follows a PNG's pixels.
+        (exif := Image.Exif()).load(image.info.get("exif", b""))
+        turn = _TURNS.get(exif.get(ExifTags.Base.Orientation, 1))
+        ratio = max(r for r in RATIOS if r == 1 or min(image.size) // needed >= 2 * r)
+        image.draft(image.mode, (image.width // ratio, image.height // ratio))
+        image.load()
+    except Exception:  # Pillow's readers raise errors of many kinds
+        return None
+    if image.mode == "CMYK":
+        return None
+    upright = image if turn is None else image.transpose(turn)
+    if not image.has_transparency_data:
+        return np.asarray(upright if image.mode == "RGB" else upright.convert("RGB"))
+    values = np.asarray(upright.convert("RGBA"), _F)
+    alpha = values[..., 3:] * _F(1 / 255)
+    return np.rint(values[..., :3] * alpha + 255 * (1 - alpha)).astype(np.uint8)
+
+
+def _resized(pixels: np.ndarray, size: Any, kernel: str) -> np.ndarray:
+    """float32. The rows are filtered, and then the columns."""
+    (height, width, _), (rows, columns) = pixels.shape, map(int, size)
+    found = _filter(height, rows, kernel) @ pixels.reshape(height, -1).astype(_F)
+    found = found.reshape(rows, width, 3).transpose(1, 2, 0).reshape(width, -1)
+    return (_filter(width, columns, kernel) @ found).reshape(columns, 3, rows).transpose(2, 0, 1)
+
+
+@functools.lru_cache(256)
+def _filter(before: int, after: int, kernel: str) -> sparse.csr_array:
+    """[after, before]: the weights of an antialiased resize along one axis."""
+    step = _F(1 / float(_F(after) / _F(before)))
+    stretch = max(step, _F(1))
+    reach = stretch * (2 if kernel == "bicubic" else 1)
+    centres = (np.arange(after, dtype=_F)[:, None] + 0.5) * step
+    first, last = (
+        np.clip(end, 0, before - 1)
+        for end in (np.ceil(centres - reach - 0.5), np.floor(centres + reach - 0.5))
+    )
+    sources = first + np.arange(int((last - first).max()) + 1, dtype=_F)
+    x, is_used = np.abs((sources + 0.5 - centres) * (1 / stretch)), sources <= last
+    if kernel == "bicubic":
+        far = np.where(x < 2, ((-0.5 * x + 2.5) * x - 4) * x + 2, 0)
+        weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far) * is_used
+    else:
+        weights = np.maximum(1 - x, 0) * is_used
+    weights *= 1 / weights.cumsum(1)[:, -1:]
+    starts = np.append(0, is_used.sum(1).cumsum())
+    return sparse.csr_array(
+        (weights[is_used], sources[is_used].astype(int), starts), (after, before)
+    )

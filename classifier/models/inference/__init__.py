@@ -1,0 +1,1 @@
+"""A network's forward pass in ONNX Runtime, which is quicker on a CPU than TensorFlow."""

@@ -1,0 +1,95 @@
+"""Answers on a CPU, from ONNX Runtime. An export of a built-in family needs no TensorFlow.
+
+The export's `assets.extra/direct.npz` has the graph, and where each weight lies in `variables/`.
+"""
+
+import concurrent.futures
+import dataclasses
+import functools
+import io
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from classifier.data.images import direct
+from classifier.evaluation.decisions import Decisions
+from classifier.models.inference.session import Session, Written
+from classifier.runtime.hardware import usable_cpus
+from classifier.runtime.startup import Later, tf
+
+preprocess = Later("classifier.data.images.preprocess")
+GRAPH = "assets.extra/direct.npz"
+VARIABLES = "variables/variables.data-00000-of-00001"
+
+
+@dataclasses.dataclass(frozen=True)
+class Direct:
+    """Takes each image by itself, so that its answer doesn't depend on the others."""
+
+    written: Written  # with `features` and `logits`
+    preprocessing: Mapping[str, Any]
+    average_flips: bool
+    decisions: Decisions
+
+    def outputs(self, files: list[bytes]) -> dict[str, np.ndarray]:
+        """Those of the SavedModel's signatures."""
+        logits, features = self._each(files, self.average_flips)
+        found = self.decisions.outputs(logits, features)
+        return found | {
+            name: np.array([texts[index].encode(errors="replace") for index in found[key]], object)
+            for key, (name, texts) in self.decisions.texts.items()
+            if key in found
+        }
+
+    def features(self, files: list[bytes]) -> np.ndarray:
+        return self._each(files, False)[1]
+
+    def _each(self, files: list[bytes], flips: bool) -> tuple[np.ndarray, np.ndarray]:
+        session = self._session
+
+        def one(file: bytes) -> tuple[np.ndarray, np.ndarray]:
+            pixels = direct.from_bytes(file, self.preprocessing)
+            if pixels is None:
+                pixels = self._from_any_bytes(tf.constant(file)).numpy()
+            found = session(np.stack([pixels, pixels[:, ::-1]] if flips else [pixels]))
+            return found["logits"].mean(0), found["features"][0]
+
+        with concurrent.futures.ThreadPoolExecutor(usable_cpus()) as pool:
+            logits, features = zip(*pool.map(one, files), strict=True)
+        return np.stack(logits), np.stack(features)
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        return Session(self.written, usable_cpus())
+
+    @functools.cached_property
+    def _from_any_bytes(self) -> Callable[[Any], Any]:
+        fields = {k: tuple(x) if isinstance(x, list) else x for k, x in self.preprocessing.items()}
+        from_bytes = preprocess.Preprocessing(**fields).from_bytes
+        return tf.function(from_bytes, [tf.TensorSpec([], tf.string)], autograph=False)
+
+
+def packed(written: Written, bank: np.ndarray | None, variables: bytes) -> bytes:
+    """The contents of GRAPH. A weight's place is any that has its bytes."""
+    places, end = {}, 0
+    for name, weight in sorted(written.weights.items()):  # mostly the order of the file
+        if (start := variables.find(data := weight.tobytes(), end)) < 0:
+            start = variables.index(data)
+        places[name], end = (start, weight.shape), start + len(data)
+    arrays: dict[str, Any] = {} if bank is None else {"bank": bank}
+    graph = np.frombuffer(written.graph, np.uint8)
+    np.savez(file := io.BytesIO(), graph=graph, places=json.dumps(places), **arrays)
+    return file.getvalue()
+
+
+def unpacked(files: Mapping[str, bytes]) -> tuple[Written, np.ndarray | None]:
+    """With the bank of familiar images."""
+    with np.load(io.BytesIO(files[GRAPH])) as stored:
+        weights = {
+            name: np.frombuffer(files[VARIABLES], "<f4", math.prod(shape), start).reshape(shape)
+            for name, (start, shape) in json.loads(str(stored["places"])).items()
+        }
+        return Written(stored["graph"].tobytes(), weights), stored.get("bank")

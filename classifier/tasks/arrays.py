@@ -1,0 +1,52 @@
+"""The few operations that turn logits into answers, for tensors and for NumPy's arrays alike.
+
+So one definition of each task's answers serves the exported graph, and `predict` without it.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from classifier.runtime.startup import tf
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray)
+
+
+def cast(x: Any, dtype: str) -> Any:
+    return x.astype(dtype) if _is_array(x) else tf.cast(x, dtype)
+
+
+def softmax(x: Any) -> Any:
+    return special.softmax(x, 1) if _is_array(x) else tf.nn.softmax(x)
+
+
+def sigmoid(x: Any) -> Any:
+    return special.expit(x) if _is_array(x) else tf.sigmoid(x)
+
+
+def argmax(x: Any) -> Any:
+    return x.argmax(1) if _is_array(x) else tf.argmax(x, axis=1)
+
+
+def total(x: Any) -> Any:
+    return x.sum(1) if _is_array(x) else tf.reduce_sum(x, axis=1)
+
+
+def maximum(x: Any, y: Any) -> Any:
+    return np.maximum(x, y) if _is_array(x) else tf.maximum(x, y)
+
+
+def all_true(x: Any) -> Any:
+    return np.ones(len(x), bool) if _is_array(x) else tf.ones_like(x[:, 0], tf.bool)
+
+
+def nth_cosine(rows: Any, bank: np.ndarray, n: int) -> Any:
+    """Of each row, its n-th largest with those of the bank, which have length 1."""
+    if _is_array(rows):
+        lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-6)
+        return np.partition(rows / lengths @ bank.T, -n, axis=1)[:, -n]
+    cosines = tf.matmul(tf.math.l2_normalize(rows, axis=1), tf.constant(bank), transpose_b=True)
+    return tf.math.top_k(cosines, n).values[:, -1]
