@@ -1,48 +1,41 @@
-"""Times one component alone, for `speed.py`, and prints its images a second.
+"""One of our components, or of Model Garden's, as a contender that takes turns.
 
-python benchmarks/components.py step|forward|input CONFIG [KEY=VALUE]...
+python benchmarks/components.py step|loop|input CONFIG [KEY=VALUE]...
+python benchmarks/components.py features|scores DATA WEIGHTS [KEY=VALUE]...
 python benchmarks/components.py garden_input RECORDS_DIR AUGMENTER BATCH
-python benchmarks/components.py matmul float32|bfloat16      prints GFLOP/s
+python benchmarks/components.py matmul float32|bfloat16      in GFLOP, not images
 python benchmarks/components.py machine                      prints the hardware and versions
 """
 
 import json
+import queue
 import sys
-import time
+import threading
 from collections.abc import Callable
 from typing import Any
+
+from turns import take_turns
 
 import classifier
 from classifier.runtime.startup import import_tensorflow
 
-SECONDS = 4
+
+def repeat(call: Callable[[], Any], size: float, warm_ups: int = 2) -> None:
+    take_turns(lambda: (call(), size)[1], warm_ups)
 
 
-def rate(call: Callable[[], Any], size: float) -> float:
-    """`call` has to wait for its result. The first calls trace, and drain any buffers."""
-    call()
-    began = time.monotonic()
-    while time.monotonic() - began < 1:
-        call()
-    began, count = time.monotonic(), 0
-    while time.monotonic() - began < SECONDS:
-        call()
-        count += 1
-    return count * size / (time.monotonic() - began)
-
-
-def ours(component: str, path: str, overrides: list[str]) -> float:
+def step_or_input(component: str, path: str, *overrides: str) -> None:
     import tensorflow as tf
 
     from classifier.data.batching.pipeline import Pipeline
     from classifier.data.splits import load_splits
-    from classifier.planning.plan import make_plan, network_of
+    from classifier.planning.plan import make_plan
     from classifier.runtime import private
     from classifier.runtime.devices.strategy import one_device
     from classifier.runtime.hardware import choose_precision, device_type
     from classifier.training.trainer import compile_learner
 
-    config, strategy = classifier.load_config(path, overrides), one_device()
+    config, strategy = classifier.load_config(path or None, overrides), one_device()
     tf.config.experimental.enable_op_determinism()
     splits = load_splits(config.datasets)
     plan = make_plan(config, splits, 1, None)
@@ -51,51 +44,105 @@ def ours(component: str, path: str, overrides: list[str]) -> float:
     with private.parallel_iterators():
         batches = iter(pipeline.for_training(context, seed=0, batch=size, first_step=0))
     if component == "input":
-        return rate(lambda: next(batches), size)
-    batch = next(batches)
-    if component == "forward":
-        network = network_of(plan.spec).model
-        forward, images = tf.function(network), plan.preprocessing.normalize(batch["images"])
-        return rate(lambda: forward(images).numpy(), size)
-    precision = choose_precision(config.runtime.precision, device_type(strategy))
-    step = tf.function(compile_learner(strategy, plan, precision).train_step)
-    return rate(lambda: step(batch)["loss"].numpy(), size)
+        return repeat(lambda: next(batches), size, 20)  # which drains its buffers
+    batch, precision = (
+        next(batches),
+        choose_precision(config.runtime.precision, device_type(strategy)),
+    )
+    step = tf.function(compile_learner(strategy, plan, precision).train_step, autograph=False)
+    repeat(lambda: step(batch)["loss"].numpy(), size)
 
 
-def garden_input(folder: str, augmenter: str, batch: str) -> float:
+def loop(path: str, *overrides: str) -> None:
+    """A real run, with its input, logs and display."""
+    import tf_keras
+
+    config, ends = classifier.load_config(path, overrides), queue.SimpleQueue()
+    callback = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda *_: ends.put(None))
+    threading.Thread(target=repeat, args=(ends.get, config.train_dataset.batch_size)).start()
+    classifier.train_and_eval(config, callbacks=[callback], restart=True)
+
+
+def backbone(data: str, weights: str, *overrides: str) -> tuple:
+    """As `auto` has it: a function that gives a split's `Features`, and the splits."""
+    from classifier.data.splits import load_splits
+    from classifier.evaluation.features import Features, precision_for
+    from classifier.models.weights import load_pretrained
+    from classifier.planning import pretrained
+    from classifier.planning.plan import make_plan, network_of
+    from classifier.runtime.devices.strategy import one_device
+    from classifier.runtime.hardware import choose_precision, device_type
+
+    keys = [
+        f"train_dataset={{data_dir: {json.dumps(data)}, image_size: 224, resize: whole}}",
+        f"model={{pretrained: {weights}, finetune: {{fit_head: true}}}}",
+    ]
+    found = pretrained.fetch(weights)
+    config = pretrained.adopt(classifier.load_config(None, [*keys, *overrides]), found.origin)
+    training = choose_precision(config.runtime.precision, device_type(one_device()))
+    spec = make_plan(config, splits := load_splits(config.datasets), 1, None).spec
+    load_pretrained(network := network_of(spec), found.weights, weights, may_keep_head=False)
+    return lambda split: Features(spec, network, precision_for(config, split, training)), splits
+
+
+def features(data: str, weights: str, *overrides: str) -> None:
+    """From the training files, over and over, past the cache."""
+    import numpy as np
+
+    of_split, splits = backbone(data, weights, *overrides)
+    source, train = of_split("train"), splits["train"]
+    found = source._computed(source._batches(train, np.tile(np.arange(len(train)), 10)))
+    take_turns(lambda: len(next(found)[0]) + len(next(found)[0]), 4)
+
+
+def scores(data: str, weights: str, *overrides: str) -> None:
+    """Of a head, on the validation and test images together."""
+    import numpy as np
+
+    from classifier.data.holdout import folds_of
+    from classifier.tasks.base import Outputs, make_task
+
+    of_split, splits = backbone(data, weights, *overrides)
+    rows = {name: of_split(name).of(examples, name) for name, examples in splits.items()}
+    task = make_task("multiclass", (train := splits["train"]).class_names)
+    head = task.head_problem(train.labels).fit(rows["train"], folds_of(train, 3))
+    for names in (["validation"], ["test"], ["validation", "test"]):
+        labels = np.concatenate([splits[name].labels for name in names])
+        found = task.metrics(Outputs(labels, np.concatenate([head.logits(rows[n]) for n in names])))
+        print(f"{' and '.join(names)}: accuracy {found['accuracy']:.2%}, loss {found['loss']:.4f}")
+
+
+def garden_input(folder: str, augmenter: str, batch: str) -> None:
     from official.legacy.image_classification import dataset_factory
 
     config = dataset_factory.ImageNetConfig(
         data_dir=folder, batch_size=int(batch), one_hot=False, mean_subtract=True, standardize=True
     ).replace(augmenter={"name": augmenter})
     batches = iter(dataset_factory.DatasetBuilder(config).build())
-    return rate(lambda: next(batches), int(batch))
+    repeat(lambda: next(batches), int(batch), 20)
 
 
-def matmul(dtype: str) -> float:
+def matmul(dtype: str) -> None:
     import tensorflow as tf
 
     matrix = tf.cast(tf.random.normal([2048, 2048]), dtype)
     product = tf.function(lambda x: tf.matmul(x, x))
-    return rate(lambda: product(matrix)[0, 0].numpy(), 2 * 2048**3 / 1e9)
+    repeat(lambda: product(matrix)[0, 0].numpy(), 2 * 2048**3 / 1e9)
 
 
-def machine() -> str:
+def machine() -> None:
     from classifier.runtime import hardware
     from classifier.runtime.devices.strategy import one_device
     from classifier.runtime.hardware import choose_precision
 
     precision = choose_precision("auto", hardware.device_type(strategy := one_device()))
-    return json.dumps(hardware.describe(strategy, precision) | hardware.versions())
+    print(json.dumps(hardware.describe(strategy, precision) | hardware.versions()))
 
 
 if __name__ == "__main__":
     import_tensorflow()
     name, *arguments = sys.argv[1:]
-    others = {"garden_input": garden_input, "matmul": matmul}
-    if name == "machine":
-        print(machine())
-    elif name in others:
-        print(f"Rate: {others[name](*arguments)}")
+    if name in ("step", "input"):
+        step_or_input(name, *arguments)
     else:
-        print(f"Rate: {ours(name, arguments[0], arguments[1:])}")
+        globals()[name](*arguments)

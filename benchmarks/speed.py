@@ -1,263 +1,233 @@
-"""Us and each peer in turn, on the same data and cores.
+"""From photos to answers: us and each peer in turn, on the same data and cores.
 
-    python benchmarks/speed.py PHOTO_DIR IDX_DIR WORK_DIR --peer_python PEERS/bin/python
+    python benchmarks/speed.py DATA PHOTO_DIR WORK_DIR --peer_python PEERS/bin/python
 
-It prints each run's figures, and for each row their medians and ratios. Model Garden is in the
-project's environment. PyTorch has one of its own, and is left out without it:
+Parts that can stay warm take turns of about a second, and whole commands are repeated. It prints
+the median of the paired ratios, with its interval. The peers have an environment of their own:
 
     python -m venv PEERS && PEERS/bin/pip install -r benchmarks/peers/requirements.txt
-
-On a machine with GPUs, each contender gets the first: raise --batch and --steps to suit it. With
---tpu, we and Model Garden run the `resnet50` row on its --tpu_replicas.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
 import shutil
+import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
 
-import speed_data
-from timing import Contenders, Figures, Timed, compare, timed
-
-from classifier.config.augmenter import Operation
+from timing import Figures, Timed, compare, timed
+from turns import warmed
 
 HERE = Path(__file__).resolve().parent
-OURS = (sys.executable, HERE.parent / "classifier/train.py")
-GARDEN = (sys.executable, "-m", "official.legacy.image_classification.classifier_trainer")
 COMMAND = (sys.executable, "-c", "from classifier.cli import run; run()")
-ONEDNN = ("env", "TF_ENABLE_ONEDNN_OPTS=1")
-EPOCH_ENDS = r"^Epoch \d+/\d+:|^\d+/\d+ - \d+s - loss.*val_"
-FIRST_STEP = r"^Step \d|TimeHistory"
-ROWS = ("resnet50", "finetune", "fashion", "input", "predict", "memory", "matmul")
+PART = (sys.executable, HERE / "components.py")
+WEIGHTS = {
+    "dinov2": "facebook/dinov2-small",
+    "convnext": "timm/convnext_tiny.fb_in22k_ft_in1k",
+    "mobilenet": "timm/mobilenetv3_large_100.ra_in1k",
+}
+MODELS = {
+    "dinov2": "{name: vit, model_params: {patch_size: 14, layer_scale: true}}",
+    "convnext": "{name: convnext}",
+    "mobilenet": "{name: mobilenetv3_large}",
+    "resnet50": "{name: resnet50}",
+}
+ROWS = ("features", "rounding", "step", "reach", "finetune", "loop", "predict", "memory")
+BATCH = 8
 
 
 class Bench:
-    def __init__(self, flags: argparse.Namespace, machine: dict) -> None:
-        self.flags, self.work = flags, flags.work_dir.resolve() / "speed"
-        self.gpus = len(machine["gpus"])
-        self.has_bfloat16 = machine["precision"] == "bfloat16" or bool(flags.tpu)
-        self.images, self.out = flags.batch * flags.steps, self.work / "out"
-        self.tpu = (f"--tpu={flags.tpu}",) if flags.tpu else ()
-        self.log_steps = flags.steps if flags.tpu else 1  # there, a step is a whole loop
-        self.resnet = [
-            "resnet50_imagenet_gpu",
-            f"train_dataset={{data_dir: {self.work}/records, batch_size: {flags.batch}}}",
-            "train_dataset={first_label: 1, use_per_replica_batch_size: false}",
-            f"train={{epochs: 2, time_history: {{log_steps: {self.log_steps}}}}}",
-        ]
+    def __init__(self, flags: argparse.Namespace, precision: str) -> None:
+        self.flags, self.precision, self.data = flags, precision, flags.data.resolve()
+        self.work = flags.work_dir.resolve() / "speed"
+        self.out = self.work / "out"
 
-    def ours(self, recipe: str, *overrides: str) -> tuple:
-        settings = (f"--set={each}" for each in overrides)
-        return (*OURS, "--config", recipe, "--model_dir", self.out, *self.tpu, *settings)
+    def peer(self, script: str, *arguments: object) -> tuple:
+        return (self.flags.peer_python, HERE / f"peers/{script}.py", *arguments)
 
-    def garden(self, dtype: str, epochs: int) -> tuple:
-        def dataset(count: int) -> dict:
-            batch = self.flags.batch // (self.flags.tpu_replicas if self.tpu else 1)
-            return {"num_examples": count, "dtype": dtype, "batch_size": batch}
+    def afresh(self, *command: object) -> Timed:
+        """With no run, and nothing in the cache but weights."""
+        for folder in (self.out, self.work / "cache"):
+            shutil.rmtree(folder, ignore_errors=True)
+        return timed("env", f"XDG_CACHE_HOME={self.work}/cache", *command)
 
-        strategy = "tpu" if self.tpu else "one_device"
-        changes = {
-            "runtime": {"num_gpus": self.gpus, "distribution_strategy": strategy},
-            "train_dataset": dataset(self.images),
-            "validation_dataset": dataset(self.flags.batch),
-            "train": {"epochs": epochs, "set_epoch_loop": bool(self.tpu)},
-        }
-        flags = {
-            "mode": "train_and_eval",
-            "model_type": "resnet",
-            "dataset": "imagenet",
-            "data_dir": self.work / "records",
-            "model_dir": self.out,
-            "log_steps": self.log_steps,
-            "params_override": json.dumps(changes),
-        }
-        return (*GARDEN, *self.tpu, *(f"--{name}={value}" for name, value in flags.items()))
+    def train(self, *overrides: str, recipe: Sequence[str] = ()) -> Timed:
+        keys = (f"--set={each}" for each in overrides)
+        return self.afresh(*COMMAND, "train", *recipe, "--model_dir", self.out, *keys)
 
-    def torch(self, recipe: str, data: str, epochs: int, batch: int) -> tuple:
-        script = (self.flags.peer_python, HERE / "peers/torch_loop.py", recipe, self.work / data)
-        return (*script, self.out, f"--epochs={epochs}", f"--batch={batch}")
+    def in_turns(
+        self, title: str, commands: dict[str, tuple], network: str = "", passes: int = 1
+    ) -> None:
+        """With a `network`, the matrix product takes turns too, and gives our share of its peak."""
+        commands |= {"peak": (*PART, "matmul", self.precision)} if network else {}
+        with contextlib.ExitStack() as stack:
+            turns = {
+                name: stack.enter_context(
+                    warmed(command, 0.4 if name == "peak" else self.flags.seconds)
+                )
+                for name, command in commands.items()
+            }
+            contenders = {
+                name: lambda _, n=name: {"GFLOP/s" if n == "peak" else "images/s": turns[n]()}
+                for name in turns
+            }
+            found = compare(title, contenders, self.flags.turns)
+        if network:
+            pairs = zip(found["images/s"]["ours"], found["GFLOP/s"]["peak"], strict=True)
+            share = passes * self.gflop(network) * statistics.median(a / b for a, b in pairs)
+            print(f"  Ours is {share:.0%} of the {self.precision} peak.", flush=True)
 
-    def afresh(self, command: tuple) -> Timed:
-        shutil.rmtree(self.out, ignore_errors=True)
-        return timed(*command)
+    def gflop(self, network: str) -> float:
+        return timed(*self.peer("torch_step", network, "flops", 1)).last(r"GFLOP: (\S+)")
 
-    def part(self, *arguments: object) -> float:
-        return timed(sys.executable, HERE / "components.py", *arguments).last(r"Rate: (\S+)")
+    def features(self) -> None:
+        for name in filter(WEIGHTS.get, self.flags.networks):
+            peer = functools.partial(self.peer, "backbones", name)
+            ours, places = (
+                (*PART, "features", self.data, WEIGHTS[name]),
+                (self.data / "train", self.work),
+            )
+            commands = {
+                "ours": ours,
+                "PyTorch": peer("pytorch", *places),
+                "ONNX Runtime": peer("float32", *places),
+            }
+            if name != "mobilenet":  # which int8 makes slower
+                commands["ONNX Runtime, int8"] = peer("int8", *places)
+                commands["ours, float32"] = (*ours, "runtime.precision=float32")
+            self.in_turns(f"Features of {name}, from files", commands, name)
 
-    def logged_speed(self) -> Figures:
-        """Of the last epoch's steps, with their input and logging."""
-        summary = json.loads((self.out / "summary.json").read_text())
-        images = summary["step"] / summary["epoch"] * summary["global_batch"]
-        return {"images/s, steps": images / summary["epoch_seconds"][-1]}
+    def rounding(self) -> None:
+        for name in filter(WEIGHTS.get, self.flags.networks):
+            for precision in ("auto", "float32"):
+                keys = (self.data, WEIGHTS[name], f"runtime.precision={precision}")
+                lines = timed(*PART, "scores", *keys).lines[-3:]
+                print(f"\nA head on {name}; precision: {precision}")
+                print("".join(f"  {line}" for _, line in lines), end="", flush=True)
 
-    def compare(self, title: str, contenders: Contenders) -> None:
-        absent = ["PyTorch"] * (not self.flags.peer_python or bool(self.tpu))
-        absent += ["bare step"] * bool(self.tpu)
-        present = {name: each for name, each in contenders.items() if name not in absent}
-        compare(title, present, self.flags.repeats)
+    def step(self) -> None:
+        data = f"train_dataset={{data_dir: {self.data}/test, image_size: 224, batch_size: {BATCH}}}"
+        for name in self.flags.networks:
+            commands = {
+                "ours": (*PART, "step", "", data, f"model={MODELS[name]}", "model.optimizer=adamw"),
+                "PyTorch": self.peer("torch_step", name, "eager", BATCH),
+                "torch.compile": self.peer("torch_step", name, "compiled", BATCH),
+            }
+            self.in_turns(f"A train step of {name}", commands, name, passes=3)
 
-    def resnet50(self) -> None:
-        def epochs(command: tuple, longer: tuple | None = None) -> Figures:
-            run = self.afresh(command)
-            first, second = run.times(EPOCH_ENDS)[:2]
-            found = {"images/s, epoch": self.images / (second - first), "peak GB": run.peak_gb}
-            found |= self.logged_speed() if command[:2] == OURS else {}
-            if longer:
-                found["s to first step"] = run.times(FIRST_STEP)[0]
-                found["s to resume"] = timed(*longer, until=FIRST_STEP).times(FIRST_STEP)[0]
-            return found
-
-        longer = self.ours(*self.resnet, "train.epochs=3")
-        contenders: Contenders = {
-            "bare step": lambda _: {"images/s, steps": self.part("step", *self.resnet)},
-            "ours": lambda _: epochs(self.ours(*self.resnet), longer),
-            "PyTorch": lambda _: epochs(self.torch("imagenet", "large", 2, self.flags.batch)),
-            "Garden": lambda _: epochs(self.garden("float32", 2), self.garden("float32", 3)),
-        }
-        if self.has_bfloat16:
-            contenders["Garden, bfloat16"] = lambda _: epochs(self.garden("bfloat16", 2))
-        else:
-            contenders["Garden, oneDNN"] = lambda _: epochs((*ONEDNN, *self.garden("float32", 2)))
-        self.compare("ResNet-50 at 224 px; an epoch has its evaluation and save", contenders)
-
-    def finetune(self) -> None:
-        def figures(command: tuple, pattern: str) -> Figures:
-            run = self.afresh(command)
-            return {"seconds": run.seconds, "accuracy %": run.last(pattern)}
-
-        epochs = self.flags.finetune_epochs
-        ours = ("finetune", f"train_dataset.data_dir={self.work}/photos", f"train.epochs={epochs}")
-        torch = self.torch("finetune", "photos", epochs, 32)
-        contenders: Contenders = {
-            "ours": lambda seed: figures(
-                self.ours(*ours, f"seed={seed}"), r"Last validation accuracy: ([\d.]+)"
-            ),
-            "PyTorch": lambda seed: figures((*torch, f"--seed={seed}"), r"accuracy ([\d.]+)"),
-        }
-        self.compare(f"Fine-tuning ResNet-18 for {epochs} epochs, start to finish", contenders)
-
-    def fashion(self) -> None:
-        def ours(recipe: str, seed: int) -> Figures:
-            run = self.afresh(self.ours(recipe, data, f"seed={seed}"))
+    def reach(self) -> None:
+        def figures(command: tuple, _: int) -> Figures:
+            run = self.afresh(*command)
             return {"seconds": run.seconds, "accuracy %": run.last(r"Test accuracy: ([\d.]+)")}
 
-        def plain(seed: int) -> Figures:
-            run = timed(sys.executable, HERE / "peers/plain_keras.py", self.flags.idx_dir, seed)
-            found = {"epochs": run.last(r"Epoch (\d+)"), "accuracy %": run.last(r"([\d.]+)%\n")}
-            return {"seconds": run.seconds} | found
-
-        data, fast = f"train_dataset.data_dir={self.flags.idx_dir}", "fashion_mnist_fast"
-        contenders: Contenders = {
-            "bare step": lambda _: {"images/s, steps": self.part("step", fast, data)},
-            "ours": lambda seed: ours(fast, seed) | self.logged_speed(),
-            "plain Keras": plain,
-            "ours, long": lambda seed: (
-                ours("fashion_mnist_long", seed) if seed < self.flags.long_repeats else {}
-            ),
-        }
-        self.compare("Fashion-MNIST, start to finish", contenders)
-
-    def input(self) -> None:
-        def speed(arguments: tuple, _: int) -> Figures:
-            return {"images/s": self.part(*arguments)}
-
-        gardens = {"magnitude": 10, "translate_pixels": 100, "operations": get_args(Operation)}
-        augmenter = {"name": "randaugment", "resized_crop": 0.05, "flip": True} | gardens
-        policy = f"train_dataset.augmenter={json.dumps(augmenter)}"
-        for name, more in (("none", ()), ("randaugment", (policy,))):
-            garden = ("garden_input", self.work / "records", name, self.flags.batch)
-            contenders: Contenders = {
-                "ours": functools.partial(speed, ("input", *self.resnet, *more)),
-                "Garden": functools.partial(speed, garden),
+        half = ["--bfloat16"] * (self.precision == "bfloat16")
+        for name, minutes in zip(("mobilenet", "dinov2"), self.flags.minutes, strict=True):
+            commands = {
+                "ours": (
+                    *COMMAND,
+                    "auto",
+                    self.data,
+                    "--minutes",
+                    minutes,
+                    "--model_dir",
+                    self.out,
+                ),
+                "PyTorch": self.peer("torch_features", self.data, WEIGHTS[name], *half),
             }
-            self.compare(f"The input pipeline alone; policy: {name}", contenders)
+            contenders = {key: functools.partial(figures, x) for key, x in commands.items()}
+            if name in self.flags.networks:
+                title = f"auto --minutes {minutes:g}, and a script with the features of {name}"
+                compare(title, contenders, self.flags.repeats)
+
+    def finetune(self) -> None:
+        def ours(seed: int) -> Figures:
+            keys = (f"train_dataset.data_dir={photos}", f"train.epochs={epochs}", f"seed={seed}")
+            run = self.train(*keys, recipe=("--config", "finetune"))
+            return {
+                "seconds": run.seconds,
+                "accuracy %": run.last(r"Last validation accuracy: ([\d.]+)"),
+            }
+
+        def theirs(seed: int) -> Figures:
+            options = (f"--epochs={epochs}", "--batch=32", f"--seed={seed}")
+            run = self.afresh(*self.peer("torch_loop", "finetune", photos, self.out, *options))
+            return {"seconds": run.seconds, "accuracy %": run.last(r"accuracy ([\d.]+)")}
+
+        photos, epochs = self.work / "photos", self.flags.epochs
+        title = f"Fine-tuning ResNet-18 for {epochs} epochs, start to finish"
+        compare(title, {"ours": ours, "PyTorch": theirs}, self.flags.repeats)
+
+    def loop(self) -> None:
+        common = (f"model_dir={self.out}", "train={epochs: 1, steps: 100000}")
+        jobs = {
+            "ResNet-50": (
+                "resnet50_imagenet_gpu",
+                f"train_dataset={{data_dir: {self.work}/records, first_label: 1, batch_size: {BATCH}}}",
+            ),
+            "A small net": ("fashion_mnist_fast", f"train_dataset.data_dir={self.flags.idx_dir}"),
+        }
+        for title, job in jobs.items():
+            commands = {"ours": (*PART, "loop", *job, *common), "bare step": (*PART, "step", *job)}
+            self.in_turns(f"{title}: the whole loop", commands)
 
     def predict(self) -> None:
-        def ours(_: int) -> Figures:
-            times = timed(*COMMAND, "predict", self.out, self.work / "large").times(r"\.jpg$")
-            return {"images/s": (len(times) - 32) / (times[-1] - times[31])}  # once it is warm
+        def seconds(export: Path, _: int) -> Figures:
+            return {"seconds": timed(*COMMAND, "predict", export, photo).seconds}
 
-        self.afresh(self.ours(*self.resnet, "train={epochs: 1, steps: 1}"))
-        bare = {"bare forward": lambda _: {"images/s": self.part("forward", *self.resnet)}}
-        self.compare("ResNet-50: predict over a folder", {"ours": ours} | bare)
+        photo = min((self.data / "test").glob("*/*"))
+        data = f"train_dataset={{data_dir: {self.work}/large/train, batch_size: 2}}"
+        for name in filter(WEIGHTS.get, self.flags.networks):
+            model = f"model={{pretrained: {WEIGHTS[name]}, finetune: {{freeze_backbone: true}}}}"
+            self.train(data, model, "train={epochs: 1, steps: 1}", "evaluation.steps=1")
+            plain = shutil.copytree(self.out / "export", self.out / "plain")
+            (plain / "assets.extra/direct.npz").unlink()
+            exports = {"ours": self.out / "export", "through TensorFlow": plain}
+            contenders = {key: functools.partial(seconds, x) for key, x in exports.items()}
+            compare(f"predict of one photo from an export of {name}", contenders, 6)
 
     def memory(self) -> None:
-        def peak(count: int, epochs: int, _: int) -> Figures:
-            data = f"data_dir: {self.work}/streamed-{count}, first_label: 1, cache: false"
-            settings = (
+        def peak(epochs: int, _: int) -> Figures:
+            data = f"data_dir: {self.work}/streamed, first_label: 1, cache: false"
+            run = self.train(
                 f"train_dataset={{{data}, image_size: 32, batch_size: 16}}",
                 f"train={{steps: 50, epochs: {epochs}, checkpoint: {{every_steps: 50}}}}",
                 "evaluation.steps=2",
             )
-            command = (*OURS, "--model_dir", self.out, *(f"--set={each}" for each in settings))
-            return {"peak GB": self.afresh(command).peak_gb}
+            return {"peak GB": run.peak_gb}
 
-        small, large = speed_data.STREAMED
-        contenders: Contenders = {
-            "ours": functools.partial(peak, small, 2),
-            "10x the steps": functools.partial(peak, small, 20),
-            "10x the data": functools.partial(peak, large, 2),
-        }
-        self.compare(f"A small net on {small:,} streamed records, for 100 steps", contenders)
-
-    def matmul(self) -> None:
-        kinds = ("bfloat16", "float32") if self.has_bfloat16 else ("float32",)
-        contenders = {kind: lambda _, k=kind: {"GFLOP/s": self.part("matmul", k)} for kind in kinds}
-        self.compare("The matrix-multiply peak", contenders)
+        contenders = {"ours": functools.partial(peak, 20), "100 steps": functools.partial(peak, 2)}
+        compare("A small net on streamed records, for 1,000 steps", contenders, self.flags.repeats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    folders = {
-        "photo_dir": "a folder of JPEGs for each class; some thousands in all",
-        "idx_dir": "the four files of Fashion-MNIST",
-        "work_dir": "gets a folder `speed`, of about 2 GB",
-    }
-    for name, text in folders.items():
-        parser.add_argument(name, type=Path, help=text)
-    parser.add_argument("--peer_python", help="the Python of PyTorch's environment")
-    parser.add_argument("--tpu", metavar="NAME", help="`local` on a TPU VM")
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, help="the rows to run")
-    counts = {
-        "repeats": (3, "runs of each contender"),
-        "long_repeats": (3, "runs of the long Fashion-MNIST recipe; 0 skips it"),
-        "batch": (16, "ResNet-50's global batch"),
-        "steps": (12, "ResNet-50's steps an epoch"),
-        "finetune_epochs": (3, "of the `finetune` row"),
-        "tpu_replicas": (8, "the TPU's cores"),
-    }
-    for name, (default, text) in counts.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"{text} ({default})")
+    add = parser.add_argument
+    add("data", type=Path, help="has train, validation and test, each with a folder a class")
+    add("photo_dir", type=Path, help="a folder of JPEGs for each class, to fine-tune on")
+    add("work_dir", type=Path, help="gets a folder `speed`")
+    add("--peer_python", required=True, help="the Python of the peers' environment")
+    add("--idx_dir", default="/usr/share/datasets/fashion-mnist", help="Fashion-MNIST's files")
+    add("--only", nargs="+", choices=ROWS, default=ROWS, help="the rows to run")
+    add("--networks", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--turns", type=int, default=9, help="of each warm contender (9)")
+    add("--seconds", type=float, default=1.5, help="that a turn lasts at least (1.5)")
+    add("--repeats", type=int, default=6, help="of each whole command (6)")
+    add("--epochs", type=int, default=3, help="of the `finetune` row (3)")
+    add("--minutes", type=float, nargs=2, default=(1, 3), help="of the `reach` rows (1 3)")
     flags = parser.parse_args()
-    if not speed_data.photos_in(flags.photo_dir):
-        parser.error(f"{flags.photo_dir}: has no folders of JPEGs")
-    if "fashion" in flags.only and not list(flags.idx_dir.glob("train-images*.gz")):
-        parser.error(f"{flags.idx_dir}: has no train-images-idx3-ubyte.gz")
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
     # This process never imports TensorFlow: a child's peak memory starts from its parent's.
-    machine = timed(sys.executable, HERE / "components.py", "machine").lines[-1][1]
-    print(machine, end="")
-    if flags.peer_python:
-        peers = "import timm, torch; print('torch', torch.__version__, 'timm', timm.__version__)"
-        print(timed(flags.peer_python, "-c", peers).lines[-1][1], end="", flush=True)
-    bench = Bench(flags, json.loads(machine))
-    if not bench.has_bfloat16:
-        print("This hardware has no bfloat16 instructions: everything is in float32.")
-    timed(
-        sys.executable,
-        HERE / "speed_data.py",
-        flags.photo_dir,
-        bench.work,
-        bench.images,
-        flags.batch,
-    )
-    for row in ["resnet50"] if flags.tpu else flags.only:
+    print(machine := timed(*PART, "machine").lines[-1][1], end="", flush=True)
+    bench = Bench(flags, json.loads(machine)["precision"])
+    timed(sys.executable, HERE / "speed_data.py", flags.photo_dir, bench.work, 192, 16)
+    for row in flags.only:
         getattr(bench, row)()
 
 

@@ -1,4 +1,4 @@
-"""The data that `speed.py` makes of a folder of photos."""
+"""The data that the speed benchmarks make of a folder of photos."""
 
 import io
 import random
@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 SIZE = (500, 375)  # ImageNet's most common
-STREAMED = (10_000, 100_000)  # both more than one window of the records that are shuffled
+STREAMED = 10_000  # more than one window of the records that are shuffled
 _STREAMED_SIZE = (64, 64)
 
 
@@ -42,8 +42,7 @@ def prepare(photo_dir: Path, work: Path, train_images: int, validation_images: i
             path = work / f"large/{folder}/{label}/{index}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(jpeg)
-    for count in STREAMED:
-        _write_records(work / f"streamed-{count}/train-00000-of-00001", examples(count, small))
+    _write_records(work / "streamed/train-00000-of-00001", examples(STREAMED, small))
 
 
 def _resized(photo: Path, size: tuple[int, int]) -> bytes:

@@ -1,6 +1,8 @@
 """Running a command against the clock, and setting contenders side by side."""
 
 import dataclasses
+import itertools
+import math
 import os
 import re
 import signal
@@ -12,7 +14,8 @@ from collections.abc import Callable
 
 Figures = dict[str, float]
 Contenders = dict[str, Callable[[int], Figures]]  # each is given the repeat's number
-_QUIET = {"NO_GCE_CHECK": "true", "PYTHONUNBUFFERED": "1"}  # Garden may ask a metadata server
+# Garden may ask a metadata server, and ONNX Runtime would report to its makers.
+os.environ |= {"NO_GCE_CHECK": "true", "ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 
 
 @dataclasses.dataclass
@@ -32,9 +35,7 @@ def timed(*command: object, until: str | None = None) -> Timed:
     """With `until`, the command is killed at the first line that matches."""
     began, lines = time.monotonic(), []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(
-        list(map(str, command)), env=os.environ | _QUIET, text=True, **pipes
-    ) as process:
+    with subprocess.Popen(list(map(str, command)), text=True, **pipes) as process:
         for line in process.stdout:
             lines.append((time.monotonic() - began, line))
             if until and re.search(until, line):
@@ -46,20 +47,29 @@ def timed(*command: object, until: str | None = None) -> Timed:
     return Timed(lines, time.monotonic() - began, usage.ru_maxrss * 1024 / 1e9)
 
 
-def compare(title: str, contenders: Contenders, repeats: int) -> None:
-    """Each in turn, for each repeat."""
+def with_interval(ratios: list[float]) -> str:
+    """The median, with the order statistics that hold it with 95% confidence, or else the range."""
+    ordered, count = sorted(ratios), len(ratios)
+    tails = itertools.accumulate(math.comb(count, k) / 2**count for k in range(count))
+    outer = sum(tail <= 0.025 for tail in tails)
+    low, high = ordered[max(outer - 1, 0)], ordered[-max(outer, 1)]
+    kind = "95%" if outer else f"range of {count}"
+    return f"{statistics.median(ratios):.3f} ({low:.3f}-{high:.3f}, {kind})"
+
+
+def compare(title: str, contenders: Contenders, repeats: int) -> dict[str, dict[str, list[float]]]:
+    """Each in turn, forwards and then backwards. A ratio is of the two figures of one repeat."""
     results: dict[str, dict[str, list[float]]] = {}
     for repeat in range(repeats):
-        for name, measure in contenders.items():
-            figures = measure(repeat)
+        for name in list(contenders)[:: -1 if repeat % 2 else 1]:
+            figures = contenders[name](repeat)
             print(f"{name}: {figures}", file=sys.stderr, flush=True)
             for key, value in figures.items():
                 results.setdefault(key, {}).setdefault(name, []).append(value)
-    print(f"\n{title}\n  {'':34}   median ours/it  each")
+    print(f"\n{title}\n  {'':38}   median  ours/it")
     for key, columns in results.items():
         for name, values in columns.items():
-            median, each = statistics.median(values), " ".join(f"{v:.4g}" for v in values)
-            ratio = (
-                f"{statistics.median(columns['ours']) / median:.2f}" if "ours" in columns else ""
-            )
-            print(f"  {key:16} {name:17} {median:8.4g} {ratio:>7}  {each}", flush=True)
+            ratios = [a / b for a, b in zip(columns.get("ours", ()), values, strict=False)]
+            ratio = with_interval(ratios) if ratios and name != "ours" else ""
+            print(f"  {key:16} {name:21} {statistics.median(values):8.4g}  {ratio}", flush=True)
+    return results

@@ -1,6 +1,5 @@
 """What a backbone makes of each image: computed once, and then read from the cache."""
 
-import concurrent.futures
 import functools
 import hashlib
 import itertools
@@ -11,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -27,8 +27,9 @@ from classifier.models.factory import family_of
 from classifier.models.family import Family
 from classifier.models.network import Network
 from classifier.runs.spec import RunSpec
-from classifier.runtime import hardware, private
+from classifier.runtime import hardware
 from classifier.runtime.console import progress_bar
+from classifier.runtime.threads import ahead
 
 log = logging.getLogger(__name__)
 
@@ -133,22 +134,17 @@ class Features:
         table = np.concatenate(random.SystemRandom().sample(stretches, len(stretches)))
         filled = examples.subset(np.where(table < 0, table.max(1, keepdims=True), table).ravel())
         pipeline = Pipeline(filled, self.config.train_dataset.replace(cache=False))
-        with private.parallel_iterators():
-            batches = iter(pipeline.for_evaluation(tf.distribute.InputContext(), batch=self.batch))
-        for row in table:
-            yield row, next(batches)["images"].numpy()
+        return zip(table, pipeline.in_order(self.batch), strict=True)
 
     def _computed(
         self, batches: Iterator[tuple[np.ndarray, np.ndarray]]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        pending: list[tuple[np.ndarray, concurrent.futures.Future]] = []
-        with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as pool:
-            for worker, (ids, images) in zip(itertools.cycle(self._workers), batches):
-                pending.append((ids[ids >= 0], pool.submit(worker, images, ids >= 0)))
-                if len(pending) > 2 * len(self._workers):
-                    ids, result = pending.pop(0)
-                    yield ids, result.result()
-            yield from ((ids, result.result()) for ids, result in pending)
+        def compute(worker: Worker, ids: np.ndarray, images: np.ndarray) -> Any:
+            return ids[ids >= 0], worker(images, ids >= 0)
+
+        turns = zip(itertools.cycle(self._workers), batches)
+        tasks = (functools.partial(compute, worker, *batch) for worker, batch in turns)
+        return ahead(tasks, len(self._workers))
 
     def _shelf(self, examples: Examples) -> Shelf | None:
         """None for a user's own model, whose code may change while its weights stay."""

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from classifier.errors import StorageError, UserError
-from classifier.runtime import private
 from classifier.runtime.files import Entry, Files, partial_name
 from classifier.runtime.hardware import local_cpu
-from classifier.runtime.startup import tf
+from classifier.runtime.startup import Later, tf
+
+private = Later("classifier.runtime.private")
 
 PARALLEL_REQUESTS = 64
 

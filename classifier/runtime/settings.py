@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.runtime import private
-from classifier.runtime.sharing import shared
+from classifier.runtime.threads import shared
 
 _seeding = threading.RLock()
 

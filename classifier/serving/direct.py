@@ -9,18 +9,16 @@ import functools
 import io
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from classifier.data.images import direct
+from classifier.data.images.resizer import Resizer
 from classifier.evaluation.decisions import Decisions
 from classifier.models.inference.session import Session, Written
 from classifier.runtime.hardware import usable_cpus
-from classifier.runtime.startup import Later, tf
 
-preprocess = Later("classifier.data.images.preprocess")
 GRAPH = "assets.extra/direct.npz"
 VARIABLES = "variables/variables.data-00000-of-00001"
 
@@ -30,7 +28,7 @@ class Direct:
     """Takes each image by itself, so that its answer doesn't depend on the others."""
 
     written: Written  # with `features` and `logits`
-    preprocessing: Mapping[str, Any]
+    resize: Resizer
     average_flips: bool
     decisions: Decisions
 
@@ -51,9 +49,7 @@ class Direct:
         session = self._session
 
         def one(file: bytes) -> tuple[np.ndarray, np.ndarray]:
-            pixels = direct.from_bytes(file, self.preprocessing)
-            if pixels is None:
-                pixels = self._from_any_bytes(tf.constant(file)).numpy()
+            pixels = self.resize(file)
             found = session(np.stack([pixels, pixels[:, ::-1]] if flips else [pixels]))
             return found["logits"].mean(0), found["features"][0]
 
@@ -64,12 +60,6 @@ class Direct:
     @functools.cached_property
     def _session(self) -> Session:
         return Session(self.written, usable_cpus())
-
-    @functools.cached_property
-    def _from_any_bytes(self) -> Callable[[Any], Any]:
-        fields = {k: tuple(x) if isinstance(x, list) else x for k, x in self.preprocessing.items()}
-        from_bytes = preprocess.Preprocessing(**fields).from_bytes
-        return tf.function(from_bytes, [tf.TensorSpec([], tf.string)], autograph=False)
 
 
 def packed(written: Written, bank: np.ndarray | None, variables: bytes) -> bytes:

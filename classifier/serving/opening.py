@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from classifier.config.tasks import Decision
+from classifier.data.images.resizer import Resizer
 from classifier.evaluation.decisions import Decisions
 from classifier.runs.checkpoints import check_format
 from classifier.runs.directory import RunDirectory
@@ -75,7 +76,9 @@ def _directly(export: Destination, place: RunDirectory) -> Opened | None:
         about["decision"].get("farthest", 0),
     )
     decisions = Decisions(task, options, bank, farthest)
-    model = direct.Direct(written, about["preprocessing"], about["average_flips"], decisions)
+    model = direct.Direct(
+        written, Resizer(about["preprocessing"]), about["average_flips"], decisions
+    )
     served = functools.cache(lambda: building.rebuilt(about, written.weights, place.shown))
     return Opened(
         task, about["preprocessing"]["bit_depth"], model.outputs, lambda: model.features, served

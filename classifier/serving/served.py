@@ -6,6 +6,7 @@ import functools
 import tensorflow as tf
 
 from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.resizer import Resizer
 from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.engines import written_for
 from classifier.models.inference import graph
@@ -51,8 +52,8 @@ class ServedModel:
         if not graph.can_write(self.network):
             return None
         written = written_for(self.network, ["features", "logits"], self.preprocessing)
-        fields = dataclasses.asdict(self.preprocessing)
-        return Direct(written, fields, self._options.average_flips, self.decisions)
+        resize = Resizer(dataclasses.asdict(self.preprocessing))
+        return Direct(written, resize, self._options.average_flips, self.decisions)
 
     def outputs(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         """Those that are numbers, of images that have been resized."""

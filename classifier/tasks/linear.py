@@ -1,13 +1,20 @@
 """A last layer, fitted to features under the penalty that cross-validation chooses."""
 
 import abc
+import concurrent.futures
+import contextlib
+import importlib
+import itertools
 import logging
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, log_softmax
 from threadpoolctl import threadpool_limits
+
+from classifier.runtime.hardware import usable_cpus
 
 log = logging.getLogger(__name__)
 
@@ -55,24 +62,28 @@ class Problem(NamedTuple):
         strength = 10.0 if folds is None else self._strength(features, folds)
         log.info(f"Fitting the last layer to the features, with C = {round(strength, 2):g}.")
         chosen = _sample(self.strata, MOST_VALUES // features.shape[1])
-        return self._fitted(features, chosen, strength)
+        with _side_by_side():
+            return self._fitted(features, chosen, strength)
 
     def held_out_logits(self, features: np.ndarray, folds: np.ndarray) -> np.ndarray:
         """Each example's, from a head that has not seen its fold."""
         strength = self._strength(features, folds)
         logits = np.zeros((len(features), len(self.weights)), np.float32)
-        for is_held in folds == np.unique(folds)[:, None]:
+
+        def fill(is_held: np.ndarray) -> None:
             others = np.flatnonzero(~is_held)
             head = self._fitted(
                 features, others[_sample(self.strata[others], _MOST_OTHERS)], strength
             )
             logits[is_held] = head.logits(features[is_held])
+
+        with _side_by_side() as pool:
+            list(pool.map(fill, folds == np.unique(folds)[:, None]))
         return logits
 
     def _fitted(self, features: np.ndarray, chosen: np.ndarray, strength: float) -> Head:
         x, mean, scale = _normalised(features[chosen])
-        with threadpool_limits(1):  # the threads of NumPy, SciPy and scikit-learn hinder each other
-            head = self.kind(x, self.y[chosen], self.weights, 1e-4).fit(strength)
+        head = self.kind(x, self.y[chosen], self.weights, 1e-4).fit(strength)
         return Head(kernel := head.kernel / scale, head.bias - mean @ kernel)
 
     def _strength(self, features: np.ndarray, folds: np.ndarray) -> float:
@@ -82,13 +93,27 @@ class Problem(NamedTuple):
         held = [folds == k for k in np.unique(folds)[:FOLDS] if (folds != k).any()]
         fitters = [(self.kind(x[~at], y[~at], self.weights, 3e-4), x[at], y[at]) for at in held]
         best, least = 10.0, np.inf
-        with threadpool_limits(1):
+        with _side_by_side() as pool:
             for strength in _STRENGTHS:
-                loss = sum(each.loss(each.fit(strength).logits(x), y) for each, x, y in fitters)
+                heads = pool.map(lambda f, c: f[0].fit(c), fitters, itertools.repeat(strength))
+                pairs = zip(fitters, heads, strict=True)
+                loss = sum(each.loss(head.logits(x), y) for (each, x, y), head in pairs)
                 if not 0 < loss < least:
                     break
                 best, least = float(strength), loss
         return best
+
+
+@contextlib.contextmanager
+def _side_by_side() -> Iterator[concurrent.futures.Executor]:
+    """A thread for each fit: the own threads of NumPy, SciPy and scikit-learn hinder each other."""
+    importlib.import_module("sklearn.linear_model")  # or its libraries would miss the limit
+    with (
+        threadpool_limits(1),
+        warnings.catch_warnings(action="ignore"),  # that the last digits still change
+        concurrent.futures.ThreadPoolExecutor(usable_cpus()) as pool,
+    ):
+        yield pool
 
 
 def _normalised(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -120,9 +145,8 @@ class Softmax(Fitter):
         kernel, bias = np.zeros((self.x.shape[1], width), "f4"), np.full(width, -30, "f4")
         bias[present] = 0
         if len(present) > 1:
-            with warnings.catch_warnings(action="ignore"):  # that the last digits still change
-                model = self.model.set_params(C=strength)
-                model.fit(self.x, self.y, self.weights[self.y])
+            model = self.model.set_params(C=strength)
+            model.fit(self.x, self.y, self.weights[self.y])
             columns = present[-len(model.coef_) :]  # of two classes, the first has logit 0
             kernel[:, columns], bias[columns] = model.coef_.T, model.intercept_
         return Head(kernel, bias)

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -65,8 +66,9 @@ class Loop(tf_keras.callbacks.Callback):
         self.last_logs: dict[str, float] = {}
         self.outputs: dict[tuple[str, int], Outputs] = {}  # the best and the latest
 
-    def run(self, batches: tf.distribute.DistributedDataset) -> None:
+    def run(self, make_batches: Callable[[], tf.distribute.DistributedDataset]) -> None:
         """Trains to the end, or raises Stopped once the state is saved."""
+        batches = None if self.host.is_finished(self.timeline.total_steps) else make_batches()
         self.learner.stop_training = False
         self.users.on_train_begin()
         if not self.host.is_settled:  # the last job stopped in this step's evaluation

@@ -96,7 +96,7 @@ def train_and_eval(
                 with workers.together():
                     _keep_features(learner, evaluator, host, job.precision, _finishes)
                 with display:
-                    loop.run(_batches(learner, evaluator, host, job.precision))
+                    loop.run(lambda: _batches(learner, evaluator, host, job.precision))
                     if not _finishes:
                         return leave_unfinished(job, loop)
                     summary = finish(job, loop)
@@ -171,8 +171,7 @@ def _batches(
         pipeline = Pipeline(examples, pipeline.options)
         if kept := [each for each in features if each is not None]:
             pipeline.features = np.concatenate(kept)
-    is_asked = plan.spec.teacher and has_fixed_views(pipeline.options)
-    if is_asked and not host.is_finished(plan.timeline.total_steps):
+    if plan.spec.teacher and has_fixed_views(pipeline.options):
         state = learner.state.tensors(teaching.PREFIX)
         logits = teaching.teachers_logits(
             evaluator.strategy, plan.spec, state, pipeline.examples, precision

@@ -31,7 +31,9 @@ def computed(capsys):
     return sum(map(int, re.findall(r"Computed the features of (\d+)", capsys.readouterr().err)))
 
 
-@pytest.mark.parametrize(("precision", "error"), [("float32", 1e-5), ("bfloat16", 0.1)])
+@pytest.mark.parametrize(
+    ("precision", "error"), [("float32", 1e-5), ("bfloat16", 0.1), ("int8", 0.1)]
+)
 def test_features_are_the_networks_whatever_the_cache_holds(precision, error, capsys):
     support.write_photos("photos", count=15)
     features, examples = features_of(precision=precision)

@@ -88,7 +88,9 @@ def test_two_processes_export_at_once_into_folders_that_hold_anything(trained):
         after = support.snapshot(folder)
         assert before.items() <= after.items()
         assert set(after) - set(before) == (
-            set() if is_blocked else {*SAVED_MODEL.names, "model_card.md"}
+            set()
+            if is_blocked
+            else {*SAVED_MODEL.names, "model_card.md", "assets.extra/direct.npz"}
         )
         assert is_blocked or whole_version(folder)
 

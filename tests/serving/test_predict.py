@@ -1,7 +1,10 @@
 import csv
 import io
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -137,3 +140,40 @@ def test_tables_archives_and_shards_are_answered_with_their_ids(trained, capsys)
     ):
         assert [row[key] for row in found] == values
         assert [float(row["probability"]) for row in found] == pytest.approx(expected, abs=2e-6)
+
+
+ALONE = """
+import json, sys, classifier
+predictor = classifier.Predictor(sys.argv[1])
+usual = predictor.predict("new", 3), predictor.embed("new").tolist()
+print(json.dumps(["tensorflow" in sys.modules, *usual, predictor.predict("odd.webp", 3)]))
+"""
+
+
+def test_an_export_answers_without_tensorflow_and_keeps_to_itself(trained):
+    paths = sorted(support.write_photos("new", count=2, seed=1).glob("*/*"))
+    Image.open(paths[0]).save("odd.webp", lossless=True)
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("ORT_", "TF_"))}
+    job = subprocess.run(
+        [sys.executable, "-c", ALONE, trained / "export"],
+        env=environment | {"HOME": os.getcwd()},
+        capture_output=True,
+        check=True,
+    )
+    has_imported, results, features, (odd,) = json.loads(job.stdout)
+    assert not has_imported and not job.stderr
+    assert not list(Path().rglob("Microsoft")), "where ONNX Runtime keeps its telemetry"
+    of_run = classifier.Predictor(trained)
+    assert results == of_run.predict("new", 3) and odd["top_k"] == results[0]["top_k"]
+    assert features == of_run.embed("new").tolist()
+
+
+@pytest.mark.parametrize("contents", [None, b"cut off"])
+def test_without_its_graph_an_export_answers_through_tensorflow(trained, contents):
+    support.write_photos("new", count=2, seed=1)
+    graph = Path(shutil.copytree(trained / "export", "copy"), "assets.extra/direct.npz")
+    graph.write_bytes(contents) if contents else graph.unlink()
+    found, expected = (classifier.Predictor(x) for x in ("copy", trained / "export"))
+    np.testing.assert_allclose(found.embed("new"), expected.embed("new"), atol=1e-5)
+    for one, other in zip(found.predict("new"), expected.predict("new"), strict=True):
+        assert one["probability"] == pytest.approx(other["probability"], abs=1e-6)

@@ -1,9 +1,10 @@
 """Examples to batches. Each worker builds, and decodes, only the shares of its own replicas."""
 
+import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -13,10 +14,13 @@ from classifier.data.augment import mixing, transforms
 from classifier.data.batching.order import Order, Stage, staged_windows
 from classifier.data.examples import Examples, checksum, digest
 from classifier.data.images.preprocess import Preprocessing, as_bytes
+from classifier.data.images.resizer import Resizer
 from classifier.data.sources.shards import BLOCK
+from classifier.runtime import private
 from classifier.runtime.failures import CHANGED
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.randomness import fold, step_key
+from classifier.runtime.threads import ahead
 
 CACHE_BYTES = 2 * 2**30
 _EVALUATION_WINDOW = 512
@@ -96,6 +100,21 @@ class Pipeline:
 
         windows = tf.data.Dataset.counter().batch(-(-_EVALUATION_WINDOW // batch)).map(describe)
         return self._batches(windows, positions, lambda share: share)
+
+    def in_order(self, batch: int) -> Iterator[np.ndarray]:
+        """The images of `for_evaluation` without its padding, for this process to use."""
+        count, resize = len(self.examples), Resizer(dataclasses.asdict(self.preprocessing))
+        with private.parallel_iterators():
+            if self.examples.is_encoded:
+                found = iter(_untuned(self._files(lambda data: data).batch(batch).prefetch(2)))
+            else:
+                whole = self.for_evaluation(tf.distribute.InputContext(), batch=batch)
+                found = (each["images"] for each in iter(whole))
+        batches = (next(found).numpy()[: count - done] for done in range(0, count, batch))
+        if not self.examples.is_encoded:
+            return batches
+        work = (functools.partial(lambda x: np.stack(list(map(resize, x))), x) for x in batches)
+        return ahead(work, usable_cpus())
 
     def _batches(
         self,
@@ -183,9 +202,13 @@ class Pipeline:
         return self._shared[key]
 
     def _loaded(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        whole = self._files(convert).batch(len(self.examples), drop_remainder=True)
+        return _untuned(whole).get_single_element()
+
+    @_as_written
+    def _files(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.data.Dataset:
         """What `convert` makes of each example's file."""
-        count = len(self.examples)
-        ids = tf.data.Dataset.range(count).batch(_EVALUATION_WINDOW)
+        ids = tf.data.Dataset.range(len(self.examples)).batch(_EVALUATION_WINDOW)
         windows = ids.map(lambda window: {"ids": window[None, None]})
         items = self._fetched(self._stored, windows).unbatch()
         checksums = self._checksums
@@ -193,8 +216,7 @@ class Pipeline:
         def load(one: Batch) -> tf.Tensor:
             return convert(self._encoded(one["images"], tf.gather(checksums, one["ids"])))
 
-        images = items.map(load, usable_cpus())
-        return _untuned(images.batch(count, drop_remainder=True)).get_single_element()
+        return items.map(load, usable_cpus())
 
     def _fetched(self, stored: tf.Tensor, windows: tf.data.Dataset) -> tf.data.Dataset:
         """Each replica's share of each step, with `images`: pixels, paths, or encoded files."""

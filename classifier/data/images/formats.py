@@ -13,8 +13,8 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from classifier.runtime.sharing import shared
 from classifier.runtime.startup import Later, tf
+from classifier.runtime.threads import shared
 
 decoding = Later("classifier.data.images.decode")
 MAX_FILE_BYTES = 512 * 2**20

@@ -29,6 +29,16 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "hard_swish": ("HardSwish", {}),
     "hard_gate": ("HardSigmoid", {"alpha": 1 / 6}),
 }
+_USUAL = {
+    "data_format": "channels_last",
+    "dilation_rate": (1, 1),
+    "groups": 1,
+    "depth_multiplier": 1,
+    "max_value": None,
+    "negative_slope": 0,
+    "center": True,
+    "scale": True,
+}
 # Without VNNI, the sum of two products overflows 16 bits from here on.
 _LARGEST_INT8 = 64
 
@@ -93,7 +103,7 @@ def write(
 
 def _is_known(layer: layers.Layer) -> bool:
     activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
-    is_plain = getattr(layer, "data_format", "channels_last") == "channels_last"
+    is_plain = all(getattr(layer, key, usual) == usual for key, usual in _USUAL.items())
     return type(layer) in (*_RULES, layers.InputLayer) and activation in _ACTIVATIONS and is_plain
 
 
@@ -170,6 +180,7 @@ class _Writer:
         weights = (layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance)
         # Keras raises a smaller epsilon to this, where it uses the fused kernel.
         epsilon = max(layer.epsilon, 1.001e-5 * bool(layer.fused))
+        x = _Value(self.planar(x), True) if len(layer.get_input_at(0).shape) == 4 else x
         return x._replace(name=self.node("BatchNormalization", x.name, *weights, epsilon=epsilon))
 
     def layer_norm(self, layer: Any, x: _Value) -> _Value:
@@ -184,11 +195,11 @@ class _Writer:
             factors = scale.gamma.numpy() if scale else np.float32(1)
             steps = np.maximum(np.abs(kernel := kernel.numpy()).max(0), 1e-30) / _LARGEST_INT8
             rounded = np.rint(kernel / steps).astype(np.int8)
-            inputs = (x.name, rounded, steps * factors, "", np.asarray(bias) * factors)
+            inputs = (self.plain(x), rounded, steps * factors, "", np.asarray(bias) * factors)
             return self.activation(layer, _Value(self.node("DynamicQuantizeMatMul", *inputs)))
         if scale:
             kernel, bias = (self.node("Mul", each, scale.gamma) for each in (kernel, bias))
-        y = self.node("Add", self.node("MatMul", x.name, kernel), bias)
+        y = self.node("Add", self.node("MatMul", self.plain(x), kernel), bias)
         return self.activation(layer, _Value(y))
 
     def merge(self, layer: Any, first: _Value, second: _Value) -> _Value:
@@ -247,7 +258,7 @@ _RULES: dict[type, Callable[..., _Value]] = {
     layers.ReLU: lambda writer, _, x: x._replace(name=writer.node("Relu", x.name)),
     layers.ZeroPadding2D: _Writer.padding,
     ours.Attention: _Writer.attention,
-    ours.LayerScale: lambda _, layer, x: x,  # the dense layer before it has it
+    ours.LayerScale: lambda _, layer, x: x,  # it follows a linear dense layer, which takes it in
     ours.TokenPooling: _Writer.token_pooling,
     ours.Tokens: _Writer.tokens,
 }

@@ -125,7 +125,8 @@ class Trial:
         """Of the Keras model, given what evaluation makes of the files: not by any signature."""
         outputs, resize = self.served.outputs, self.served.preprocessing.from_bytes
         if len(self.examples) > _BATCH:  # for fewer, tracing takes longer than it saves
-            outputs, resize = tf.function(outputs), tf.function(resize)
+            is_users = bool(self.served.spec.config.model.import_path)
+            outputs, resize = tf.function(outputs, autograph=is_users), tf.function(resize)
         resized = (
             [resize(tf.constant(file)) for file in files] for files in files_of(self.examples)
         )

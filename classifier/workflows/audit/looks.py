@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples
-from classifier.runtime import private
 from classifier.runtime.console import progress_bar
 
 _MEASURED_SIDE, _KEPT_SIDE = 128, 64
@@ -62,11 +60,8 @@ def faults(looks: Looks) -> Iterator[tuple[int, str, float]]:
 
 
 def _greys(examples: Examples, options: TrainDataset) -> Iterator[np.ndarray]:
-    with private.parallel_iterators():
-        context = tf.distribute.InputContext()
-        batches = iter(Pipeline(examples, options).for_evaluation(context, batch=_BATCH))
-    for done in range(0, len(examples), _BATCH):
-        yield from next(batches)["images"].numpy()[: len(examples) - done, ..., 0]
+    for batch in Pipeline(examples, options).in_order(_BATCH):
+        yield from batch[..., 0]
 
 
 def _top(values: np.ndarray, one_in: int) -> float:

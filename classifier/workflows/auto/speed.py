@@ -15,7 +15,7 @@ from classifier.planning.plan import Plan, make_plan, network_of
 from classifier.runtime import private
 from classifier.training.trainer import compile_learner
 
-_MOMENT = 0.5  # seconds
+_MOMENT = 0.3  # seconds
 _USUAL_TRACING = 0.1  # seconds, on the machine where the fixed costs of stages were measured
 
 
@@ -46,10 +46,8 @@ class Speed:
     def decoding(self, config: ExperimentConfig) -> float:
         options = self._plan(config).config.train_dataset.replace(cache=False)
         sample = self._sample.subset(np.resize(np.arange(len(self._sample)), 4096))
-        with private.parallel_iterators():
-            context = tf.distribute.InputContext()
-            batches = iter(Pipeline(sample, options).for_evaluation(context, batch=8))
-        return _seconds(lambda: next(batches), 0.3) / 8
+        batches = Pipeline(sample, options).in_order(8)
+        return _seconds(lambda: next(batches, None), 0.2) / 8
 
     def forward(self, config: ExperimentConfig, precision: str) -> float:
         plan = self._plan(config)
@@ -68,7 +66,7 @@ class Speed:
         learner.prepare_for(0)
         with self.strategy.scope():
             step = learner.make_train_function()
-            return _seconds(lambda: step(batches)["loss"].numpy(), 4 * _MOMENT) / batch
+            return _seconds(lambda: step(batches)["loss"].numpy(), 6 * _MOMENT) / batch
 
     def _plan(self, config: ExperimentConfig) -> Plan:
         config = config.replace(evaluation=None, decision=None)

@@ -1,10 +1,25 @@
-"""A change to the whole process that several threads need at once."""
+"""Work in several threads."""
 
+import collections
+import concurrent.futures
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def ahead(tasks: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
+    """The tasks' results, in order. Unlike `Executor.map`, it takes only a few tasks at a time."""
+    pending = collections.deque[concurrent.futures.Future[T]]()
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        for task in tasks:
+            pending.append(pool.submit(task))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
 
 
 def shared(change: Callable[[], Iterator[None]]) -> Callable[[], Any]:

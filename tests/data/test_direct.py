@@ -1,0 +1,65 @@
+"""Decoding and resizing without TensorFlow, against TensorFlow's kernels."""
+
+import dataclasses
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from classifier.data.images import direct
+from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.resizer import Resizer
+
+SIDES = st.integers(1, 150)
+FRAMINGS = [{}, {"is_padded": True}, {"crop_fraction": 0.875}]
+FRAMINGS += [{"crop_fraction": 0.9, "is_squeezed": True}]
+FORMS = [("JPEG", "RGB"), ("JPEG", "L"), *(("PNG", m) for m in ("RGB", "RGBA", "L", "LA", "P"))]
+
+
+def encoded(height, width, form, mode, orientation=1, **options):
+    pixels = np.random.default_rng(height * width).integers(0, 256, (height, width, 4), np.uint8)
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.fromarray(pixels).convert(mode).save(file := io.BytesIO(), form, exif=exif, **options)
+    return file.getvalue()
+
+
+@settings(max_examples=150)
+@given(
+    st.tuples(SIDES, SIDES),
+    st.sampled_from(FORMS),
+    st.integers(0, 9),
+    st.tuples(st.integers(1, 40), st.integers(1, 40), st.sampled_from([1, 3])),
+    st.sampled_from(FRAMINGS),
+    st.sampled_from(["bilinear", "bicubic"]),
+)
+def test_every_pixel_is_tensorflows(sides, form, orientation, shape, framing, kernel):
+    mean = (0.485, 0.456, 0.406)[: shape[2]]
+    preprocessing = Preprocessing(shape, mean, mean, interpolation=kernel, **framing)
+    data = encoded(*sides, *form, orientation)
+    found = direct.from_bytes(data, dataclasses.asdict(preprocessing))
+    np.testing.assert_array_equal(found, preprocessing.from_bytes(data))
+
+
+@pytest.mark.parametrize(
+    ("form", "mode", "options"),
+    [
+        *(("JPEG", "RGB", {"subsampling": n, "progressive": n == 1}) for n in range(3)),
+        ("JPEG", "RGB", {"xmp": b'<x tiff:Orientation="6"/>', "orientation": 0}),
+        ("JPEG", "CMYK", {}),
+        ("PNG", "P", {"transparency": 3}),
+        ("PNG", "L", {"transparency": 90}),
+        ("PNG", "1", {}),
+        ("PNG", "I;16", {}),
+        ("WEBP", "RGBA", {}),
+        ("GIF", "P", {}),
+    ],
+)
+def test_any_file_at_any_reduction_is_resized_as_tensorflow_does_it(form, mode, options):
+    data = encoded(203, 331, form, mode, **options)
+    for side in (9, 20, 50, 203):
+        preprocessing = Preprocessing((side, side, 3), (0.5,) * 3, (0.5,) * 3)
+        found = Resizer(dataclasses.asdict(preprocessing))(data)
+        np.testing.assert_array_equal(found, preprocessing.from_bytes(data))
