@@ -44,7 +44,8 @@ def step_or_input(component: str, path: str, *overrides: str) -> None:
     with private.parallel_iterators():
         batches = iter(pipeline.for_training(context, seed=0, batch=size, first_step=0))
     if component == "input":
-        return repeat(lambda: next(batches), size, 20)  # which drains its buffers
+        repeat(lambda: next(batches), size, 20)  # which drains its buffers
+        return
     batch, precision = (
         next(batches),
         choose_precision(config.runtime.precision, device_type(strategy)),

@@ -2,7 +2,7 @@
 
     python benchmarks/garden_speed.py PHOTO_DIR IDX_DIR WORK_DIR --peer_python PEERS/bin/python
 
-It prints each run's figures, and for each row their medians and paired ratios. Model Garden is in the
+It prints each run's figures, and each row's medians and paired ratios. Model Garden is in the
 project's environment. PyTorch has one of its own, and is left out without it:
 
     python -m venv PEERS && PEERS/bin/pip install -r benchmarks/peers/requirements.txt

@@ -166,7 +166,8 @@ class Bench:
         jobs = {
             "ResNet-50": (
                 "resnet50_imagenet_gpu",
-                f"train_dataset={{data_dir: {self.work}/records, first_label: 1, batch_size: {BATCH}}}",
+                f"train_dataset={{data_dir: {self.work}/records, first_label: 1}}",
+                f"train_dataset.batch_size={BATCH}",
             ),
             "A small net": ("fashion_mnist_fast", f"train_dataset.data_dir={self.flags.idx_dir}"),
         }

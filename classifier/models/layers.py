@@ -49,9 +49,11 @@ class Attention(layers.Layer):
         size = width // self.heads
         by_head = tf.transpose(tf.reshape(qkv, [-1, tokens, 3 * self.heads, size]), [0, 2, 1, 3])
         query, key, value = tf.split(by_head, 3, axis=1)
-        weights = tf.nn.softmax(tf.matmul(query * size**-0.5, key, transpose_b=True))
-        mixed = tf.transpose(tf.matmul(weights, value), [0, 2, 1, 3])
+        mixed = tf.transpose(self.mix(query * size**-0.5, key, value), [0, 2, 1, 3])
         return tf.reshape(mixed, [-1, tokens, width])
+
+    def mix(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(tf.nn.softmax(tf.matmul(query, key, transpose_b=True)), value)
 
 
 class LayerScale(layers.Layer):

@@ -21,7 +21,7 @@ from classifier.garden.stats import with_stats
 from classifier.loading import as_config
 from classifier.methods.distillation import has_fixed_views, in_one_pool
 from classifier.methods.self_training import in_stages
-from classifier.models.kernels import convolutions
+from classifier.models.kernels.choice import speed_up
 from classifier.planning.notices import give_notices
 from classifier.planning.plan import Plan, network_of
 from classifier.planning.pretrained import Pretrained
@@ -114,7 +114,7 @@ def compile_learner(
     device = device or hardware.device_type(strategy)
     with strategy.scope():
         network = network_of(plan.spec, precision)
-        convolutions.speed_up(network.model, device, precision)
+        speed_up(network, device, precision)
         learner = Learner(network, plan, precision, device)
         learner.steps_per_loop = steps_per_loop
         learner.compile(

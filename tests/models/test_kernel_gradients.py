@@ -5,10 +5,18 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+from classifier.config.model import Model
+from classifier.models.factory import build_network
 from classifier.models.kernels import winograd
-from classifier.models.kernels.convolutions import speed_up, use_matrix_products, use_winograd
+from classifier.models.kernels.choice import speed_up
+from classifier.models.kernels.convolutions import use_matrix_products, use_winograd
+from classifier.models.network import Network
 from classifier.runtime import hardware
 from classifier.runtime.settings import layers_in
+
+
+def users(model):
+    return Network(model, [], [], (), (), None)
 
 
 def gradients_and_operations(network, images, weights):
@@ -64,7 +72,7 @@ def test_bfloat16_gets_it_where_it_is_faster(monkeypatch, device, flag, side, si
     with layers_in("bfloat16"):
         layer = tf_keras.layers.Conv2D(128, size, padding="same", use_bias=False)
         network = tf_keras.Sequential([tf_keras.Input((side, side, 16)), layer])
-    speed_up(network, device, "bfloat16")
+    speed_up(users(network), device, "bfloat16")
     (_, found), operations = gradients_and_operations(network, images, layer.weights)
     assert ("Conv2DBackpropFilter" not in operations) == is_used
     (_, expected), _ = gradients_and_operations(
@@ -109,9 +117,29 @@ def test_float32_with_avx2_gets_winograds_where_it_pays(
     network = tf_keras.Sequential([tf_keras.Input(images.shape[1:]), layer])
     output = network(images)
     expected, _ = gradients_and_operations(network, images, layer.weights)
-    speed_up(network, "CPU", "float32")
+    speed_up(users(network), "CPU", "float32")
     found, operations = gradients_and_operations(network, images, layer.weights)
     assert ("Conv2DBackpropFilter" not in operations) == is_used
     np.testing.assert_array_equal(network(images), output)
     for ours, theirs in zip(found, expected, strict=True):
         assert np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("vit", {"depth": 2, "width": 12, "heads": 2, "patch_size": 4, "layer_scale": True}),
+        ("convnext", {"depths": [1, 1], "widths": [4, 8]}),
+    ],
+)
+def test_layer_norm_gelu_and_attention_have_tensorflows_gradients(name, params):
+    network = build_network(Model.parse({"name": name, "model_params": params}), (16, 12, 3), 3)
+    model, random = network.model, np.random.default_rng(0)
+    model.set_weights([random.normal(0, 0.5, w.shape) for w in model.weights])
+    images = tf.constant(random.normal(size=(3, 16, 12, 3)), tf.float32)
+    expected, _ = gradients_and_operations(model, images, model.weights)
+    speed_up(network, "CPU", "float32")
+    found, operations = gradients_and_operations(model, images, model.weights)
+    assert not {"RsqrtGrad", "SquaredDifference"} & set(operations)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)

@@ -15,18 +15,10 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.models.kernels import winograd
-from classifier.runtime import hardware, private
+from classifier.runtime import private
 
 _MOST_POSITIONS = 16 * 16  # in the output. Beyond these, gathering costs more than it saves
 _LEAST_FILTERS = 128
-
-
-def speed_up(model: tf_keras.Model, device: str, precision: str) -> None:
-    flags = hardware.cpu_flags()
-    if (device, precision) == ("CPU", "bfloat16"):
-        use_matrix_products(model, every_pointwise="amx_bf16" in flags)
-    elif (device, precision) == ("CPU", "float32") and "avx2" in flags and "avx512f" not in flags:
-        use_winograd(model)
 
 
 def use_matrix_products(model: tf_keras.Model, every_pointwise: bool = False) -> None:
