@@ -28,6 +28,7 @@ from classifier.errors import RunError, UserError
 from classifier.garden import flags as garden_flags
 from classifier.runtime import signals
 from classifier.runtime.console import discard_stdout, printable, show_logs, take_over_streams
+from classifier.runtime.startup import limit_heaps
 
 _COMMANDS = {
     "auto": auto,
@@ -142,6 +143,7 @@ def _run_process(parse_flags: Callable[[Sequence[str]], argparse.Namespace]) -> 
     def work() -> None:
         flags = parse_flags(sys.argv[1:])
         if flags.command in (train.run, auto.run, sweep.run):
+            limit_heaps()
             signals.take_over_process()  # before NumPy is imported, which starts threads
         flags.command(flags)
 

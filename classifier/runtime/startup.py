@@ -1,6 +1,7 @@
 """Importing TensorFlow: quietly, with the right Keras and kernels, and only when it is needed."""
 
 import contextlib
+import ctypes
 import importlib
 import logging
 import os
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from classifier.runtime.console import Forgiving
 
+_M_ARENA_MAX = -8
 IMPORTING = threading.RLock()  # while it is held, what is printed to stderr may be hidden
 
 
@@ -60,6 +62,12 @@ def import_tensorflow() -> None:
         import tensorflow
     tensorflow.get_logger().setLevel(logging.ERROR)
     logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+def limit_heaps() -> None:
+    """Before any thread starts. With glibc's eight heaps a core, memory grows with the steps."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, max(len(os.sched_getaffinity(0)) // 2, 1))
 
 
 @contextlib.contextmanager

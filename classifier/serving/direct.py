@@ -65,7 +65,7 @@ class Direct:
 def packed(written: Written, bank: np.ndarray | None, variables: bytes) -> bytes:
     """The contents of GRAPH. A weight's place is any that has its bytes."""
     places, end = {}, 0
-    for name, weight in sorted(written.weights.items()):  # mostly the order of the file
+    for name, weight in written.weights.items():  # mostly in the order of the file
         if (start := variables.find(data := weight.tobytes(), end)) < 0:
             start = variables.index(data)
         places[name], end = (start, weight.shape), start + len(data)
