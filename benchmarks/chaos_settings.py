@@ -30,6 +30,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "mlp": ["model.name=mlp", f"{_MODEL}={{hidden_sizes: [8], batch_norm: yes, dropout: 0.2}}"],
         "convnet": ["model.name=convnet", f"{_MODEL}.filters=[4, 8]"],
         "vit": ["model.name=vit", f"{_MODEL}={{depth: 2, width: 12, patch_size: 4, dropout: 0.1}}"],
+        "convnext": ["model.name=convnext", f"{_MODEL}={{depths: [1, 1], widths: [4, 8]}}"],
     },
     "optimizer": {name: [f"{_OPTIMIZER}.name={name}"] for name in _OPTIMIZERS},
     "average": {"off": [], "on": [f"{_OPTIMIZER}.moving_average_decay=0.9"]},
@@ -41,7 +42,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "exponential": ["model.learning_rate={name: exponential, decay_epochs: 1}"],
     },
     "precision": {
-        name: [f"runtime.precision={name}"] for name in ("float32", "bfloat16", "float16")
+        name: [f"runtime.precision={name}"] for name in ("auto", "float32", "bfloat16", "float16")
     },
     "replicas": {"1": [], "2": ["runtime.num_cpu_devices=2"]},
     "batch": {
@@ -120,6 +121,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
 # What the trainer refuses.
 _CLASHES = [
     {"batch": "synchronised", "model": "vit"},
+    {"batch": "synchronised", "model": "convnext"},
     {"batch": "synchronised", "finetune": "head"},
     {"batch": "synchronised", "finetune": "frozen norm"},
     {"self-training": "on", "augmenter": "mixing"},

@@ -37,6 +37,7 @@ MODELS = {
     "resnet50": "{name: resnet50}",
 }
 ROWS = ("features", "rounding", "step", "reach", "finetune", "loop", "predict", "memory")
+REACH = {"mobilenet": 224, "dinov2": 140}  # the least that reach 90% and 93% on the clothing photos
 BATCH = 8
 
 
@@ -125,7 +126,8 @@ class Bench:
             return {"seconds": run.seconds, "accuracy %": run.last(r"Test accuracy: ([\d.]+)")}
 
         half = ["--bfloat16"] * (self.precision == "bfloat16")
-        for name, minutes in zip(("mobilenet", "dinov2"), self.flags.minutes, strict=True):
+        for (name, size), minutes in zip(REACH.items(), self.flags.minutes, strict=True):
+            options = (self.data, WEIGHTS[name], f"--size={size}", *half)
             commands = {
                 "ours": (
                     *COMMAND,
@@ -136,11 +138,11 @@ class Bench:
                     "--model_dir",
                     self.out,
                 ),
-                "PyTorch": self.peer("torch_features", self.data, WEIGHTS[name], *half),
+                "PyTorch": self.peer("torch_features", *options),
             }
             contenders = {key: functools.partial(figures, x) for key, x in commands.items()}
             if name in self.flags.networks:
-                title = f"auto --minutes {minutes:g}, and a script with the features of {name}"
+                title = f"auto --minutes {minutes:g}, and a script with the features of {name} at {size}"
                 compare(title, contenders, self.flags.repeats)
 
     def finetune(self) -> None:
@@ -220,7 +222,7 @@ def main() -> None:
     add("--seconds", type=float, default=1.5, help="that a turn lasts at least (1.5)")
     add("--repeats", type=int, default=6, help="of each whole command (6)")
     add("--epochs", type=int, default=3, help="of the `finetune` row (3)")
-    add("--minutes", type=float, nargs=2, default=(1, 3), help="of the `reach` rows (1 3)")
+    add("--minutes", type=float, nargs=2, default=(1, 2.5), help="of the `reach` rows (1 2.5)")
     flags = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))

@@ -36,12 +36,13 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("backbone")
     parser.add_argument("--bfloat16", action="store_true")
+    parser.add_argument("--size", type=int, default=224)
     flags = parser.parse_args()
     dtype = torch.bfloat16 if flags.bfloat16 else torch.float32
     model = backbone(flags.backbone, dtype)
     prepare = transforms.Compose(
         [
-            transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC),
+            transforms.Resize((flags.size, flags.size), transforms.InterpolationMode.BICUBIC),
             transforms.ToTensor(),
             transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
         ]

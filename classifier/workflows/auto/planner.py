@@ -24,6 +24,7 @@ STRETCHED = 1.1  # for a rung below which the next is much weaker
 _FEWEST_EPOCHS, _MOST_EPOCHS, _MOST_EPOCHS_FROM_SCRATCH = 3, 50, 150
 _GOOD_LENGTH = 4000  # images that fine-tuning should see, before a larger model is worth more
 _WHOLE_STEP, _PARTIAL_STEP = 6, 2  # the cost of a student's step, in forward passes
+_TEACHING = 1.3  # a teacher's pass within the step, over its features'
 _AUDITING = 0.002  # seconds an image
 _SUITS = 0.9  # a head this accurate is not beaten by a weaker backbone
 
@@ -80,12 +81,12 @@ class Planner:
         fitting, count = [r for r in recipes.STUDENTS if self._fits(r.backbone)], len(self.train)
         self.rungs.is_there(fitting[0])
         for rung in (each for each in fitting if each.backbone is fitting[0].backbone):
-            image = self.rungs.forward(rung, "float32") + self.rungs.decoding
+            image = self.rungs.scoring(rung) + self.rungs.decoding
             fixed = 2 * self.rungs.starting(rung) + self.rungs.features(rung, "train", "validation")
             finishing = 3 * self.rungs.exporting(rung.backbone) + 4 * self._scored_again * image
             if (spare := _MARGIN * left() - fixed - finishing) > 0:
                 break
-        epoch = count * (_WHOLE_STEP * image + done[0].image_seconds)
+        epoch = count * (_WHOLE_STEP * image + _TEACHING * done[0].image_seconds)
         if spare / epoch >= self._good_epochs:  # the teacher then labels each augmented image
             part, keys = "all of", recipes.finetune(rung, count, harmless(), self.task)
         elif spare / (epoch := count * _PARTIAL_STEP * image) >= _FEWEST_EPOCHS:
@@ -111,10 +112,9 @@ class Planner:
             if rung.backbone is recipes.BASE and self._is_base_hopeless(left()):
                 continue
             image = self.rungs.forward(rung, "float32")
-            seconds = self.rungs.starting(rung) + self.rungs.features(rung, "train", "validation")
-            seconds += self.rungs.starting(rung) / 3 + len(self.train) * (
-                self.rungs.decoding + _AUDITING
-            )
+            seconds = self.rungs.starting(rung) / 2  # since it traces no backward pass
+            seconds += self.rungs.features(rung, "train", "validation")
+            seconds += len(self.train) * (self.rungs.decoding + _AUDITING)
             finishing = may_win * (
                 self.rungs.exporting(rung.backbone) + self.rungs.features(rung, "test")
             )
@@ -153,9 +153,8 @@ class Planner:
         if self.side <= TINY:
             return 0.45
         if rung.backbone is not recipes.BASE:
-            is_on_edge = rung in (Rung(recipes.SMALL, 112), Rung(recipes.MOBILE, 224))
-            return STRETCHED if is_on_edge else _MARGIN
-        step = 2 * self.rungs.forward(Rung(recipes.SMALL, 112), "float32")
+            return STRETCHED if rung == Rung(recipes.MOBILE, 224) else _MARGIN
+        step = 2 * self.rungs.scoring(Rung(recipes.SMALL, 112))
         can_finetune = self._good_epochs * len(self.train) * step < 0.6 * left
         return 0.3 if can_finetune else 0.85
 
@@ -191,7 +190,7 @@ class Planner:
 
         def costs(rung: Rung) -> tuple[float, float, float]:
             """Before and after the steps, of an epoch, and if it wins."""
-            scoring = 2 * self.rungs.forward(rung, "float32") + self.rungs.decoding
+            scoring = 2 * self.rungs.scoring(rung) + self.rungs.decoding
             fixed = (
                 self.rungs.starting(rung)
                 + self.rungs.features(rung, "train")

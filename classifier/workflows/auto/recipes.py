@@ -43,7 +43,7 @@ SMALL = Backbone(
     rate=1.5e-4,
     blocks=12,
     start_seconds=20,
-    export_seconds=24,
+    export_seconds=20,
     megabytes=24.5,
     width=768,
 )
@@ -55,7 +55,7 @@ BASE = Backbone(
     rate=5e-5,
     blocks=12,
     start_seconds=32,
-    export_seconds=40,
+    export_seconds=34,
     megabytes=91,
     width=1536,
 )
@@ -64,6 +64,7 @@ MOBILE = Backbone(
     {"name": "mobilenetv3_large"},
     timed_side=224,
     start_seconds=11,
+    export_seconds=12,
     rate=1e-3,
     megabytes=4.75,
     width=1280,
@@ -96,8 +97,10 @@ class Rung(NamedTuple):
 # The strongest first.
 HEADS = [
     *(Rung(BASE, side) for side in (224, 168)),
-    *(Rung(SMALL, side) for side in (224, 196, 168, 140, 112)),
-    *(Rung(MOBILE, side) for side in (224, 160, 128)),
+    *(Rung(SMALL, side) for side in (224, 196, 168, 140)),
+    Rung(MOBILE, 224),
+    Rung(SMALL, 112),  # which is slower than that, and so only ever a teacher
+    *(Rung(MOBILE, side) for side in (160, 128)),
 ]
 FINETUNES = [
     Rung(BASE, 224),

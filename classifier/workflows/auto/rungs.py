@@ -131,6 +131,9 @@ class Rungs:
         measure = functools.partial(self.speed.forward, precision=precision)
         return self.timed(precision, rung, self.keys, measure)
 
+    def scoring(self, rung: Rung) -> float:
+        return self.timed("scoring", rung, self.keys, self.speed.scoring)
+
     def timed(
         self,
         work: str,

@@ -10,6 +10,7 @@ import tensorflow as tf
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples
+from classifier.evaluation.engines import batch_for
 from classifier.evaluation.features import Features
 from classifier.planning.plan import Plan, make_plan, network_of
 from classifier.runtime import private
@@ -55,6 +56,13 @@ class Speed:
         shape = (4 * features.batch, *plan.preprocessing.shape)
         pixels = np.zeros(shape, plan.preprocessing.dtype.as_numpy_dtype)
         return _seconds(lambda: features.of_pixels(pixels)) / len(pixels)
+
+    def scoring(self, config: ExperimentConfig) -> float:
+        """As a run evaluates: in TensorFlow, which on a CPU is slower than `forward`."""
+        plan = self._plan(config)
+        infer = tf.function(network_of(plan.spec).infer, autograph=False)
+        images = tf.zeros((2 * batch_for(plan.preprocessing), *plan.preprocessing.shape))
+        return _seconds(lambda: infer(images).numpy()) / len(images)
 
     def training(self, config: ExperimentConfig) -> float:
         plan = self._plan(config)
