@@ -142,7 +142,7 @@ class Bench:
             }
             contenders = {key: functools.partial(figures, x) for key, x in commands.items()}
             if name in self.flags.networks:
-                title = f"auto --minutes {minutes:g}, and a script with the features of {name} at {size}"
+                title = f"auto --minutes {minutes:g}, and a features script: {name} at {size}"
                 compare(title, contenders, self.flags.repeats)
 
     def finetune(self) -> None:
