@@ -1,4 +1,4 @@
-"""Train image classifiers from one YAML file.
+"""From images to a classifier, by one call or one YAML file.
 
 The names in `__all__` are the whole public interface. They load on first use, so that reading a
 config never imports TensorFlow.

@@ -176,7 +176,7 @@ def _row(field: dataclasses.Field[Any], free: bool) -> str:
     schema = adapter(field).json_schema()
     forms = [form.get("items", form) for form in schema.get("anyOf", [schema])]
     choices = ", ".join(f"`{value}`" for form in forms for value in form.get("enum", ()))
-    default = json.dumps(default_of(field)).strip('"')
+    default = json.dumps(default_of(field)).strip('"') or '""'
     mark = " †" if free or field.metadata["free"] else ""
     meaning = field.metadata["doc"] + (f" Values: {choices}." if choices else "")
     return f"| `{field.name}`{mark} | `{default}` | {meaning} |"

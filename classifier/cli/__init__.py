@@ -63,7 +63,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="classifier", description="Train image classifiers from one YAML file.")
+    parser = _Parser(prog="classifier", description="From images to a classifier, by one command.")
     parser.add_argument(
         "--version", action="version", version=importlib.metadata.version("classifier")
     )

@@ -13,7 +13,9 @@ class Runtime(Section):
 
     distribution_strategy: Strategy = option("auto", "`auto` uses the devices that are there.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = option(
-        "auto", "Of the train step. `auto` is bfloat16 on hardware with instructions for it."
+        "auto",
+        "Of the train step. `auto` is bfloat16 on hardware with instructions for it. `float32` "
+        "also keeps the features of `fit_head` unrounded.",
     )
     loss_scale: Literal["dynamic"] | v.Positive | None = option(
         None, "What float16 multiplies the loss by: a number, or `dynamic`, the default."

@@ -110,15 +110,20 @@ def describe(strategy: tf.distribute.Strategy, precision: str) -> dict[str, obje
     }
 
 
-def versions() -> dict[str, object]:
+@functools.cache
+def _version_of(package: str) -> str:
     try:
-        own = importlib.metadata.version("classifier")
+        return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        own = "not installed"
+        return "not installed"
+
+
+def versions() -> dict[str, object]:
     return {
-        "classifier": own,
+        "classifier": _version_of("classifier"),
         "python": platform.python_version(),
         "tensorflow": tf.version.VERSION,
-        "tf_keras": importlib.metadata.version("tf_keras"),
+        "tf_keras": _version_of("tf_keras"),
         "numpy": np.__version__,
+        **{name: _version_of(name) for name in ("scipy", "pillow", "onnxruntime")},
     }

@@ -1,1 +1,1 @@
-"""What becomes of a trained model: its export."""
+"""What becomes of a trained model: its exports, `Predictor` and the server."""

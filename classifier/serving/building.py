@@ -22,7 +22,8 @@ from classifier.runtime import hardware
 from classifier.runtime.devices.strategy import one_device
 from classifier.runtime.settings import exact_float32
 from classifier.serving.destination import Destination
-from classifier.serving.opening import Opened, task_of_export
+from classifier.serving.direct import task_of_export
+from classifier.serving.opening import Opened
 from classifier.serving.served import ServedModel
 from classifier.tasks.base import make_task
 

@@ -1,6 +1,6 @@
 """Answers on a CPU, from ONNX Runtime. An export of a built-in family needs no TensorFlow.
 
-The export's `assets.extra/direct.npz` has the graph, and where each weight lies in `variables/`.
+The export's `assets.extra/direct.npz` has all but the weights, and where those lie in `variables/`.
 """
 
 import concurrent.futures
@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from classifier.config.tasks import Decision
 from classifier.data.images.resizer import Resizer
 from classifier.evaluation.decisions import Decisions
 from classifier.models.inference.session import Session, Written
 from classifier.runtime.hardware import usable_cpus
+from classifier.tasks.base import Rule, Task, make_task
 
 GRAPH = "assets.extra/direct.npz"
 VARIABLES = "variables/variables.data-00000-of-00001"
@@ -62,24 +64,43 @@ class Direct:
         return Session(self.written, usable_cpus())
 
 
-def packed(written: Written, bank: np.ndarray | None, variables: bytes) -> bytes:
+def packed(model: Direct, variables: bytes) -> bytes:
     """The contents of GRAPH. A weight's place is any that has its bytes."""
-    places, end = {}, 0
-    for name, weight in written.weights.items():  # mostly in the order of the file
+    places, end, task = {}, 0, model.decisions.task
+    for name, weight in model.written.weights.items():  # mostly in the order of the file
         if (start := variables.find(data := weight.tobytes(), end)) < 0:
             start = variables.index(data)
         places[name], end = (start, weight.shape), start + len(data)
-    arrays: dict[str, Any] = {} if bank is None else {"bank": bank}
-    graph = np.frombuffer(written.graph, np.uint8)
-    np.savez(file := io.BytesIO(), graph=graph, places=json.dumps(places), **arrays)
+    about = {
+        "places": places,
+        "preprocessing": model.resize.options,
+        "average_flips": model.average_flips,
+        "task": task.name,
+        "class_names": task.class_names,
+        "label_statistics": task.statistics,
+        "decision": model.decisions.describe(),
+    }
+    arrays: dict[str, Any] = {} if model.decisions.bank is None else {"bank": model.decisions.bank}
+    graph = np.frombuffer(model.written.graph, np.uint8)
+    np.savez(file := io.BytesIO(), graph=graph, about=json.dumps(about), **arrays)
     return file.getvalue()
 
 
-def unpacked(files: Mapping[str, bytes]) -> tuple[Written, np.ndarray | None]:
-    """With the bank of familiar images."""
+def unpacked(files: Mapping[str, bytes]) -> Direct:
     with np.load(io.BytesIO(files[GRAPH])) as stored:
-        weights = {
-            name: np.frombuffer(files[VARIABLES], "<f4", math.prod(shape), start).reshape(shape)
-            for name, (start, shape) in json.loads(str(stored["places"])).items()
-        }
-        return Written(stored["graph"].tobytes(), weights), stored.get("bank")
+        graph, bank = stored["graph"].tobytes(), stored.get("bank")
+        about = json.loads(str(stored["about"]))
+    weights = {
+        name: np.frombuffer(files[VARIABLES], "<f4", math.prod(shape), start).reshape(shape)
+        for name, (start, shape) in about["places"].items()
+    }
+    options, farthest = about["decision"]["options"], about["decision"].get("farthest", 0)
+    decisions = Decisions(task_of_export(about), Decision.parse(options), bank, farthest)
+    resize = Resizer(about["preprocessing"])
+    return Direct(Written(graph, weights), resize, about["average_flips"], decisions)
+
+
+def task_of_export(about: Mapping[str, Any]) -> Task:
+    rule = Rule(*map(about["decision"].get, Rule._fields))
+    statistics = about["label_statistics"]
+    return make_task(about["task"], about["class_names"], statistics=statistics, rule=rule)

@@ -17,6 +17,7 @@ from classifier.evaluation.heatmaps import Heatmaps, painted
 from classifier.models.network import pooled
 from classifier.runs.directory import RunDirectory
 from classifier.runtime.hardware import choose_precision
+from classifier.runtime.settings import exact_float32
 from classifier.serving.served import ServedModel
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Explainer:
     def picture(self, file: bytes) -> Image.Image:
         return self._painted(self._heat(file), self._photo(file, [_LARGEST_PICTURE // 2] * 2))
 
+    @exact_float32()
     def _heat(self, file: bytes) -> np.ndarray:
         return self.heatmaps.of(self.served.preprocessing.from_bytes(file).numpy()[None])[0]
 
@@ -58,6 +60,7 @@ class Explainer:
         photo.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
         return painted(np.asarray(photo), self.heatmaps.over_photo(heat, photo.height, photo.width))
 
+    @exact_float32()
     def nearest(self, file: bytes) -> dict[str, Any]:
         """`nearest`, and `nearest_picture`, which shows them."""
         if not self._known:

@@ -5,14 +5,11 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from classifier.config.tasks import Decision
-from classifier.data.images.resizer import Resizer
-from classifier.evaluation.decisions import Decisions
 from classifier.runs.checkpoints import check_format
 from classifier.runs.directory import RunDirectory
 from classifier.runs.garden import is_model_dir
@@ -20,7 +17,7 @@ from classifier.runtime.hardware import has_unused_gpu
 from classifier.runtime.startup import Later
 from classifier.serving import direct
 from classifier.serving.destination import CARD, SAVED_MODEL, Destination
-from classifier.tasks.base import Rule, Task, make_task
+from classifier.tasks.base import Task, make_task
 
 if TYPE_CHECKING:
     from classifier.serving.served import ServedModel
@@ -49,14 +46,8 @@ def open_model(path: str | os.PathLike[str]) -> Opened:
     return building.of_published(place.shown)
 
 
-def task_of_export(about: Mapping[str, Any]) -> Task:
-    rule = Rule(*map(about["decision"].get, Rule._fields))
-    statistics = about["label_statistics"]
-    return make_task(about["task"], about["class_names"], statistics=statistics, rule=rule)
-
-
 def _directly(export: Destination, place: RunDirectory) -> Opened | None:
-    """None beside a GPU, and unless the export has a graph and is just as it was written."""
+    """None beside a GPU, and unless the export has a graph, and its model is as it was written."""
     about = export.about()
     check_format(about.get("format"), place.shown)
     hashes = {name: value for name, value in about.get("files", {}).items() if name != CARD}
@@ -70,16 +61,11 @@ def _directly(export: Destination, place: RunDirectory) -> Opened | None:
         return None
     if hashes != {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}:
         return None
-    (written, bank), task = direct.unpacked(files), task_of_export(about)
-    options, farthest = (
-        Decision.parse(about["decision"]["options"]),
-        about["decision"].get("farthest", 0),
-    )
-    decisions = Decisions(task, options, bank, farthest)
-    model = direct.Direct(
-        written, Resizer(about["preprocessing"]), about["average_flips"], decisions
-    )
-    served = functools.cache(lambda: building.rebuilt(about, written.weights, place.shown))
+    model = direct.unpacked(files)
     return Opened(
-        task, about["preprocessing"]["bit_depth"], model.outputs, lambda: model.features, served
+        make_task(about.get("task", "multiclass"), about["class_names"]),
+        model.resize.options["bit_depth"],
+        model.outputs,
+        lambda: model.features,
+        functools.cache(lambda: building.rebuilt(about, model.written.weights, place.shown)),
     )

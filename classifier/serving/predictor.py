@@ -15,11 +15,11 @@ from classifier.data.images import formats
 from classifier.errors import UserError
 from classifier.evaluation.answers import answers_of
 from classifier.runtime.console import show_logs
-from classifier.runtime.startup import Later, tf
+from classifier.runtime.startup import Later
 from classifier.serving import inputs
 from classifier.serving.opening import open_model
 
-explain, settings = Later("classifier.serving.explain"), Later("classifier.runtime.settings")
+explain = Later("classifier.serving.explain")
 PathLike = str | os.PathLike[str]
 Result = dict[str, Any]
 Work = Callable[[list[bytes]], list[Result]]
@@ -93,7 +93,6 @@ class Predictor:
     def _explaining(self, top_k: int) -> Work:
         answer, explainer = self._answering(top_k), self._explainer
 
-        @settings.exact_float32()
         def work(files: list[bytes]) -> list[Result]:
             pairs = zip(answer(files), files, strict=True)
             return [
@@ -121,7 +120,10 @@ def each_apart(work: Work, files: list[bytes]) -> list[Result]:
     """A file that Pillow has read, but TensorFlow cannot, fails alone."""
     try:
         return work(files) if files else []
-    except tf.errors.InvalidArgumentError:
+    except Exception as error:
+        # Naming TensorFlow's class would import it.
+        if type(error).__name__ != "InvalidArgumentError":
+            raise
         if len(files) == 1:
             return [{"error": "cannot be decoded"}]
         return [result for file in files for result in each_apart(work, [file])]

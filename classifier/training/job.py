@@ -39,10 +39,12 @@ class Job:
     deadline: float  # of `train.max_minutes`, by the monotonic clock
     is_restart: bool
     tpu_name: str | None
+    feature_rounding: str | None = None  # of a run that trains on the features of `fit_head`
 
     @property
     def hardware(self) -> dict[str, object]:
-        return hardware.describe(self.strategy, self.precision)
+        rounding = {"feature rounding": self.feature_rounding} if self.feature_rounding else {}
+        return hardware.describe(self.strategy, self.precision) | rounding
 
 
 @contextlib.contextmanager
@@ -75,4 +77,9 @@ def start_job(
         if workers.vote(precision == "float32") and config.runtime.precision == "auto":
             precision = "float32"
         steps = config.train.steps_per_loop or (_TPU_STEPS_PER_LOOP if device == "TPU" else 1)
-        yield Job(strategy, workers, run, stop, precision, steps, deadline, restart, tpu_name)
+        finetune, rounding = config.model.finetune, None
+        if finetune.fit_head and finetune.freeze_backbone:
+            rounding = "off" if config.runtime.precision == "float32" else "allowed"
+        yield Job(
+            strategy, workers, run, stop, precision, steps, deadline, restart, tpu_name, rounding
+        )

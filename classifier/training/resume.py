@@ -136,6 +136,7 @@ def _shared_by_workers(job: Job, plan: Plan) -> dict[str, object]:
     }
     devices = {
         "runtime.precision": job.precision,
+        "the rounding of features, by runtime.precision": job.feature_rounding,
         "train.steps_per_loop": job.steps_per_loop,
         "train.accumulation_steps": plan.accumulation_steps,
     }

@@ -114,10 +114,9 @@ def _resume(learner: Learner, own: Checkpoint, machine: dict[str, object]) -> Ho
     saved, accumulation = own.metadata, learner.plan.accumulation_steps
     _load_state(learner, own, own.path, ("",))
     log.info(f"Resuming at step {own.step:,} (epoch {saved.epoch:g}).")
-    if found := changes.differences(
-        saved.versions | saved.hardware | {"accumulation steps": saved.accumulation_steps},
-        hardware.versions() | machine | {"accumulation steps": accumulation},
-    ):
+    then = saved.versions | saved.hardware | {"accumulation steps": saved.accumulation_steps}
+    now = hardware.versions() | machine | {"accumulation steps": accumulation}
+    if found := changes.differences(then, {key: now.get(key) for key in then}):
         log.warning(
             f"this run was saved with other hardware or versions ({'; '.join(found)}). It will end "
             "close to an unbroken run, but not bit-identical."

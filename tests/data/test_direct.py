@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from classifier.data.images import direct
+from classifier.data.images import direct, formats
 from classifier.data.images.preprocess import Preprocessing
 from classifier.data.images.resizer import Resizer
 
@@ -63,3 +63,28 @@ def test_any_file_at_any_reduction_is_resized_as_tensorflow_does_it(form, mode, 
         preprocessing = Preprocessing((side, side, 3), (0.5,) * 3, (0.5,) * 3)
         found = Resizer(dataclasses.asdict(preprocessing))(data)
         np.testing.assert_array_equal(found, preprocessing.from_bytes(data))
+
+
+def test_odd_exif_is_read_alike():
+    plain = encoded(24, 32, "JPEG", "RGB", 6)
+    at, tag = plain.index(b"\xff\xe1"), b"\x01\x12\0\3\0\0\0\1\0\6\0\0"
+    assert tag in plain
+    preprocessing = Preprocessing((8, 8, 3), (0.5,) * 3, (0.5,) * 3)
+    for data in (
+        plain.replace(tag, b"\x01\x12\0\4\0\0\0\1\0\0\0\6"),
+        plain.replace(tag, b"\x01\x12\0\3\0\0\0\2\0\6\0\3"),
+        plain.replace(b"Exif\0\0", b"Exif\0\xff"),
+        plain.replace(b"MM\0*\0\0\0\x08", b"MM\0*\x70\0\0\x08"),
+        plain[:at] + b"\xff" + plain[at:],
+        plain[:at] + b"\1\2" + plain[at:],
+    ):
+        found = direct.from_bytes(data, dataclasses.asdict(preprocessing))
+        np.testing.assert_array_equal(found, preprocessing.from_bytes(data))
+
+
+def test_a_png_that_only_pillow_reads_is_converted():
+    whole = encoded(9, 7, "PNG", "RGB")
+    assert formats.check(whole).converted is None
+    for data in (whole[:-12], whole[:-2], whole[:-16] + b"????" + whole[-12:]):
+        found = Image.open(io.BytesIO(formats.check(data).converted))
+        np.testing.assert_array_equal(found, Image.open(io.BytesIO(whole)))

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
+from PIL import Image, JpegImagePlugin, PngImagePlugin
 from scipy import sparse
+
+from classifier.data.images.formats import pillow_prepared
 
 LUMA = (0.299, 0.587, 0.114)
 RATIOS = (1, 2, 4, 8)  # by which a JPEG can be reduced as it is decoded
@@ -61,26 +63,51 @@ def _decoded(data: bytes, needed: int) -> np.ndarray | None:
     is_jpeg = data.startswith(b"\xff\xd8")
     if not (is_jpeg or (data.startswith(b"\x89PNG") and data[24:25] == b"\x08")):
         return None
+    reader = JpegImagePlugin.JpegImageFile if is_jpeg else PngImagePlugin.PngImageFile
     try:
-        image = (JpegImagePlugin.JpegImageFile if is_jpeg else PngImagePlugin.PngImageFile)(
-            io.BytesIO(data)
-        )
-        # Not `getexif`, which also reads XMP, and what follows a PNG's pixels.
-        (exif := Image.Exif()).load(image.info.get("exif", b""))
-        turn = _TURNS.get(exif.get(ExifTags.Base.Orientation, 1))
-        ratio = max(r for r in RATIOS if r == 1 or min(image.size) // needed >= 2 * r)
-        image.draft(image.mode, (image.width // ratio, image.height // ratio))
-        image.load()
+        with pillow_prepared():
+            image = reader(io.BytesIO(data))
+            ratio = max(r for r in RATIOS if r == 1 or min(image.size) // needed >= 2 * r)
+            image.draft(image.mode, (image.width // ratio, image.height // ratio))
+            image.load()
     except Exception:  # Pillow's readers raise errors of many kinds
         return None
     if image.mode == "CMYK":
         return None
+    turn = _TURNS.get(_orientation(data, is_jpeg))
     upright = image if turn is None else image.transpose(turn)
     if not image.has_transparency_data:
         return np.asarray(upright if image.mode == "RGB" else upright.convert("RGB"))
     values = np.asarray(upright.convert("RGBA"), _F)
     alpha = values[..., 3:] * _F(1 / 255)
     return np.rint(values[..., :3] * alpha + 255 * (1 - alpha)).astype(np.uint8)
+
+
+def _orientation(data: bytes, is_jpeg: bool) -> int:
+    """As `exif.py` reads it. Pillow also looks in XMP, and makes other guesses at odd files."""
+
+    def number(at: int, length: int, order: Any = "big") -> int:
+        return int.from_bytes(data[at : at + length].ljust(length, data[-1:]), order)
+
+    def chunk(at: int) -> tuple[bool, bool, int]:
+        """Whether it is the EXIF, whether it is past any, and its length."""
+        mark, name = data[at : at + 2], data[at + 4 : at + 8]
+        if not is_jpeg:
+            return name == b"eXIf", name == b"IDAT", 12 + number(at, 4)
+        is_past = mark[:1] != b"\xff" or mark == b"\xff\xda"
+        return (mark, name) == (b"\xff\xe1", b"Exif"), is_past, 2 + number(at + 2, 2)
+
+    at = 2 if is_jpeg else 8
+    while not (found := chunk(at))[0]:
+        if found[1] or (at := at + found[2]) >= len(data):
+            return 1
+    tiff = at + (10 if is_jpeg else 8)
+    tiff += 6 * data.startswith(b"Exif", tiff)
+    order = "little" if number(tiff, 1) == ord("I") else "big"
+    first = tiff + number(tiff + 4, 4, order) + 2
+    entries = range(first, first + 12 * number(first - 2, 2, order), 12)
+    values = (number(at + 8, 2, order) for at in entries if number(at, 2, order) == 0x0112)
+    return max([1, *(value for value in values if value <= 8)])
 
 
 def _resized(pixels: np.ndarray, size: Any, kernel: str) -> np.ndarray:

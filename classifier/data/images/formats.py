@@ -106,7 +106,7 @@ def check(data: bytes, bit_depth: int | None = None, may_be_litter: bool = False
     if is_jpeg and image.mode != "CMYK" and data.rstrip(b"\0").endswith(b"\xff\xd9"):
         return Checked(height, width, channels, None)
     is_huge = not is_jpeg and width * height > (2 * _CONVERTED_SIDE) ** 2
-    is_native = image.format == "PNG" or (image.format in _NATIVE and _decodes(data))
+    is_native = image.format in _NATIVE and (_is_whole if image.format == "PNG" else _decodes)(data)
     bits = _bits_used(image) if is_deep else 0
     if is_native and not is_huge:
         return Checked(height, width, channels, None, bits)
@@ -130,6 +130,15 @@ def _bits_used(image: Image.Image) -> int:
     if image.mode.startswith("I"):
         return max(int(np.asarray(image).max()).bit_length(), 1)
     return int(np.asarray(image.convert("RGB")).max()).bit_length() + 8
+
+
+def _is_whole(png: bytes) -> bool:
+    """Pillow shows a PNG with a wrong checksum, or without its end. TensorFlow refuses it."""
+    try:
+        Image.open(io.BytesIO(png)).verify()
+    except (OSError, SyntaxError):
+        return False
+    return b"IEND\xaeB`\x82" in png
 
 
 def _decodes(data: bytes) -> bool:

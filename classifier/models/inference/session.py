@@ -23,7 +23,7 @@ def onnx_runtime() -> Any:
 
 
 class Session:
-    """May be called by several threads at once. Each call is shared by `threads` more."""
+    """May be called by several threads at once. Up to `threads` work on each call."""
 
     def __init__(self, written: Written, threads: int = 1) -> None:
         runtime = onnx_runtime()

@@ -1,6 +1,5 @@
 """The SavedModel: encoded files or pixels in, and every output."""
 
-import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -34,7 +33,6 @@ def conversion(served: ServedModel) -> Converted:
 
     others = []
     if served.direct:
-        bank, variables = served.decisions.bank, contents[direct.VARIABLES]
-        contents[direct.GRAPH] = direct.packed(served.direct.written, bank, variables)
-        others = [dataclasses.replace(served.direct, written=direct.unpacked(contents)[0]).outputs]
+        contents[direct.GRAPH] = direct.packed(served.direct, contents[direct.VARIABLES])
+        others = [direct.unpacked(contents).outputs]
     return Converted(contents, lambda file: [file], run, 1e-3, run_files=(run, *others))

@@ -26,7 +26,7 @@ KINDS = {
     "quality": "poor images",
 }
 _FOLDS = 5
-_MOST_COMPARED = 40_000  # pairs, beside one for every two images
+_MOST_COMPARED = 40_000  # pairs, beside one for every four images
 _MOST_LISTED = 200_000  # bytes, which a config can hold
 _FEWEST_FOR_SCORES = 20  # images
 _OUTLYING = 4  # robust deviations above the median distance
