@@ -40,8 +40,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'classifier' has no attribute {name!r}")
-    if name not in ("ExperimentConfig", "load_config", "Predictor"):
-        importlib.import_module("classifier.runtime.startup").import_tensorflow()
+    if name not in ("ExperimentConfig", "load_config"):
+        startup = importlib.import_module("classifier.runtime.startup")
+        (startup.prepare_environment if name == "Predictor" else startup.import_tensorflow)()
     return getattr(importlib.import_module(f"classifier.{_MODULES[name]}"), name)
 
 

@@ -7,6 +7,7 @@ import socket
 
 import classifier
 from classifier.errors import UserError
+from classifier.runtime.startup import tf
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     with _bound(flags.host, flags.port) as listener:
+        tf.config.list_physical_devices()  # starts it quietly, for heatmaps
         predictor = classifier.Predictor(flags.model)
         from classifier.reports import page
         from classifier.serving.server import app

@@ -110,7 +110,7 @@ class Train(Section):
     metrics: Annotated[tuple[str, ...], v.Listed] = option(
         (),
         "What to log beside the loss and the task's main metric: `top_5`, `balanced_accuracy` and "
-        "`macro_f1`; of tags, `roc_auc`; of numbers, `root_mean_squared_error` and `r2`.",
+        "`macro_f1`; of tags, `roc_auc`; of numbers, `root_mean_squared_error`. Their `r2` is always logged.",
         free=True,
     )
     max_minutes: v.Positive | None = option(
@@ -167,7 +167,7 @@ class Evaluation(Section):
     skip_eval: bool = option(False, "Score neither validation nor test data.", free=True)
     monitor: str = option(
         "",
-        "What chooses the best model: `loss` or one of `train.metrics`' values, perhaps after "
+        "What chooses the best model: `loss` or any metric of the task, perhaps after "
         "`worst/` or an environment's name and `/`. Default: the task's main metric, such as "
         "`accuracy`.",
     )

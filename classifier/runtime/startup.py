@@ -44,8 +44,8 @@ else:
     tf = Later("tensorflow")
 
 
-def import_tensorflow() -> None:
-    """Setting `TF_CPP_MIN_LOG_LEVEL` beforehand brings TensorFlow's own messages back."""
+def prepare_environment() -> None:
+    """For whoever imports TensorFlow next."""
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # `tf.keras` in a user's model is tf_keras
@@ -54,7 +54,12 @@ def import_tensorflow() -> None:
     # Or gs:// fills a buffer of 64 MiB for the shortest read, and gives sizes that are 5 s old.
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "0")
     os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+
+
+def import_tensorflow() -> None:
+    """Setting `TF_CPP_MIN_LOG_LEVEL` beforehand brings TensorFlow's own messages back."""
+    prepare_environment()
+    if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -80,6 +80,7 @@ def rebuilt(about: dict[str, Any], weights: Mapping[str, Any], shown: str) -> Se
             f"{shown}: has no features or heatmaps, since it is an older export, or one of your "
             "own model function. Name its run."
         )
+    one_device()
     section = {"name": about["model"], "model_params": about["model_params"]}
     config = ExperimentConfig.parse(
         {"task": about["task"], "model": section, "train_dataset": about["dataset"]}

@@ -34,6 +34,9 @@ def shaken(name, params):
     for weight in network.model.weights:
         if weight.shape.rank == 1:
             weight.assign_add(random.uniform(0.05, 0.3, weight.shape).astype("f4"))
+    for layer in network.batch_norms[:1]:  # published ones have dead channels, where epsilon rules
+        layer.moving_variance.assign(0 * layer.moving_variance)
+        layer.gamma.assign(layer.epsilon**0.5 * layer.gamma)
     return network, (PIXELS / 255 - MEAN) / STD
 
 

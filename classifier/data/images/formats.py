@@ -101,8 +101,8 @@ def check(data: bytes, bit_depth: int | None = None, may_be_litter: bool = False
     image.draft(image.mode, (1, 1))  # a JPEG is checked at an eighth of its size
     try:
         image.load()
-    except OSError as error:
-        raise ValueError(f"is cut off or damaged ({error})") from None
+    except (OSError, ValueError, EOFError) as error:  # the last two are libheif's
+        raise ValueError(f"is cut off or damaged ({str(error).strip()})") from None
     if is_jpeg and image.mode != "CMYK" and data.rstrip(b"\0").endswith(b"\xff\xd9"):
         return Checked(height, width, channels, None)
     is_huge = not is_jpeg and width * height > (2 * _CONVERTED_SIDE) ** 2

@@ -178,10 +178,9 @@ class _Writer:
 
     def batch_norm(self, layer: Any, x: _Value) -> _Value:
         weights = (layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance)
-        # Keras raises a smaller epsilon to this, where it uses the fused kernel.
-        epsilon = max(layer.epsilon, 1.001e-5 * bool(layer.fused))
         x = _Value(self.planar(x), True) if len(layer.get_input_at(0).shape) == 4 else x
-        return x._replace(name=self.node("BatchNormalization", x.name, *weights, epsilon=epsilon))
+        y = self.node("BatchNormalization", x.name, *weights, epsilon=layer.epsilon)
+        return x._replace(name=y)
 
     def layer_norm(self, layer: Any, x: _Value) -> _Value:
         inputs = (self.plain(x), layer.gamma, layer.beta)
