@@ -110,7 +110,8 @@ class Train(Section):
     metrics: Annotated[tuple[str, ...], v.Listed] = option(
         (),
         "What to log beside the loss and the task's main metric: `top_5`, `balanced_accuracy` and "
-        "`macro_f1`; of tags, `roc_auc`; of numbers, `root_mean_squared_error`. Their `r2` is always logged.",
+        "`macro_f1`; of tags, `roc_auc`; of numbers, `root_mean_squared_error`. Their `r2` is "
+        "always logged.",
         free=True,
     )
     max_minutes: v.Positive | None = option(

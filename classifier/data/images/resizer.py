@@ -16,7 +16,9 @@ class Resizer:
     """Decodes and resizes files. `options` has the fields of a `Preprocessing`."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options = {k: tuple(x) if isinstance(x, list) else x for k, x in options.items()}
+        self.options: dict[str, Any] = {
+            k: tuple(x) if isinstance(x, list) else x for k, x in options.items()
+        }
 
     def __call__(self, data: bytes) -> np.ndarray:
         pixels = direct.from_bytes(data, self.options)
