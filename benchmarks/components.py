@@ -59,8 +59,9 @@ def loop(path: str, *overrides: str) -> None:
     import tf_keras
 
     config, ends = classifier.load_config(path, overrides), queue.SimpleQueue()
-    callback = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda *_: ends.put(None))
-    threading.Thread(target=repeat, args=(ends.get, config.train_dataset.batch_size)).start()
+    callback = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: ends.put(batch))
+    size = config.train_dataset.batch_size
+    threading.Thread(target=repeat, args=(ends.get, size), daemon=True).start()
     classifier.train_and_eval(config, callbacks=[callback], restart=True)
 
 
