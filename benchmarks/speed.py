@@ -38,6 +38,12 @@ MODELS = {
 }
 ROWS = ("features", "rounding", "step", "reach", "finetune", "loop", "predict", "memory")
 REACH = {"mobilenet": 224, "dinov2": 140}  # the least that reach 90% and 93% on the clothing photos
+HEAD = (  # only fitted: the one step changes nothing
+    "train_dataset={resize: whole, augmenter: none}",
+    "model={finetune: {fit_head: true, freeze_backbone: true}, optimizer: sgd}",
+    "model.learning_rate={name: constant, initial_lr: 0}",
+    "train={epochs: 1, steps: 1}",
+)
 BATCH = 8
 
 
@@ -125,25 +131,20 @@ class Bench:
             run = self.afresh(*command)
             return {"seconds": run.seconds, "accuracy %": run.last(r"Test accuracy: ([\d.]+)")}
 
-        half = ["--bfloat16"] * (self.precision == "bfloat16")
+        half, out = ["--bfloat16"] * (self.precision == "bfloat16"), f"--model_dir={self.out}"
         for (name, size), minutes in zip(REACH.items(), self.flags.minutes, strict=True):
+            keys = (*HEAD, f"model.pretrained={WEIGHTS[name]}", f"train_dataset.image_size={size}")
+            sets = [f"--set={key}" for key in keys]
             options = (self.data, WEIGHTS[name], f"--size={size}", *half)
             commands = {
-                "ours": (
-                    *COMMAND,
-                    "auto",
-                    self.data,
-                    "--minutes",
-                    minutes,
-                    "--model_dir",
-                    self.out,
-                ),
+                "auto": (*COMMAND, "auto", self.data, f"--minutes={minutes}", out),
                 "PyTorch": self.peer("torch_features", *options),
+                "train": (*COMMAND, "train", "--data_dir", self.data, out, *sets),
             }
             contenders = {key: functools.partial(figures, x) for key, x in commands.items()}
             if name in self.flags.networks:
-                title = f"auto --minutes {minutes:g}, and a features script: {name} at {size}"
-                compare(title, contenders, self.flags.repeats)
+                title = f"auto --minutes {minutes:g}, and a head on {name} at {size}"
+                compare(title, contenders, self.flags.repeats, against="PyTorch")
 
     def finetune(self) -> None:
         def ours(seed: int) -> Figures:
@@ -222,7 +223,7 @@ def main() -> None:
     add("--seconds", type=float, default=1.5, help="that a turn lasts at least (1.5)")
     add("--repeats", type=int, default=6, help="of each whole command (6)")
     add("--epochs", type=int, default=3, help="of the `finetune` row (3)")
-    add("--minutes", type=float, nargs=2, default=(1, 2.5), help="of the `reach` rows (1 2.5)")
+    add("--minutes", type=float, nargs=2, default=(1.3, 3), help="of the `reach` rows (1.3 3)")
     flags = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))

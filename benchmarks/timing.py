@@ -57,8 +57,13 @@ def with_interval(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.3f} ({low:.3f}-{high:.3f}, {kind})"
 
 
-def compare(title: str, contenders: Contenders, repeats: int) -> dict[str, dict[str, list[float]]]:
-    """Each in turn, forwards and then backwards. A ratio is of the two figures of one repeat."""
+def compare(
+    title: str, contenders: Contenders, repeats: int, against: str = ""
+) -> dict[str, dict[str, list[float]]]:
+    """Each in turn, forwards and then backwards. A ratio is of the two figures of one repeat.
+
+    It is of "ours" to each of the others, or else of each to the one that they are `against`.
+    """
     results: dict[str, dict[str, list[float]]] = {}
     for repeat in range(repeats):
         for name in list(contenders)[:: -1 if repeat % 2 else 1]:
@@ -66,10 +71,11 @@ def compare(title: str, contenders: Contenders, repeats: int) -> dict[str, dict[
             print(f"{name}: {figures}", file=sys.stderr, flush=True)
             for key, value in figures.items():
                 results.setdefault(key, {}).setdefault(name, []).append(value)
-    print(f"\n{title}\n  {'':38}   median  ours/it")
+    print(f"\n{title}\n  {'':38}   median  {f'it/{against}' if against else 'ours/it'}")
     for key, columns in results.items():
         for name, values in columns.items():
-            ratios = [a / b for a, b in zip(columns.get("ours", ()), values, strict=False)]
-            ratio = with_interval(ratios) if ratios and name != "ours" else ""
+            sides = (values, columns[against]) if against else (columns.get("ours", ()), values)
+            ratios = [a / b for a, b in zip(*sides, strict=False)]
+            ratio = with_interval(ratios) if ratios and name != (against or "ours") else ""
             print(f"  {key:16} {name:21} {statistics.median(values):8.4g}  {ratio}", flush=True)
     return results
