@@ -133,6 +133,14 @@ def test_more_minutes_buy_a_stronger_backbone_and_then_fine_tuning():
 
 
 @pytest.mark.parametrize(
+    ("count", "side", "size"), [(1000, 500, 224), (30_000, 500, 128), (1000, 32, 128)]
+)
+def test_without_time_photos_are_shrunk_only_if_that_saves_much(count, side, size):
+    stage = planner_for(count, side, 0.005).next_stage([], lambda: 1, evidence.Harmless)
+    assert stage.title.endswith(f"mobilenetv3_large_100.ra_in1k at {size}x{size}")
+
+
+@pytest.mark.parametrize(
     ("most", "names"),
     [
         (2.5, ["dinov2", "mobilenetv3_small"]),

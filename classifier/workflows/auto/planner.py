@@ -21,6 +21,8 @@ from classifier.workflows.auto.speed import Speed
 
 _MARGIN = 0.9  # of the time is planned for, since a machine's speed drifts
 STRETCHED = 1.1  # for a rung below which the next is much weaker
+_FULL_SIZE = Rung(recipes.MOBILE, 224)  # is such a rung
+_WORTH_SHRINKING = 0.75  # of that one's seconds, the most that a smaller size may take
 _FEWEST_EPOCHS, _MOST_EPOCHS, _MOST_EPOCHS_FROM_SCRATCH = 3, 50, 150
 _GOOD_LENGTH = 4000  # images that fine-tuning should see, before a larger model is worth more
 _WHOLE_STEP, _PARTIAL_STEP = 6, 2  # the cost of a student's step, in forward passes
@@ -107,7 +109,7 @@ class Planner:
 
     def _head(self, rungs: list[Rung], left: Callable[[], float], may_win: bool = True) -> Stage:
         """The strongest that fits, and leaves time for what may do better. Or else the quickest."""
-        passed = []
+        passed, full_size = [], math.inf
         for rung in rungs:
             if rung.backbone is recipes.BASE and self._is_base_hopeless(left()):
                 continue
@@ -118,6 +120,12 @@ class Planner:
             finishing = may_win * (
                 self.rungs.exporting(rung.backbone) + self.rungs.features(rung, "test")
             )
+            if rung == _FULL_SIZE and self.side > TINY:
+                full_size = seconds + finishing
+            elif rung.backbone is recipes.MOBILE and (
+                seconds + finishing > _WORTH_SHRINKING * full_size
+            ):
+                continue
             keys = merged(self.rungs.keys(rung), recipes.head())
             title = f"a head on {self.rungs.title(rung)}"
             stage = Stage("1-head", title, keys, seconds, finishing, image)
@@ -153,7 +161,7 @@ class Planner:
         if self.side <= TINY:
             return 0.45
         if rung.backbone is not recipes.BASE:
-            return STRETCHED if rung == Rung(recipes.MOBILE, 224) else _MARGIN
+            return STRETCHED if rung == _FULL_SIZE else _MARGIN
         step = 2 * self.rungs.scoring(Rung(recipes.SMALL, 112))
         can_finetune = self._good_epochs * len(self.train) * step < 0.6 * left
         return 0.3 if can_finetune else 0.85

@@ -195,7 +195,7 @@ class Search:
         elif not stages and needed > 60 * minutes * STRETCHED:
             log.warning(
                 f"--minutes {minutes:g} is too little here. With the start and the export, the "
-                f"quickest model takes about {needed / 60:.1f} minutes. It is trained now."
+                f"quickest good model takes about {needed / 60:.1f} minutes. It is trained now."
             )
         stages.append(stage)
 
