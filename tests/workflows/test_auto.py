@@ -101,6 +101,7 @@ def planner_for(count, side, seconds_an_image, counts=None, **options):
         slowness=1,
         decoding=lambda config: 0,
         forward=lambda config, precision: seconds_an_image,
+        scoring=lambda config: seconds_an_image,
         training=lambda config: 3 * seconds_an_image,
     )
     splits = {"train": train, "validation": train.subset(np.arange(0, len(train), 10))}
