@@ -1,7 +1,8 @@
 """One of our components, or of Model Garden's, as a contender that takes turns.
 
 python benchmarks/components.py step|loop|input CONFIG [KEY=VALUE]...
-python benchmarks/components.py features|scores DATA WEIGHTS [KEY=VALUE]...
+python benchmarks/components.py features DATA WEIGHTS [KEY=VALUE]...
+python benchmarks/components.py scores DATA WEIGHTS          prints what rounded features cost
 python benchmarks/components.py garden_input RECORDS_DIR AUGMENTER BATCH
 python benchmarks/components.py matmul float32|bfloat16      in GFLOP, not images
 python benchmarks/components.py machine                      prints the hardware and versions
@@ -97,21 +98,35 @@ def features(data: str, weights: str, *overrides: str) -> None:
     take_turns(lambda: len(next(found)[0]) + len(next(found)[0]), 4)
 
 
-def scores(data: str, weights: str, *overrides: str) -> None:
-    """Of a head, on the validation and test images together."""
+def scores(data: str, weights: str) -> None:
+    """Of heads fitted to rounded features and to float32 ones. Both are scored on the latter."""
     import numpy as np
 
     from classifier.data.holdout import folds_of
     from classifier.tasks.base import Outputs, make_task
 
-    of_split, splits = backbone(data, weights, *overrides)
-    rows = {name: of_split(name).of(examples, name) for name, examples in splits.items()}
+    rounded, splits = backbone(data, weights)
+    exact, _ = backbone(data, weights, "runtime.precision=float32")
+    rows = {name: exact(name).of(examples, name) for name, examples in splits.items()}
     task = make_task("multiclass", (train := splits["train"]).class_names)
-    head = task.head_problem(train.labels).fit(rows["train"], folds_of(train, 3))
-    for names in (["validation"], ["test"], ["validation", "test"]):
-        labels = np.concatenate([splits[name].labels for name in names])
-        found = task.metrics(Outputs(labels, np.concatenate([head.logits(rows[n]) for n in names])))
-        print(f"{' and '.join(names)}: accuracy {found['accuracy']:.2%}, loss {found['loss']:.4f}")
+    fifths = np.arange(len(train)) % 5
+    for title, own in (
+        ("rounded", rounded("train").of(train, "train")),
+        ("float32", rows["train"]),
+    ):
+
+        def fit(ids: np.ndarray, own: np.ndarray = own) -> Any:
+            some = train.subset(ids)
+            return task.head_problem(some.labels).fit(own[ids], folds_of(some, 3))
+
+        head = fit(np.arange(len(train)))
+        logits = {name: head.logits(each) for name, each in rows.items()}
+        for fifth in (fifths == n for n in range(5)):
+            logits["train"][fifth] = fit(np.flatnonzero(~fifth)).logits(rows["train"][fifth])
+        for name, each in logits.items():
+            found = task.metrics(Outputs(splits[name].labels, each))
+            name += ", held out by fifths" * (name == "train")
+            print(f"Head: {title}; {name}: {found['accuracy']:.2%}, loss {found['loss']:.4f}")
 
 
 def garden_input(folder: str, augmenter: str, batch: str) -> None:

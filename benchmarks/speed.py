@@ -110,11 +110,9 @@ class Bench:
 
     def rounding(self) -> None:
         for name in filter(WEIGHTS.get, self.flags.networks):
-            for precision in ("auto", "float32"):
-                keys = (self.data, WEIGHTS[name], f"runtime.precision={precision}")
-                lines = timed(*PART, "scores", *keys).lines[-3:]
-                print(f"\nA head on {name}; precision: {precision}")
-                print("".join(f"  {line}" for _, line in lines), end="", flush=True)
+            lines = timed(*PART, "scores", self.data, WEIGHTS[name]).lines
+            print(f"\nAccuracy on the features of {name}")
+            print("".join(f"  {x}" for _, x in lines if x.startswith("Head:")), end="", flush=True)
 
     def step(self) -> None:
         data = f"train_dataset={{data_dir: {self.data}/test, image_size: 224, batch_size: {BATCH}}}"
