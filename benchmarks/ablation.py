@@ -2,7 +2,7 @@
 
     python benchmarks/ablation.py IDX_DIR WORK_DIR [--recipe fashion_mnist_fast] [--seeds 3]
 
-The recipe is trained as it is, and then without each of its tricks, once for each seed. Runs go
+The recipe is trained as it is, and then with each choice changed, once for each seed. Runs go
 side by side, one to a core, and those already in WORK_DIR are not trained again. At the end, it
 prints the mean and the standard deviation over the seeds.
 """
@@ -31,7 +31,7 @@ WITHOUT = {
     },
     "fashion_mnist_long": {
         "the recipe": [],
-        "no erasing": ["train_dataset.augmenter.erase=0"],
+        "with erasing": ["train_dataset.augmenter.erase=0.5"],
     },
 }
 
