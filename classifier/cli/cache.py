@@ -1,24 +1,39 @@
-"""Show the size of the feature cache, or clear it."""
+"""Show the size of the cached features and unpacked archives, or delete them."""
 
 import argparse
 
 from classifier.runtime.console import printable
-from classifier.runtime.startup import import_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--clear", action="store_true", help="delete the features; always safe")
+    parser.add_argument(
+        "--clear", action="store_true", help="delete them, except archives that a job is using"
+    )
     parser.add_argument("--cache_dir", metavar="DIR", help="the runs' train_dataset.cache_dir")
 
 
 def run(flags: argparse.Namespace) -> None:
-    import_tensorflow()
-    from classifier.data import cache
+    from classifier.data import cache, unpacked
     from classifier.evaluation import feature_cache
 
-    sizes = feature_cache.sizes(home := cache.folder(flags.cache_dir))
-    for shelf in sizes if flags.clear else ():
-        feature_cache.clear(shelf)
-    size, most = f"{sum(sizes.values()) / 2**20:,.1f} MiB", feature_cache.MOST_BYTES >> 30
-    said = f"deleted {size}" if flags.clear else f"holds {size}, of at most {most} GiB"
-    print(printable(f"{home}/features: {said}."))
+    home = cache.folder(flags.cache_dir)
+    shelves, archives = feature_cache.sizes(home), unpacked.sizes(home)
+    features = f"{_mebibytes(sum(shelves.values()))} of features"
+    if not flags.clear:
+        said = (
+            f"holds {features} (at most {feature_cache.MOST_BYTES >> 30} GiB) and "
+            f"{_mebibytes(sum(archives.values()))} of unpacked archives."
+        )
+    else:
+        for shelf in shelves:
+            feature_cache.clear(shelf)
+        deleted = [size for entry, size in archives.items() if unpacked.delete(entry)]
+        said = f"deleted {features} and {_mebibytes(sum(deleted))} of unpacked archives."
+        if len(deleted) < len(archives):
+            kept = _mebibytes(sum(archives.values()) - sum(deleted))
+            said += f" Another {kept} of archives are in use or read-only, and are kept."
+    print(printable(f"{home}: {said}"))
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

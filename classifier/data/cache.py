@@ -5,6 +5,7 @@ writer's own and then renamed, and all writers of one entry write the same bytes
 """
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -34,6 +35,12 @@ def entry_path(home: str, key: int, ending: str) -> str:
     return f"{home}/{_SETTINGS}/{key >> 56:02x}/{key:016x}{ending}"
 
 
+def entry_pattern(home: str, ending: str) -> str:
+    """Returns the glob pattern that matches every `entry_path` with that ending."""
+    digit = "[0-9a-f]"
+    return f"{glob.escape(home)}/{_SETTINGS}/{digit * 2}/{digit * 16}{ending}"
+
+
 def put(path: str, chunks: Iterable[bytes]) -> None:
     if is_remote(path):
         files_at(path).write(path, b"".join(chunks))
@@ -48,7 +55,7 @@ def put(path: str, chunks: Iterable[bytes]) -> None:
                 os.fsync(file.fileno())
             os.replace(partial, path)
     finally:
-        if os.path.exists(partial):
+        with contextlib.suppress(OSError):
             os.remove(partial)
 
 

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 import forms
+import support
+from classifier import cli
+from classifier.data import cache, unpacked
 from classifier.data.sources import archives
 from classifier.errors import UserError
 from support import load, snapshot
@@ -94,3 +97,28 @@ def test_names_in_a_zip_that_does_not_state_their_encoding(name, encoding):
     data = Path(zipped((stand_in.decode(), b"x"))).read_bytes()
     Path("a.zip").write_bytes(data.replace(stand_in, name.encode(encoding)))
     assert list(snapshot(archives.unpacked("a.zip", "cache"))) == [name]
+
+
+def test_unused_archives_are_evicted_and_cleared_and_those_in_use_are_kept(monkeypatch, capsys):
+    def cached():
+        return sorted(path.name for path in Path(".cache").rglob("*.zip"))
+
+    support.write_photos("photos", count=2)
+    for name in "abcd":
+        shutil.make_archive(name, "zip", "photos")
+    for name in "abc":
+        support.load(data_dir=f"{name}.zip")
+    home = cache.folder()
+    (a, size), (b, _), _ = unpacked.sizes(home).items()
+    assert size == sum(map(len, support.snapshot("photos").values()))
+    unpacked.release(a), unpacked.release(b)  # as when their jobs have ended
+    monkeypatch.setattr(unpacked, "MOST_BYTES", size)
+    support.load(data_dir="d.zip")
+    assert cached() == ["b.zip", "c.zip", "d.zip"]
+    assert cli.execute(cli.parse(["cache", "--clear"])) == 0
+    assert cached() == ["c.zip", "d.zip"] and "in use" in capsys.readouterr().out
+    assert len(support.load(data_dir="b.zip", validation_fraction=0)["train"]) == 6
+    for entry in unpacked.sizes(home):
+        unpacked.release(entry)
+    assert cli.execute(cli.parse(["cache", "--clear"])) == 0
+    assert not support.snapshot(".cache")

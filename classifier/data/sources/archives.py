@@ -1,5 +1,6 @@
 """Zip and tar archives, unpacked once into the cache."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from classifier.data import cache
+from classifier.data import unpacked as entries
 from classifier.data.sources.tables.formats import library_errors
 from classifier.errors import UserError
 from classifier.runtime.files import files_at, is_remote
@@ -42,18 +44,21 @@ def unpacked(path: str, cache_dir: str, encoding: str | None = None) -> str:
         return path
     if is_remote(cache_dir):
         raise UserError(f"train_dataset.cache_dir: has to be on a disk, to unpack {path} into.")
-    home = cache.entry_path(cache_dir, cache.stamp(path, entry), ".unpacked")
+    home = cache.entry_path(cache_dir, cache.stamp(path, entry), entries.ENDING)
     folder, partial = f"{home}/{os.path.basename(path)}", f"{home}/.partial"
+    with contextlib.suppress(OSError):  # a read-only cache may have it already
+        entries.hold(home)
     if os.path.isdir(folder):
         return folder
     with cache.writing(home):
-        os.makedirs(home, exist_ok=True)
+        entries.hold(home)
         lock = os.open(home, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # of jobs that start together, one unpacks
         if not os.path.isdir(folder):
             log.info(f"Unpacking {path} into {home}.")
             shutil.rmtree(partial, ignore_errors=True)
+            entries.make_room(cache_dir, needed_bytes=2 * entry.size)
             with library_errors(path), files_at(path).open(path) as file:
                 limits = _Limits(path, entry.size, shutil.disk_usage(home).free)
                 _unpack(path, _members(file, limits, encoding), partial)
@@ -62,6 +67,9 @@ def unpacked(path: str, cache_dir: str, encoding: str | None = None) -> str:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         os.close(lock)
+        if not os.path.isdir(folder):
+            entries.release(home)
+            entries.delete(home)
     return folder
 
 
