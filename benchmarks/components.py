@@ -69,12 +69,12 @@ def loop(path: str, *overrides: str) -> None:
 def backbone(data: str, weights: str, *overrides: str) -> tuple:
     """As `auto` has it: a function that gives a split's `Features`, and the splits."""
     from classifier.data.splits import load_splits
-    from classifier.evaluation.features import Features, precision_for
+    from classifier.evaluation.features import Features
+    from classifier.evaluation.rounding import checked_precision
     from classifier.models.weights import load_pretrained
     from classifier.planning import pretrained
     from classifier.planning.plan import make_plan, network_of
     from classifier.runtime.devices.strategy import one_device
-    from classifier.runtime.hardware import choose_precision, device_type
 
     keys = [
         f"train_dataset={{data_dir: {json.dumps(data)}, image_size: 224, resize: whole}}",
@@ -82,10 +82,11 @@ def backbone(data: str, weights: str, *overrides: str) -> tuple:
     ]
     found = pretrained.fetch(weights)
     config = pretrained.adopt(classifier.load_config(None, [*keys, *overrides]), found.origin)
-    training = choose_precision(config.runtime.precision, device_type(one_device()))
+    one_device()
     spec = make_plan(config, splits := load_splits(config.datasets), 1, None).spec
     load_pretrained(network := network_of(spec), found.weights, weights, may_keep_head=False)
-    return lambda split: Features(spec, network, precision_for(config, split, training)), splits
+    precisions = {"train": checked_precision(spec, network, splits["train"])}
+    return lambda split: Features(spec, network, precisions.get(split, "float32")), splits
 
 
 def features(data: str, weights: str, *overrides: str) -> None:

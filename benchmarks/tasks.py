@@ -56,7 +56,7 @@ def with_scikit_learn(run: Path) -> str:
     splits = load_splits(
         (config := classifier.load_config(run / "auto/1-head/params.yaml")).datasets
     )
-    x = np.split(features_of(config, splits, "float32"), np.cumsum(list(map(len, splits.values()))))
+    x = np.split(features_of(config, splits), np.cumsum(list(map(len, splits.values()))))
     y, is_tags = [each.labels for each in splits.values()], config.task == "multilabel"
     found = []
     for scales in (False, True):

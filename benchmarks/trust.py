@@ -86,7 +86,7 @@ def cached_features(data: Path) -> tuple[dict, np.ndarray]:
 
     keys = [*HEAD, f"model.pretrained={DINO}", f"train_dataset.data_dir={data}"]
     splits = load_splits((config := classifier.load_config(None, keys)).datasets)
-    return splits, features_of(config, splits, "float32")
+    return splits, features_of(config, splits)
 
 
 def labels(flags: argparse.Namespace) -> None:

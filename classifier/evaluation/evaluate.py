@@ -99,7 +99,7 @@ def decisions_of(run: RunDirectory, spec: RunSpec, chosen: Checkpoint) -> Decisi
         ) from None
     evaluator = _evaluator(spec, splits)
     outputs = evaluator.outputs("validation", chosen.weights, chosen.path)
-    return evaluator.decisions(chosen.weights, outputs, "float32")
+    return evaluator.decisions(chosen.weights, outputs)
 
 
 @exact_float32()
@@ -111,7 +111,7 @@ def _answered(
     evaluator, features = _evaluator(spec, {split: examples}), None
     if decisions.bank is not None:
         if evaluator.can_score_features:  # one pass gives both
-            evaluator.keep_features(chosen.weights, [split], "float32")
+            evaluator.keep_features(chosen.weights, [split])
         features = evaluator.features(split, chosen.weights)
     outputs = evaluator.outputs(split, chosen.weights, chosen.path)
     return Answered(split, examples, outputs, decisions.of_split(outputs.logits, features))

@@ -13,7 +13,8 @@ import tensorflow as tf
 from classifier.data.batching.pipeline import Batch, Pipeline
 from classifier.data.images.preprocess import Preprocessing
 from classifier.evaluation.decisions import Decisions, balanced_sample, bank_size
-from classifier.evaluation.features import Features, precision_for, room_for
+from classifier.evaluation.features import Features, room_for
+from classifier.evaluation.rounding import recorded_precision
 from classifier.models.network import Network, pooled
 from classifier.models.weights import load_weights
 from classifier.planning.plan import evaluation_batch, network_of, task_of
@@ -58,12 +59,12 @@ class Evaluator:
         is_fixed = model.finetune.freeze_backbone and augmenter.name == "none"
         return is_fixed and self.can_score_features
 
-    def keep_features(self, weights: Tensors, splits: Iterable[str], precision: str) -> None:
-        """From here on, those splits' batches hold features. `precision` is that of training."""
+    def keep_features(self, weights: Tensors, splits: Iterable[str]) -> None:
+        """From here on, those splits' batches hold features in place of images."""
         features = self._features_by_precision(weights)
         for split in splits:
             pipeline = self.pipelines[split]
-            chosen = precision_for(self.spec.config, split, precision)
+            chosen = recorded_precision(self.spec) if split == "train" else "float32"
             pipeline.features = features(chosen).of(pipeline.examples, split)
             self._datasets.pop(split, None)
 
@@ -75,19 +76,16 @@ class Evaluator:
             )
         return np.asarray(pooled(found))
 
-    def decisions(self, weights: Tensors, validation: Outputs, precision: str) -> Decisions:
-        """`precision` is that of training, in which the cache may have the features already."""
-
+    def decisions(self, weights: Tensors, validation: Outputs) -> Decisions:
         def features() -> tuple[np.ndarray, np.ndarray]:
             ours, train = self.features("validation", weights), self.pipelines["train"].examples
             size = bank_size(ours.shape[1], self.network.model.count_params())
-            source = self._features_by_precision(weights)(precision_for(config, "train", precision))
+            source = self._features_by_precision(weights)(recorded_precision(self.spec))
             return np.asarray(
                 pooled(source.of(train.subset(balanced_sample(train, size)), "train"))
             ), ours
 
-        config = self.spec.config
-        return Decisions.fit(task_of(self.spec), config.decision, validation, features)
+        return Decisions.fit(task_of(self.spec), self.spec.config.decision, validation, features)
 
     def forget_features(self, splits: Iterable[str]) -> None:
         for split in splits:

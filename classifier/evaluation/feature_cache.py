@@ -4,7 +4,9 @@ A shelf is a folder for one backbone and preprocessing. Its files are written on
 named by their checksum, so any number of jobs may share it, and be killed.
 """
 
+import collections
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -13,13 +15,18 @@ import numpy as np
 
 from classifier.data import cache
 from classifier.data.examples import digest
-from classifier.errors import StorageError
+from classifier.errors import StorageError, UserError
 from classifier.runtime.files import files_at
 
+log = logging.getLogger(__name__)
 MOST_BYTES = 20 * 2**30
+_MOST_UNSAVED_BYTES = 2**30
 _SHELF = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 _FILE = re.compile(r"(\d+)-([0-9a-f]{16})\.rows")  # that many digests, and then as many rows
 _PARTIAL = re.compile(rf"{_FILE.pattern}\.[0-9a-f]{{32}}\.partial")
+_FAILURES = (OSError, StorageError, UserError)  # of a disk or bucket that is full or read-only
+# The digests and rows that could not be written, by shelf. `auto` needs them several times.
+_unsaved = collections.defaultdict[str, list[tuple[np.ndarray, np.ndarray]]](list)
 
 
 class Shelf:
@@ -29,15 +36,18 @@ class Shelf:
         self.home, self.folder = home, f"{home}/features/{kind:016x}-{key:016x}"
         self._files, self._seen = files_at(home), set[str]()
 
-    def news(self, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The wanted digests and their rows, from each whole file that it has not seen yet."""
+    def read_new(self, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the wanted digests and their rows, from each whole file not seen before."""
+        for digests, rows in _unsaved.get(self.folder, ()):
+            if (is_wanted := np.isin(digests, wanted)).any():
+                yield digests[is_wanted], rows[is_wanted]
         for name, digests in _contents(self.folder, self._seen):
             self._seen.add(name)
             if not (is_wanted := np.isin(digests, wanted)).any():
                 continue
             try:
                 data = self._files.read(f"{self.folder}/{name}")
-            except FileNotFoundError:
+            except _FAILURES:
                 continue
             if f"{digest(data):016x}" in name:
                 rows = np.frombuffer(data, "<f4", offset=digests.nbytes).reshape(len(digests), -1)
@@ -46,25 +56,41 @@ class Shelf:
     def add(self, digests: np.ndarray, rows: np.ndarray) -> None:
         data = digests.astype("<u8").tobytes() + rows.astype("<f4").tobytes()
         self._seen.add(name := f"{len(digests)}-{digest(data):016x}.rows")
-        with contextlib.suppress(cache.Vanished):  # the cache is being cleared
+        try:
             cache.put(f"{self.folder}/{name}", [data])
+        except cache.Vanished:  # the cache is being cleared
+            pass
+        except _FAILURES:
+            self._keep_in_memory(digests, rows)
 
     def make_room(self, coming: int) -> None:
         """Deletes other shelves, the longest unchanged first, until all fit in MOST_BYTES."""
-        shelves = sizes(self.home)
-        total = coming + sum(shelves.values())
-        for folder, size in shelves.items():
-            if total > MOST_BYTES and folder != self.folder:
-                clear(folder)
-                total -= size
+        with contextlib.suppress(*_FAILURES):
+            shelves = sizes(self.home)
+            total = coming + sum(shelves.values())
+            for folder, size in shelves.items():
+                if total > MOST_BYTES and folder != self.folder:
+                    clear(folder)
+                    total -= size
+
+    def _keep_in_memory(self, digests: np.ndarray, rows: np.ndarray) -> None:
+        if not any(folder.startswith(f"{self.home}/") for folder in _unsaved):
+            log.warning(
+                f"the feature cache in {self.home} is full or read-only, so the next job will "
+                "compute these features again. To keep them, set train_dataset.cache_dir."
+            )
+        held_bytes = sum(each.nbytes for pairs in _unsaved.values() for _, each in pairs)
+        if held_bytes < _MOST_UNSAVED_BYTES:
+            _unsaved[self.folder].append((digests, rows))
 
 
 def count_missing(home: str, kind: int, wanted: np.ndarray) -> int:
-    """How many of these digests the fullest shelf of that kind lacks."""
+    """Counts the digests that the fullest shelf of that kind lacks."""
     counts = [len(wanted)]
-    for name in files_at(home).names(f"{home}/features"):
-        if name.startswith(f"{kind:016x}-"):
-            held = [digests for _, digests in _contents(f"{home}/features/{name}", set())]
+    for folder in {*(f"{home}/features/{name}" for name in _names(f"{home}/features")), *_unsaved}:
+        if folder.startswith(f"{home}/features/{kind:016x}-"):
+            held = [digests for _, digests in _contents(folder, set())]
+            held += [digests for digests, _ in _unsaved.get(folder, ())]
             counts.append(int((~np.isin(wanted, np.concatenate([wanted[:0], *held]))).sum()))
     return min(counts)
 
@@ -95,10 +121,18 @@ def _own_files(shelf: str) -> list[str]:
     return [f"{shelf}/{n}" for n in names if _FILE.fullmatch(n) or _PARTIAL.fullmatch(n)]
 
 
+def _names(folder: str) -> list[str]:
+    try:
+        return files_at(folder).names(folder)
+    except _FAILURES:
+        return []
+
+
 def _contents(shelf: str, seen: set[str]) -> Iterator[tuple[str, np.ndarray]]:
-    files = files_at(shelf)
-    for name in files.names(shelf):
+    for name in _names(shelf):
         if name not in seen and (match := _FILE.fullmatch(name)):
-            with contextlib.suppress(FileNotFoundError):
-                start = files.read_range(f"{shelf}/{name}", 0, 8 * int(match[1]))
-                yield name, np.frombuffer(start, "<u8", len(start) // 8)
+            try:
+                start = files_at(shelf).read_range(f"{shelf}/{name}", 0, 8 * int(match[1]))
+            except _FAILURES:
+                continue
+            yield name, np.frombuffer(start, "<u8", len(start) // 8)

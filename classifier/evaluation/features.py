@@ -16,15 +16,12 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
-from classifier.config.experiment import ExperimentConfig
 from classifier.data import cache
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples, digest
 from classifier.data.images.preprocess import Preprocessing
 from classifier.evaluation.engines import Worker, batch_for, engine_for
 from classifier.evaluation.feature_cache import Shelf
-from classifier.models.factory import family_of
-from classifier.models.family import Family
 from classifier.models.network import Network
 from classifier.runs.spec import RunSpec
 from classifier.runtime import hardware
@@ -40,17 +37,20 @@ _SAVE_SECONDS = 5
 
 def kind_of(pretrained: str | None, dataset: TrainDataset, precision: str) -> int:
     """Tells which shelves may be of use, without the weights."""
-    return digest(repr((pretrained, dataset.image_size, dataset.resize, precision)).encode())
+    facts = (pretrained, dataset.image_size, dataset.resize, precision, _code_digest())
+    return digest(repr(facts).encode())
 
 
-def precision_for(config: ExperimentConfig, split: str, training: str) -> str:
-    """A head is fitted as well to rounded features. Scores are those of the export, in float32."""
-    if split != "train" or not config.model.finetune.fit_head:
-        return "float32"
-    may_round = config.runtime.precision != "float32" and not hardware.local_gpus()
-    if may_round and (family_of(config.model.name) or Family).is_mostly_dense:
-        return "int8"
-    return training if training == "bfloat16" else "float32"
+@functools.cache
+def _code_digest() -> bytes:
+    """Hashes the source that computes features, so that no other version's are ever read."""
+    package, hasher = Path(__file__).parents[1], hashlib.sha256()
+    for name in ("features.py", "engines.py"):
+        hasher.update(Path(__file__).with_name(name).read_bytes())
+    for folder in ("models", "data/images"):
+        for source in sorted((package / folder).rglob("*.py")):
+            hasher.update(source.read_bytes())
+    return hasher.digest()
 
 
 def room_for(count: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -76,7 +76,8 @@ class Features:
             engine_for(spec, network, precision),
         )
 
-    def of(self, examples: Examples, split: str) -> np.ndarray:
+    def of(self, examples: Examples, split: str | None) -> np.ndarray:
+        """`split` names the images in messages. A small sample has none, and gets no message."""
         digests, first, inverse = np.unique(
             examples.facts["digest"], return_index=True, return_inverse=True
         )
@@ -88,7 +89,7 @@ class Features:
             rows[first[places]] = values.reshape(-1, *rows.shape[1:])
 
         def look() -> None:
-            for found, values in shelf.news(digests[~is_known]) if shelf else ():
+            for found, values in shelf.read_new(digests[~is_known]) if shelf else ():
                 take(found, values)
 
         look()
@@ -98,7 +99,7 @@ class Features:
                 shelf.make_room(len(missing) * rows[0].nbytes)
             batches = self._batches(examples, missing)
             wanted = (b for b in batches if not is_known[inverse[b[0][b[0] >= 0]]].all())
-            title = f"Features of the {split} data"
+            title = f"Features of the {split} data" if split else "Features of a sample"
             with progress_bar(title, len(digests), "images", int(is_known.sum())) as show:
                 for ids, values in _now_and_then(self._computed(wanted)):
                     take(digests[inverse[ids]], values)
@@ -107,6 +108,7 @@ class Features:
                     look()
                     computed += len(ids)
                     show(int(is_known.sum()))
+        if computed and split:
             log.info(f"Computed the features of {computed:,} of the {len(rows):,} {split} images.")
         for index in np.flatnonzero(first[inverse] != np.arange(len(rows))):
             rows[index] = rows[first[inverse[index]]]
@@ -159,17 +161,12 @@ class Features:
     @functools.cached_property
     def _key(self) -> bytes:
         """Of all that could change a bit: the model, the machine, the libraries and our code."""
-        model, package = self.config.model, Path(__file__).parents[1]
+        model = self.config.model
         params = {k: v for k, v in (model.model_params or {}).items() if k != "dropout"}
         machine = hardware.describe(tf.distribute.get_strategy(), self.precision)
         facts = [model.name, params, repr(self.preprocessing), machine, hardware.versions()]
         engine = [self._engine.name, self.config.runtime.enable_xla]
-        hasher = hashlib.sha256(json.dumps([*facts, *engine]).encode())
-        for name in ("features.py", "engines.py"):
-            hasher.update(Path(__file__).with_name(name).read_bytes())
-        for folder in ("models", "data/images"):
-            for source in sorted((package / folder).rglob("*.py")):
-                hasher.update(source.read_bytes())
+        hasher = hashlib.sha256(json.dumps([*facts, *engine]).encode() + _code_digest())
         for name, weight in self.network.weights.items():
             hasher.update(b"" if name in self.network.head else weight.numpy().tobytes())
         return hasher.digest()

@@ -118,6 +118,7 @@ def make_plan(
         examples={name: len(split) for name, split in splits.items()},
         teacher=teacher.encode().decode() if teacher else None,
         label_statistics=earlier.label_statistics if earlier else statistics,
+        feature_precision=earlier.feature_precision if earlier else "float32",
     )
     if dataset.augmenter.mixes and batch // replicas % 2:
         raise UserError(

@@ -1,6 +1,7 @@
 """The run directory: its files, who may write to it, and setting an old run aside."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import logging
@@ -15,7 +16,7 @@ from classifier.errors import StorageError, UserError, listing
 from classifier.runs import garden
 from classifier.runs.checkpoints import METADATA, Checkpoint, Checkpoints, read_checkpoint
 from classifier.runs.lock import Lock
-from classifier.runs.spec import RunSpec
+from classifier.runs.spec import UNCHECKED_INT8, RunSpec
 from classifier.runtime.files import absolute, files_at, is_remote
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,19 @@ class RunDirectory:
                 )
             problem = "is not a run directory" if self.files.exists(self.path) else "does not exist"
             raise UserError(f"{self.shown}: {problem}. Name the model_dir of a training run.")
-        return RunSpec.decode(self.files.read(self / SPEC), self / SPEC)
+        return self._with_feature_precision(
+            RunSpec.decode(self.files.read(self / SPEC), self / SPEC)
+        )
+
+    def _with_feature_precision(self, spec: RunSpec) -> RunSpec:
+        """Migrates a run that recorded none. On a CPU, its release used int8 for two families."""
+        model = spec.config.model
+        may_be_int8 = model.finetune.fit_head and model.name in ("vit", "convnext")
+        if spec.feature_precision or not may_be_int8 or spec.config.runtime.precision == "float32":
+            return spec
+        saved = self.checkpoints.newest_whole()[0]
+        was_on_cpu = saved is not None and not saved.metadata.hardware.get("gpus")
+        return dataclasses.replace(spec, feature_precision=UNCHECKED_INT8) if was_on_cpu else spec
 
     def write_spec(self, spec: RunSpec) -> None:
         self.files.write(self / SPEC, spec.encode())

@@ -9,6 +9,8 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.errors import UserError
 from classifier.runs.checkpoints import FORMAT, check_format
 
+UNCHECKED_INT8 = "unchecked int8"  # a `feature_precision` that only runs of earlier releases have
+
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
@@ -41,6 +43,7 @@ class RunSpec:
     examples: dict[str, int] = dataclasses.field(default_factory=dict)  # in each split
     teacher: str | None = None  # the `run.json` of `model.distill.teacher`
     label_statistics: dict[str, list[float]] | None = None  # which are part of the model
+    feature_precision: str | None = None  # of the features that `fit_head` was fitted to
 
     @classmethod
     def without_training(
@@ -53,6 +56,17 @@ class RunSpec:
     def teacher_spec(self) -> "RunSpec":
         assert self.teacher
         return RunSpec.decode(self.teacher, "model.distill.teacher")
+
+    @property
+    def warnings(self) -> list[str]:
+        """Lists what is wrong with the model itself, whatever images it is given."""
+        if self.feature_precision != UNCHECKED_INT8:
+            return []
+        return [
+            "an earlier release fitted this model's last layer to int8 features that were never "
+            "checked, so its answers may be far worse than they should be. Train it again: run "
+            "its command with --restart."
+        ]
 
     def encode(self) -> bytes:
         values = {"format": FORMAT, **vars(self), "config": self.config.to_dict()}

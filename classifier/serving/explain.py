@@ -12,11 +12,11 @@ from classifier.data.images.decode import FULL_SIZE, decode_to_depth
 from classifier.errors import UserError
 from classifier.evaluation import neighbours, pictures, saved_data
 from classifier.evaluation.decisions import balanced_sample
-from classifier.evaluation.features import Features, precision_for
+from classifier.evaluation.features import Features
 from classifier.evaluation.heatmaps import Heatmaps, painted
+from classifier.evaluation.rounding import recorded_precision
 from classifier.models.network import pooled
 from classifier.runs.directory import RunDirectory
-from classifier.runtime.hardware import choose_precision
 from classifier.runtime.settings import exact_float32
 from classifier.serving.served import ServedModel
 
@@ -95,9 +95,5 @@ class Explainer:
             log.warning(f"the nearest training images are not shown: {error}")
             return None
         train = train.subset(balanced_sample(train, _MOST_SEARCHED))
-        cached = precision_for(
-            spec.config, "train", choose_precision(spec.config.runtime.precision, "CPU")
-        )
-        return train, np.asarray(
-            pooled(Features(spec, self.served.network, cached).of(train, "train"))
-        )
+        features = Features(spec, self.served.network, recorded_precision(spec))
+        return train, np.asarray(pooled(features.of(train, "train")))

@@ -161,16 +161,14 @@ def _decide(job: Job, loop: Loop, weights: Tensors, step: int) -> tuple[Decision
         splits = filter(evaluator.pipelines.get, ["validation", *["test"] * scores])
         with job.workers.together():
             lacking = [split for split in splits if evaluator.pipelines[split].features is None]
-            evaluator.keep_features(weights, lacking, job.precision)
+            evaluator.keep_features(weights, lacking)
     is_own = config.export.checkpoint in ("best", "latest")
     # Outputs from images and from features differ in their last bits.
     if config.decision.unfamiliar or not (is_own and ("validation", step) in loop.outputs):
         loop.score("validation", weights, step)
     outputs, decisions = loop.outputs["validation", step], Decisions(task)
     if fits:
-        decisions = job.workers.from_chief(
-            lambda: evaluator.decisions(weights, outputs, job.precision)
-        )
+        decisions = job.workers.from_chief(lambda: evaluator.decisions(weights, outputs))
     return decisions, [_answered(job, loop, decisions, "validation", weights, step)] * scores
 
 

@@ -8,7 +8,8 @@ from classifier.config import changes
 from classifier.data.holdout import folds_of
 from classifier.errors import UserError, listing
 from classifier.evaluation.evaluator import Evaluator
-from classifier.evaluation.features import Features, precision_for
+from classifier.evaluation.features import Features
+from classifier.evaluation.rounding import checked_precision
 from classifier.models import weights
 from classifier.planning.plan import Plan
 from classifier.planning.pretrained import Pretrained, fetch
@@ -76,20 +77,18 @@ def find_start(job: Job, plan: Plan, fetched: Pretrained | None) -> tuple[Plan, 
     return plan.starting_from(step, _rate_batch(plan, init), statistics), Continue(init)
 
 
-def with_fitted_head(
-    start: Pretrained, plan: Plan, evaluator: Evaluator, precision: str
-) -> Pretrained:
-    """`model.finetune.fit_head`."""
+def with_fitted_head(start: Pretrained, plan: Plan, evaluator: Evaluator) -> tuple[Pretrained, str]:
+    """Applies `model.finetune.fit_head`. Also returns the precision of the features it used."""
     network, examples = evaluator.local_network, evaluator.pipelines["train"].examples
     source = f"model.pretrained: {start.path}"
     weights.load_pretrained(network, start.weights, source, may_keep_head=False)
-    precision = precision_for(plan.config, "train", precision)
+    precision = checked_precision(plan.spec, network, examples)
     features = Features(plan.spec, network, precision).of(examples, "train")
     count = len(examples if examples.groups is None else set(examples.groups))
     folds = folds_of(examples, linear.FOLDS) if count >= linear.FOLDS else None
     head = plan.task.head_problem(examples.labels).fit(features, folds)
     fitted = start.weights | dict(zip(network.head, head, strict=True))
-    return dataclasses.replace(start, weights=fitted, class_names=plan.spec.class_names)
+    return dataclasses.replace(start, weights=fitted, class_names=plan.spec.class_names), precision
 
 
 def restore(learner: Learner, start: Start, machine: dict[str, object]) -> HostState:

@@ -53,7 +53,6 @@ def teachers_logits(
     spec: RunSpec,
     state: Tensors,
     examples: Examples,
-    precision: str,
 ) -> np.ndarray:
     """Of each whole image. The feature cache may have most of the work already."""
     theirs, ours = spec.teacher_spec, spec.config.train_dataset
@@ -64,5 +63,5 @@ def teachers_logits(
     evaluator = Evaluator(strategy, theirs, {"train": Pipeline(examples, dataset)})
     weights = {name.removeprefix(PREFIX): value for name, value in state.items()}
     if evaluator.can_score_features:
-        evaluator.keep_features(weights, ["train"], precision)
+        evaluator.keep_features(weights, ["train"])
     return evaluator.outputs("train", weights).logits

@@ -1,6 +1,7 @@
 """`classifier.train_and_eval`."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -77,8 +78,10 @@ def train_and_eval(
         pipelines = prepared.pipelines(plan.config.datasets, splits)
         evaluator = Evaluator(job.strategy, plan.spec, pipelines)
         if isinstance(start, Pretrained) and plan.config.model.finetune.fit_head:
-            fit = functools.partial(with_fitted_head, start, plan, evaluator, job.precision)
-            start = workers.from_chief(fit)
+            fit = functools.partial(with_fitted_head, start, plan, evaluator)
+            start, feature_precision = workers.from_chief(fit)
+            evaluator.spec = dataclasses.replace(plan.spec, feature_precision=feature_precision)
+            plan = dataclasses.replace(plan, spec=evaluator.spec)
         if plan.spec.teacher and not isinstance(start, Resume):
             learner.state.assign(
                 workers.from_chief(lambda: teaching.teachers_state(plan.spec, splits))
@@ -94,9 +97,9 @@ def train_and_eval(
             loop = Loop(learner, evaluator, writer, display, users, workers, job.stop, job.deadline)
             with _naming_bad_data(loop, splits):
                 with workers.together():
-                    _keep_features(learner, evaluator, host, job.precision, _finishes)
+                    _keep_features(learner, evaluator, host, _finishes)
                 with display:
-                    loop.run(lambda: _batches(learner, evaluator, host, job.precision))
+                    loop.run(lambda: _batches(learner, evaluator, host))
                     if not _finishes:
                         return leave_unfinished(job, loop)
                     summary = finish(job, loop)
@@ -137,7 +140,7 @@ def _result(
 
 
 def _keep_features(
-    learner: Learner, evaluator: Evaluator, host: HostState, precision: str, scores_test: bool
+    learner: Learner, evaluator: Evaluator, host: HostState, scores_test: bool
 ) -> None:
     plan, state = learner.plan, learner.state
     if any(method.needs_images for method in state.methods) or not evaluator.can_keep_features():
@@ -152,11 +155,11 @@ def _keep_features(
         "test": scores and scores_test,
     }
     splits = filter(is_needed.get, evaluator.pipelines)
-    evaluator.keep_features(inference_weights(state.tensors("model/")), splits, precision)
+    evaluator.keep_features(inference_weights(state.tensors("model/")), splits)
 
 
 def _batches(
-    learner: Learner, evaluator: Evaluator, host: HostState, precision: str
+    learner: Learner, evaluator: Evaluator, host: HostState
 ) -> tf.distribute.DistributedDataset:
     plan = learner.plan
     pipeline, stages = evaluator.pipelines["train"], list[Stage]()
@@ -173,9 +176,7 @@ def _batches(
             pipeline.features = np.concatenate(kept)
     if plan.spec.teacher and has_fixed_views(pipeline.options):
         state = learner.state.tensors(teaching.PREFIX)
-        logits = teaching.teachers_logits(
-            evaluator.strategy, plan.spec, state, pipeline.examples, precision
-        )
+        logits = teaching.teachers_logits(evaluator.strategy, plan.spec, state, pipeline.examples)
         pipeline.extras = {"teacher_logits": logits}
     make = functools.partial(
         pipeline.for_training,

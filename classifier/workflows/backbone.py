@@ -8,7 +8,8 @@ import numpy as np
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
 from classifier.errors import UserError
-from classifier.evaluation.features import Features, precision_for
+from classifier.evaluation.features import Features
+from classifier.evaluation.rounding import checked_precision
 from classifier.models.network import pooled
 from classifier.models.weights import load_pretrained
 from classifier.planning import pretrained
@@ -18,10 +19,8 @@ from classifier.runtime.failures import explained_errors
 
 
 @explained_errors()
-def features_of(
-    config: ExperimentConfig, splits: Mapping[str, Examples], precision: str
-) -> np.ndarray:
-    """Of `model.pretrained`, one split after another. `precision` is that of training."""
+def features_of(config: ExperimentConfig, splits: Mapping[str, Examples]) -> np.ndarray:
+    """Returns the features of `model.pretrained`, one split after another."""
     found, runtime = pretrained.fetch(str(config.model.pretrained)), config.runtime
     config = pretrained.adopt(config, found.origin).replace(decision=None, evaluation=None)
     spec = make_plan(config, dict(splits), 1, None).spec
@@ -30,8 +29,6 @@ def features_of(
             raise UserError(f"model.pretrained: {found.path} has no features. Name another model.")
         load_pretrained(network, found.weights, found.path, may_keep_head=False)
         features = functools.cache(functools.partial(Features, spec, network))
-        rows = (
-            features(precision_for(config, name, precision)).of(x, name)
-            for name, x in splits.items()
-        )
+        precisions = {"train": checked_precision(spec, network, splits["train"])}
+        rows = (features(precisions.get(name, "float32")).of(x, name) for name, x in splits.items())
         return np.concatenate(list(map(pooled, rows)))

@@ -1,6 +1,8 @@
 """The feature cache, and the head that is fitted to what it holds."""
 
 import concurrent.futures
+import errno
+import os
 import re
 import shutil
 from pathlib import Path
@@ -18,7 +20,7 @@ from classifier.evaluation.features import Features
 from classifier.planning.plan import make_plan, network_of
 from classifier.tasks.base import make_task
 
-VIT = "model={name: vit, model_params: {depth: 1, width: 12, patch_size: 4}}"
+VIT = "model={name: vit, model_params: {depth: 2, width: 12, patch_size: 4}}"
 
 
 def features_of(*overrides, precision="float32"):
@@ -96,6 +98,26 @@ def test_the_cache_makes_room_and_is_cleared_of_our_files_alone(monkeypatch, cap
     Path(new.folder, "notes.txt").write_text("mine")
     assert cli.execute(cli.parse(["cache", "--clear"])) == 0
     assert [path.name for path in Path(home).rglob("*") if path.is_file()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("fault", ["a file in its place", "a full disk"])
+def test_without_a_writable_cache_features_are_still_computed_only_once(fault, monkeypatch, capsys):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    support.write_photos("photos", count=2)
+    features, examples = features_of()
+    expected = features.of(examples, "train")
+    shutil.rmtree(".cache"), capsys.readouterr()
+    if fault == "a full disk":
+        monkeypatch.setattr(os, "fsync", fail)
+    else:
+        Path(".cache").write_text("mine")
+    for _ in range(2):
+        np.testing.assert_array_equal(features_of()[0].of(examples, "train"), expected)
+    said = capsys.readouterr().err
+    assert said.count("Computed the features") == said.count("full or read-only") == 1
+    assert not list(Path().rglob("*.rows*"))
 
 
 @pytest.mark.parametrize("classes", [2, 4])

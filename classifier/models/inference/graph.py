@@ -65,9 +65,10 @@ def write(
     std: Sequence[float],
     in_int8: bool = False,
 ) -> Written:
-    """`outputs` are of `features` and `logits`. `in_int8` is for the products of dense layers.
+    """Writes a graph with the given `outputs`, which may be `features` and `logits`.
 
-    Those take their range from all that they are given, so give them one image at a time.
+    `in_int8` quantizes the dense layers after the first block. Their input range is taken from the
+    whole batch, so run such a graph on one image at a time.
     """
     model, writer = network.model, _Writer(network, in_int8)
     ends = [{"features": network.features, "logits": model.output}[name] for name in outputs]
@@ -116,6 +117,8 @@ class _Writer:
         self._names = {id(weight): name for name, weight in network.weights.items()}
         ends = (x for x in network.model.layers if isinstance(x, ours.LayerScale))
         self._scales = {id(scale.get_input_at(0)): scale for scale in ends}
+        # On a plain background, the first block's tokens differ by less than one int8 step.
+        self._float_weights = {name for block in network.blocks[:2] for name in block}
 
     def node(self, kind: str, *inputs: Any, count: int = 1, **attributes: Any) -> Any:
         """An input is a name, a variable or a constant."""
@@ -190,16 +193,26 @@ class _Writer:
         kernel = layer.kernel
         bias = layer.bias if layer.use_bias else np.zeros(layer.units, np.float32)
         scale = self._scales.get(id(layer.get_output_at(0)))
-        if self.in_int8:
+        if self.in_int8 and self._names[id(kernel)] not in self._float_weights:
             factors = scale.gamma.numpy() if scale else np.float32(1)
-            steps = np.maximum(np.abs(kernel := kernel.numpy()).max(0), 1e-30) / _LARGEST_INT8
-            rounded = np.rint(kernel / steps).astype(np.int8)
-            inputs = (self.plain(x), rounded, steps * factors, "", np.asarray(bias) * factors)
-            return self.activation(layer, _Value(self.node("DynamicQuantizeMatMul", *inputs)))
+            y = self._int8_product(self.plain(x), kernel.numpy() * factors)
+            return self.activation(layer, _Value(self.node("Add", y, np.asarray(bias) * factors)))
         if scale:
             kernel, bias = (self.node("Mul", each, scale.gamma) for each in (kernel, bias))
         y = self.node("Add", self.node("MatMul", self.plain(x), kernel), bias)
         return self.activation(layer, _Value(y))
+
+    def _int8_product(self, tokens: str, kernel: np.ndarray) -> str:
+        """Multiplies in int8, with a scale for each token and for each output.
+
+        ONNX Runtime has one range for its whole input. A few tokens of DINOv2 are hundreds of
+        times the rest, so without a scale of their own the others would all round to zero.
+        """
+        steps = np.maximum(np.abs(kernel).max(0), 1e-30) / _LARGEST_INT8
+        largest = self.node("ReduceMax", self.node("Abs", tokens), [-1])
+        largest = self.node("Max", largest, np.float32(1e-12))
+        scaled, rounded = self.node("Div", tokens, largest), np.rint(kernel / steps).astype(np.int8)
+        return self.node("Mul", self.node("DynamicQuantizeMatMul", scaled, rounded, steps), largest)
 
     def merge(self, layer: Any, first: _Value, second: _Value) -> _Value:
         names = map(self.planar if second.is_planar else self.plain, (first, second))

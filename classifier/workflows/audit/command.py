@@ -16,7 +16,6 @@ from classifier.data.rules import corrections_in
 from classifier.errors import UserError
 from classifier.evaluation import pictures
 from classifier.reports import page
-from classifier.runtime import hardware
 from classifier.runtime.console import show_logs
 from classifier.runtime.devices.strategy import one_device
 from classifier.runtime.files import absolute, files_at
@@ -55,7 +54,7 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     table, html = f"{folder}/findings.csv", f"{folder}/audit.html"
     _check_place(folder, table)
     page.check_place(html)
-    device = hardware.device_type(one_device())
+    one_device()
     usual = ["train_dataset.validation_fraction=0", "train_dataset.on_bad_image=skip"]
     request = Request(data, 1, None, [*usual, *overrides], decides=False)
     splits = request.read(PreparedData())
@@ -66,9 +65,7 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     if not request.states("model.pretrained"):
         keys["train_dataset"] = evidence.image_keys(splits["train"], side, recipes.SMALL.multiple)
     config = request.config(recipes.merged(keys))
-    features = features_of(
-        config, splits, hardware.choose_precision(config.runtime.precision, device)
-    )
+    features = features_of(config, splits)
     found = Audit(splits, config.task, config.train_dataset, features)
     unreadable = splits.account.unused.get(UNREADABLE, [])
     files_at(table).write(table, _table(found, unreadable))

@@ -13,8 +13,8 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.data import cache
 from classifier.data.splits import Splits
 from classifier.errors import RunError, UserError
-from classifier.evaluation import feature_cache
-from classifier.evaluation.features import kind_of, precision_for
+from classifier.evaluation import feature_cache, rounding
+from classifier.evaluation.features import kind_of
 from classifier.models import hub
 from classifier.planning import pretrained
 from classifier.tasks.base import make_task
@@ -107,15 +107,18 @@ class Rungs:
         for name in filter(self.splits.get, names):
             precision = self.precision(rung, name)
             image = self.forward(rung, precision) + self.decoding
-            seconds += self.missing(rung, name) * image
+            seconds += (missing := self.missing(rung, name)) * image
+            if missing and precision != "float32":
+                seconds += rounding.SAMPLE_SIZE * self.forward(rung, "float32")
         return seconds
 
     def precision(self, rung: Rung, split: str) -> str:
-        """Of that split's features."""
+        """Returns the precision of that split's features, if rounding passes its check."""
+        if split != "train" or len(self.train) < rounding.FEWEST_IMAGES:
+            return "float32"
         config = self._config(rung)
-        config = config.replace(model=config.model.replace(**rung.backbone.stand_in))
-        stated = config.runtime.precision
-        return precision_for(config, split, self.speed.precision if stated == "auto" else stated)
+        model = config.model.replace(**rung.backbone.stand_in)
+        return rounding.quickest_precision(config.replace(model=model))
 
     def missing(self, rung: Rung, split: str) -> int:
         dataset, wanted = self._config(rung).train_dataset, self.splits[split].facts["digest"]

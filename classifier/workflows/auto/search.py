@@ -99,8 +99,8 @@ class Search:
                 "train_dataset.validation_fraction: `auto` needs validation data to choose by. "
                 "Remove the key."
             )
-        self._device = hardware.device_type(self.strategy)
-        precision = hardware.choose_precision(request.base.runtime.precision, self._device)
+        device = hardware.device_type(self.strategy)
+        precision = hardware.choose_precision(request.base.runtime.precision, device)
         self.planner = Planner(
             request, self.splits, Speed(self.strategy, self.splits["train"], precision)
         )
@@ -204,8 +204,7 @@ class Search:
         config, began = self._config(first), time.monotonic()
         _announce(first)
         splits = {name: self.splits[name] for name in ("train", "validation")}
-        precision = hardware.choose_precision(config.runtime.precision, self._device)
-        features = features_of(config, splits, precision) if first.kind == "head" else None
+        features = features_of(config, splits) if first.kind == "head" else None
         audit = Audit(splits, config.task, config.train_dataset, features, _AUDIT_EFFORT)
         self.record.duplicates = []
         if self.splits.is_held_out and not self.request.states("train_dataset.duplicates"):
