@@ -8,6 +8,7 @@ import socket
 import classifier
 from classifier.errors import UserError
 from classifier.runtime.startup import tf
+from classifier.serving.server.hosts import Hosts
 
 log = logging.getLogger(__name__)
 
@@ -16,17 +17,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="RUN_DIR|EXPORT_DIR")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=int, default=8501, help="default: 8501; 0 takes a free one")
+    parser.add_argument(
+        "--allowed_host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also answer requests for this host name, such as a proxy's; may be repeated",
+    )
 
 
 def run(flags: argparse.Namespace) -> None:
     with _bound(flags.host, flags.port) as listener:
+        host, port = listener.getsockname()[:2]
+        hosts = Hosts(host, flags.allowed_host, own_name=flags.host)
         tf.config.list_physical_devices()  # starts it quietly, for heatmaps
         predictor = classifier.Predictor(flags.model)
         from classifier.reports import page
-        from classifier.serving.server import app
+        from classifier.serving.server import app, tf_serving
 
-        routes = app.make_app(predictor, page.playground(predictor.class_names))
-        host, port = listener.getsockname()[:2]
+        front_page = page.playground(predictor.class_names)
+        routes = app.make_app(predictor, front_page, hosts, tf_serving.version_of(flags.model))
         if ipaddress.ip_address(host).is_loopback:
             log.info("It has no authentication, and listens on this machine only. Ctrl-C stops it.")
         else:

@@ -62,7 +62,7 @@ class _Stderr(logging.Handler):
     """Prints log records as plain lines."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         # Looked up each time: a progress bar replaces it, to print above itself.
         print(prefix + printable(record.getMessage()), file=Forgiving(sys.stderr), flush=True)
 

@@ -109,24 +109,29 @@ class Predictor:
         depth = self._model.bit_depth
         found = inputs.expand(images, os.path.expanduser(image_dir) if image_dir else None, depth)
         for batch in _read_ahead(found, depth):
-            results = iter(each_apart(work, [item.data for item in batch if item.data]))
+            results = iter(isolate_failures(work, [item.data for item in batch if item.data]))
             for item in batch:
                 which = {"path": item.path} | ({} if item.id is None else {"id": item.id})
                 if item.data or item.error:
                     yield which | (next(results) if item.data else {"error": item.error})
 
 
-def each_apart(work: Work, files: list[bytes]) -> list[Result]:
-    """A file that Pillow has read, but TensorFlow cannot, fails alone."""
+def isolate_failures(work: Work, files: list[bytes]) -> list[Result]:
+    """Runs `work`, and lets a file that Pillow has read but TensorFlow cannot decode fail alone.
+
+    Any other failure is the model's, and is raised.
+    """
     try:
         return work(files) if files else []
     except Exception as error:
         # Naming TensorFlow's class would import it.
         if type(error).__name__ != "InvalidArgumentError":
             raise
-        if len(files) == 1:
-            return [{"error": "cannot be decoded"}]
-        return [result for file in files for result in each_apart(work, [file])]
+        is_good = list(map(formats.tensorflow_decodes, files))
+        if all(is_good):
+            raise
+    results = iter(isolate_failures(work, list(itertools.compress(files, is_good))))
+    return [next(results) if each else {"error": "cannot be decoded"} for each in is_good]
 
 
 def _read_ahead(

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import concurrent.futures
+import gzip
 import http.client
 import io
 import json
@@ -15,14 +16,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
+import uvicorn
 from PIL import Image
 
 import classifier
 import support
 from browsing import browser
 from classifier import cli
-from classifier.serving.server import batcher
+from classifier.serving.server import app, batcher
+from classifier.serving.server.hosts import Hosts
 from processes import Forked
+
+COMMAND = Path(sys.executable).with_name("classifier")
 
 
 def ask(port, body, path="/predict", **headers):
@@ -63,7 +69,8 @@ def test_requests_are_batched_and_a_failure_or_a_full_queue_hurts_no_other():
         return [found for (found,) in await asyncio.gather(*asked)]
 
     *good, bad = asyncio.run(clients())
-    assert good == [{"value": 1}] * 239 + [{"value": 0.5}] * 16 and "error" in bad
+    assert good == [{"value": 1}] * 239 + [{"value": 0.5}] * 16
+    assert isinstance(bad["failure"], ZeroDivisionError)
     assert sizes[:16] == [16] * 16
 
 
@@ -77,7 +84,7 @@ def test_a_port_in_use_is_refused(capsys):
 def test_it_answers_as_predict_refuses_by_name_and_finishes_on_sigterm(decided):
     export, paths = decided[1] / "run/export", sorted(decided[1].glob("photos/test/*/*"))
     process = Forked(
-        [sys.executable, Path(sys.executable).with_name("classifier"), "serve", export, "--port=0"]
+        [sys.executable, COMMAND, "serve", export, "--port=0", "--allowed_host=proxy.example"]
     )
     try:
         expected, files = (
@@ -92,6 +99,8 @@ def test_it_answers_as_predict_refuses_by_name_and_finishes_on_sigterm(decided):
         )
         check_routes(port := int(address.rpartition(":")[2]), files, expected)
         check_limits(port, files)
+        check_tf_servings_api(port, files, export)
+        check_other_sites(port, files)
         with browser(address) as tab:
             tab.set_viewport_size({"width": 360, "height": 640})
             with tab.expect_file_chooser() as choosing:
@@ -164,3 +173,84 @@ def check_limits(port, files):
     assert ask(port, None, "/health")[0] == 200 and ask(port, files[0])[0] == 503
     for connection in waiting:
         connection.close()
+
+
+def check_tf_servings_api(port, files, export):
+    body = json.dumps({"instances": [{"b64": base64.b64encode(files[0]).decode()}]}).encode()
+    plain = ask(port, body, "/v1/models/m:predict")
+    packed = ask(
+        port, gzip.compress(body), "/v1/models/m/versions/1:predict", content_encoding="gzip"
+    )
+    assert plain == packed and plain[0] == 200
+    assert ask(port, body, content_encoding="gzip")[0] == 400
+    assert ask(port, gzip.compress(bytes(2**25 + 1)), content_encoding="gzip")[0] == 413
+    assert ask(port, body, "/v1/models/m/versions/2:predict")[0] == 404
+    for ending, status in {
+        "": 200,
+        "/versions/1": 200,
+        "/versions/2": 404,
+        "/labels/x": 404,
+    }.items():
+        assert ask(port, None, f"/v1/models/m{ending}")[0] == status
+        assert ask(port, None, f"/v1/models/m{ending}/metadata")[0] == status
+    described = ask(port, None, "/v1/models/m/metadata")[1]["metadata"]["signature_def"]
+    for name, signature in tf.saved_model.load(str(export)).signatures.items():
+        sides = (signature.structured_input_signature[1], signature.structured_outputs)
+        for side, specs in zip(("inputs", "outputs"), sides, strict=True):
+            found = described["signature_def"][name][side]
+            assert {
+                key: (x["dtype"], len(x["tensor_shape"]["dim"])) for key, x in found.items()
+            } == {
+                key: (f"DT_{x.dtype.name.upper().replace('FLOAT32', 'FLOAT')}", x.shape.rank)
+                for key, x in specs.items()
+            }
+
+
+def check_other_sites(port, files):
+    own = f"localhost:{port}"
+    for status, headers in [
+        (200, {"host": own, "origin": f"http://{own}"}),
+        (200, {"host": f"[::1]:{port}"}),
+        (200, {"host": "Proxy.example:443", "origin": "https://proxy.example"}),
+        (200, {"origin": "https://proxy.example"}),
+        (403, {"host": f"other.example:{port}", "origin": f"http://other.example:{port}"}),
+        (403, {"host": "localhost.other.example"}),
+        (403, {"origin": "https://other.example"}),
+        (403, {"host": own, "origin": "http://localhost:1"}),
+        (403, {"origin": "null"}),
+    ]:
+        assert (
+            ask(port, files[0], **headers)[0] == ask(port, None, "/health", **headers)[0] == status
+        )
+
+
+def test_on_a_network_any_host_is_answered_until_some_are_named():
+    named = {"host": "models.example:8501"}
+    assert not Hosts("0.0.0.0", [], "0.0.0.0").refusal(named)
+    assert Hosts("0.0.0.0", [], "0.0.0.0").refusal(named | {"origin": "https://other.example"})
+    assert Hosts("0.0.0.0", ["proxy.example"], "0.0.0.0").refusal(named)
+
+
+@pytest.mark.slow
+def test_a_failure_of_the_model_is_a_logged_500_and_the_server_goes_on(trained, capsys):
+    predictor, photo = classifier.Predictor(trained / "export"), next(trained.parent.rglob("0.jpg"))
+    outputs = predictor._model.outputs
+
+    def fail_on_the_photo(files):
+        if photo.read_bytes() in files:
+            raise tf.errors.InvalidArgumentError(None, None, "a layer's assertion")
+        return outputs(files)
+
+    predictor._model = predictor._model._replace(outputs=fail_on_the_photo)
+    routes = app.make_app(predictor, "", Hosts("127.0.0.1", [], ""), 1)
+    server = uvicorn.Server(uvicorn.Config(routes, log_config=None, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            port = listener.getsockname()[1]
+            assert ask(port, photo.read_bytes())[0] == 500
+            assert ask(port, photo.with_name("2.jpg").read_bytes())[0] == 200
+        finally:
+            server.should_exit = True
+            thread.join()
+    assert "a layer's assertion" in capsys.readouterr().err

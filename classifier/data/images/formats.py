@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from classifier.runtime.startup import Later, tf
 from classifier.runtime.threads import shared
@@ -51,11 +51,12 @@ class NoImage(ValueError):
 class Checked(NamedTuple):
     """Holds what decoding an image has shown."""
 
-    height: int
+    height: int  # as the image is shown, after its EXIF orientation
     width: int
     channels: int
     converted: bytes | None  # a PNG that stands in for it
     bits: int = 0  # that the largest value of a 16-bit image needs
+    is_turned: bool = False  # whether the file stores its height and width the other way round
 
 
 def is_image_name(name: str) -> bool:
@@ -103,15 +104,26 @@ def check(data: bytes, bit_depth: int | None = None, may_be_litter: bool = False
         image.load()
     except (OSError, ValueError, EOFError) as error:  # the last two are libheif's
         raise ValueError(f"is cut off or damaged ({str(error).strip()})") from None
+    if is_turned := _is_on_its_side(image):
+        height, width = width, height
     if is_jpeg and image.mode != "CMYK" and data.rstrip(b"\0").endswith(b"\xff\xd9"):
-        return Checked(height, width, channels, None)
+        return Checked(height, width, channels, None, 0, is_turned)
     is_huge = not is_jpeg and width * height > (2 * _CONVERTED_SIDE) ** 2
     is_native = image.format in _NATIVE and (_is_whole if image.format == "PNG" else _decodes)(data)
     bits = _bits_used(image) if is_deep else 0
     if is_native and not is_huge:
-        return Checked(height, width, channels, None, bits)
+        return Checked(height, width, channels, None, bits, is_turned)
     whole = Image.open(io.BytesIO(data)) if is_jpeg else image
-    return Checked(height, width, channels, as_png(whole, bit_depth if is_deep else None), bits)
+    converted = as_png(whole, bit_depth if is_deep else None)
+    return Checked(height, width, channels, converted, bits, is_turned)
+
+
+def _is_on_its_side(loaded: Image.Image) -> bool:
+    """Loading has already turned a TIFF or a HEIC, and removed its orientation."""
+    try:
+        return loaded.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    except Exception:  # damaged EXIF is ignored, as in decoding
+        return False
 
 
 def _has_16_bits(image: Image.Image) -> bool:
@@ -145,6 +157,10 @@ def _decodes(data: bytes) -> bool:
     """Of some formats, TensorFlow takes fewer variants than Pillow."""
     if data.startswith(b"BM") and data[28:30] not in (b"\x08\0", b"\x18\0"):
         return False  # it would take the spare byte of a 32-bit BMP for alpha
+    return tensorflow_decodes(data)
+
+
+def tensorflow_decodes(data: bytes) -> bool:
     try:
         decoding.decode(tf.constant(data), (1, 1))
     except tf.errors.OpError:

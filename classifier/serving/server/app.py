@@ -4,8 +4,10 @@ import asyncio
 import concurrent.futures
 import contextlib
 import json
+import logging
 import signal
 import socket
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,32 +16,38 @@ import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from classifier.data.images import formats
-from classifier.errors import UserError
+from classifier.errors import RunError, UserError
 from classifier.evaluation.answers import answers_of
 from classifier.evaluation.pictures import data_url
 from classifier.runtime.hardware import usable_cpus
 from classifier.serving import inputs
-from classifier.serving.predictor import Predictor, Result, Work, each_apart
-from classifier.serving.server import requests
+from classifier.serving.predictor import Predictor, Result, Work
+from classifier.serving.server import requests, tf_serving
 from classifier.serving.server.batcher import Batcher, Full
+from classifier.serving.server.hosts import Hosts
 from classifier.serving.server.requests import Upload
 
+log = logging.getLogger(__name__)
 MOST_REQUESTS = 64  # under way
 
 
 class Service:
     """Answers requests with one model."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, version: int) -> None:
+        self.version = version
         self.predictor, self.model, self.batcher = predictor, predictor._model, Batcher()
         self._readers = concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), 4), "reading")
         self._under_way = 0
         blank = next(inputs.expand(np.zeros((8, 8, 3), np.uint8), None, None)).read()
-        each_apart(predictor._answering(1), [blank])  # the first call is slow
+        predictor._answering(1)  # which refuses a model that has no answers
+        self.example_outputs = self.model.outputs([blank])  # and the first call is slow
 
     async def predict(self, request: Request, top_k: int = 1, explain: bool = False) -> Response:
         with self._admitted():
@@ -56,7 +64,8 @@ class Service:
             results.append({"path": name} | answer | more)
         return _json(results)
 
-    async def predict_as_tf_serving(self, request: Request) -> Response:
+    async def predict_as_tf_serving(self, request: Request, path: str) -> Response:
+        tf_serving.model_name(path, self.version)
         with self._admitted():
             body = await requests.body_of(request)
             uploads, is_in_rows = await self._aside(requests.instances_of, body)
@@ -66,6 +75,13 @@ class Service:
         if len(columns) == 1:  # a lone output has no name
             return _json({"predictions" if is_in_rows else "outputs": columns.popitem()[1]})
         return _json({"predictions": rows} if is_in_rows else {"outputs": columns})
+
+    async def describe_as_tf_serving(self, path: str) -> Response:
+        model = path.removesuffix("/metadata")
+        name = tf_serving.model_name(model, self.version)
+        if model == path:
+            return _json(tf_serving.status(self.version))
+        return _json(tf_serving.metadata(name, self.version, self.example_outputs))
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:
@@ -84,12 +100,19 @@ class Service:
         files = await self._aside(requests.checked, uploads, self.model.bit_depth)
         results = await self.batcher.results(work, files)
         for (name, _), result in zip(uploads, results, strict=True):
+            shown = name or "the body"
             if "error" in result:
-                raise HTTPException(400, f"{name or 'the body'}: {result['error']}")
+                raise HTTPException(400, f"{shown}: {result['error']}")
+            if failure := result.get("failure"):
+                trace = "".join(traceback.format_exception(failure)).rstrip()
+                log.error(f"the model failed on {shown[:200]!r}:\n{trace}")
+                raise HTTPException(500, f"the model failed on {shown}. See the server's log.")
         return results
 
     def _outputs(self, files: list[bytes]) -> list[Result]:
         outputs = self.model.outputs(files)
+        if not np.isfinite(outputs[self.model.task.answer_name]).all():
+            raise RunError("the model's outputs are not finite.")
         return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
 
     def _explained(self, files: list[bytes]) -> list[Result]:
@@ -102,16 +125,13 @@ class Service:
         return [row | {"heatmap": x} for row, x in zip(self._outputs(files), maps, strict=True)]
 
 
-def make_app(predictor: Predictor, page: str) -> FastAPI:
-    service = Service(predictor)
+def make_app(predictor: Predictor, page: str, hosts: Hosts, version: int) -> ASGIApp:
+    service = Service(predictor, version)
     app = FastAPI(openapi_url=None)  # whose pages load scripts from elsewhere
     app.post("/predict")(service.predict)
-    app.post("/v1/models/{name:path}:predict")(service.predict_as_tf_serving)
+    app.post("/v1/models/{path:path}:predict")(service.predict_as_tf_serving)
+    app.get("/v1/models/{path:path}")(service.describe_as_tf_serving)
     facts = {"status": "ok", "task": service.model.task.name, "class_names": predictor.class_names}
-
-    @app.get("/v1/models/{name}")
-    async def status() -> Response:
-        return _json({"model_version_status": [{"version": "1", "state": "AVAILABLE"}]})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -123,13 +143,18 @@ def make_app(predictor: Predictor, page: str) -> FastAPI:
 
     for kind in (AnyHTTPException, UserError, Full, RequestValidationError, ClientDisconnect):
         app.exception_handler(kind)(_refusal)
-    return app
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = hosts.refusal(Headers(scope=scope))
+        await (_json({"error": refusal}, 403) if refusal else app)(scope, receive, send)
+
+    return guarded
 
 
-def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def serve(app: ASGIApp, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Until SIGTERM or SIGINT, after which it finishes the requests that are under way."""
     server = uvicorn.Server(
-        uvicorn.Config(app, log_level="error", server_header=False, lifespan="off")
+        uvicorn.Config(app, log_level="error", server_header=False, lifespan="off", ws="none")
     )
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again at its end
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -6,7 +6,7 @@ import concurrent.futures
 import itertools
 from collections.abc import Sequence
 
-from classifier.serving.predictor import BATCH, Result, Work, each_apart
+from classifier.serving.predictor import BATCH, Result, Work, isolate_failures
 
 MOST_WAITING = 256  # images
 
@@ -40,14 +40,16 @@ class Batcher:
             await self._answer(work, batch)
 
     async def _answer(self, work: Work, batch: list[tuple[bytes, asyncio.Future[Result]]]) -> None:
-        """Whatever one image causes, it fails alone."""
+        """An image on which the model fails gets the exception as `failure`, and harms no other."""
         files, loop = [file for file, _ in batch], asyncio.get_running_loop()
         try:
-            results = await loop.run_in_executor(self._thread, each_apart, work, files)
+            results = await loop.run_in_executor(self._thread, isolate_failures, work, files)
         except Exception as error:
-            for each in batch if len(batch) > 1 else ():
-                await self._answer(work, [each])
-            results = [{"error": f"cannot be classified ({type(error).__name__})"}] * len(batch)
+            if len(batch) > 1:
+                for each in batch:
+                    await self._answer(work, [each])
+                return
+            results = [{"failure": error}]
         for (_, future), result in zip(batch, results, strict=True):
             if not future.done():
                 future.set_result(result)

@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import contextlib
+import gzip
 import io
 import json
 import math
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +45,19 @@ async def body_of(request: Request) -> bytes:
                     raise too_large
     except TimeoutError:
         raise HTTPException(408, f"the body took over {_BODY_SECONDS} seconds.") from None
-    return bytes(body)
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    if encoding == "identity":
+        return bytes(body)
+    if encoding not in ("gzip", "x-gzip"):
+        raise HTTPException(415, f"Content-Encoding: {encoding[:40]} is not supported. Use gzip.")
+    try:
+        with gzip.open(io.BytesIO(body)) as file:
+            unpacked = await asyncio.to_thread(file.read, MOST_BYTES + 1)
+    except (OSError, EOFError, zlib.error):
+        raise HTTPException(400, "the body is not whole gzip data.") from None
+    if len(unpacked) > MOST_BYTES:
+        raise too_large
+    return unpacked
 
 
 async def uploads_of(request: Request) -> list[Upload]:
