@@ -30,8 +30,8 @@ def run(flags: argparse.Namespace) -> None:
 
     limit = flags.max_megabytes
     request = Request(flags.data, flags.minutes, flags.model_dir, flags.set, max_megabytes=limit)
-    search = Search(request, began)
-    config, summary = search.run(flags.restart)
+    search = Search(request, began, flags.restart)
+    config, summary = search.run()
     scores = {key: value for key, value in summary.items() if key != "validation"}
     yaml, again = (shlex.quote(config.run_path + end) for end in ("/params.yaml", "-again"))
     repeat = f"  classifier train --config {yaml} --model_dir {again}  # the same model again"

@@ -19,7 +19,7 @@ def show(lines: list[str]) -> None:
 
 
 def words(config: ExperimentConfig, summary: dict[str, Any]) -> list[str]:
-    from classifier.evaluation.decisions import describe_scores
+    from classifier.evaluation.shipped import describe_scores
     from classifier.tasks.base import make_task
 
     task = make_task(config.task, ())
@@ -31,10 +31,13 @@ def words(config: ExperimentConfig, summary: dict[str, Any]) -> list[str]:
             notes = task.describe_sample(result)
             if key == "best" and (monitor := config.evaluation.monitor) != task.main:
                 notes += f"; chosen by {monitor} {result[monitor]:.4g}"
+            if config.decision.recall and result.get("before_decisions"):
+                notes += "; before the decisions, and not the exported model"
             lines.append(f"{title} {task.main}: {task.show(result[task.main])}{epoch} ({notes}).")
             if key != "validation" or not summary.get("best"):
                 lines += [f"  {line}" for line in task.describe_baselines(result)]
-            lines += [f"  {line}" for line in describe_scores(task, result)]
+            if key != "validation" or result["step"] != (summary.get("best") or {}).get("step"):
+                lines += [f"  {line}" for line in describe_scores(task, result)]
     run_dir = shlex.quote(config.run_path)
     commands = []
     if "export" in summary:

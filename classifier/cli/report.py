@@ -32,6 +32,8 @@ def run(flags: argparse.Namespace) -> None:
     histories = [page.History.read(run) for run in runs]
     if len(runs) > 1:
         html, usual = page.comparison(histories), "comparison.html"
+        for warning in page.comparison_warnings(histories):
+            log.warning(warning)
     else:
         try:
             details = stored_details(runs[0]) or details_of(runs[0])

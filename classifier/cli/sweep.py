@@ -8,6 +8,7 @@ from classifier.cli import closing
 from classifier.cli.flags import add_config_flags, add_run_dir_flags, config_from
 from classifier.config.files import reading
 from classifier.errors import UserError
+from classifier.loading import load
 from classifier.runtime.startup import import_tensorflow
 
 MAX_RUNS = 1000
@@ -36,7 +37,7 @@ def run(flags: argparse.Namespace) -> None:
     combinations = list(itertools.islice(itertools.product(*varied.values()), MAX_RUNS + 1))
     if len(combinations) * len(folds) > MAX_RUNS:
         raise UserError(f"--vary, --folds: these make over {MAX_RUNS:,} runs. Use fewer.")
-    trials = []
+    trials, refusals = [], []
     for values, fold in itertools.product(combinations, folds):
         setting = dict(zip(varied, values, strict=True))
         layers = [reading.override_layer(map("=".join, setting.items()), "--vary")]
@@ -44,13 +45,34 @@ def run(flags: argparse.Namespace) -> None:
             layers.append(
                 reading.override_layer([f"train_dataset.fold=[{fold}, {flags.folds}]"], "--folds")
             )
-        trials.append((setting, fold, config_from(flags, *layers)))
+        try:
+            trials.append((setting, fold, config_from(flags, *layers), ""))
+        except UserError as error:
+            refusals.append((setting, fold, error))
+    if not trials:
+        raise refusals[0][2]
+    _refuse_mistyped([setting for setting, *_ in trials], refusals)
+    trials += [(setting, fold, trials[0][2], str(error)) for setting, fold, error in refusals]
     import_tensorflow()
     from classifier.workflows.sweep import Trial, sweep
 
     is_named = flags.model_dir or any(each.startswith("model_dir=") for each in flags.set)
     folder = trials[0][2].run_path + ("" if is_named else "-sweep")
     closing.show(sweep([Trial(*trial) for trial in trials], folder, flags.restart))
+
+
+def _refuse_mistyped(
+    valid: list[dict[str, str]], refusals: list[tuple[dict[str, str], int, UserError]]
+) -> None:
+    """Refuses a value that is wrong in itself, and not only beside the other keys."""
+    used = {pair for setting in valid for pair in setting.items()}
+    for setting, _, error in refusals:
+        for pair in setting.items() - used:
+            try:
+                load(None, reading.override_layer(["=".join(pair)], "--vary"))
+            except UserError as alone:
+                if str(alone) == str(error):
+                    raise
 
 
 def varied_values(flags: list[str]) -> dict[str, list[str]]:

@@ -256,6 +256,11 @@ class TrainDataset(Dataset):
         "The file that `audit.html` saves: images to leave out, and labels to change.",
         free=True,
     )
+    new_labels: v.Names | None = option(
+        None,
+        "The classes or tags that `corrections` adds. Any other is a typo.",
+        free=True,
+    )
     duplicates: tuple[v.Names, ...] | None = option(
         None, "Lists of the names of images that are held out together. `auto` finds them."
     )
@@ -292,6 +297,8 @@ class TrainDataset(Dataset):
             raise ConfigError("image_size", "should be one number under resize: model_garden.")
         if both := set(self.ignore_labels or ()) & set(self.rename_labels or ()):
             raise ConfigError("rename_labels", f"{min(both)} is in ignore_labels too. Remove one.")
+        if self.new_labels and not self.corrections:
+            raise ConfigError("new_labels", "has no effect without corrections. Remove it.")
         if "" in (self.rename_labels or {}).values():
             raise ConfigError("rename_labels", "has an empty name. Use ignore_labels for that.")
         if self.fold and (self.fold[0] > self.fold[1] or self.fold[1] < 2):

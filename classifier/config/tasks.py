@@ -53,7 +53,9 @@ class Decision(Section):
         None, "Answer only where at least this share is right. Elsewhere the answer is `unsure`."
     )
     recall: dict[v.Name, _Target] | None = option(
-        None, "By class or tag: catch at least this share of its images."
+        None,
+        "By class or tag: catch at least this share of its images. A key such as `crack|dent` is "
+        "one target for several classes.",
     )
     unfamiliar: _Target | None = option(
         None, "Say `unfamiliar` of an image that is stranger than all but this share of ours."

@@ -29,6 +29,7 @@ FACTS = np.dtype(
         ("shard_length", "u4"),
         ("checksum", "i8"),  # for the pipeline to verify what it reads; 0 where it need not
         ("bits", "u1"),  # that the values of a 16-bit image use; 0 for other images
+        ("is_turned", "?"),  # the file stores its height and width the other way round
     ]
 )
 
@@ -76,6 +77,8 @@ class Examples:
     groups: np.ndarray | None = None  # str [N]: the images of one are held out together
     paths: np.ndarray | None = None  # str [N]: the user's own files, where there are any
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # a table's others
+    is_corrected: np.ndarray | None = None  # bool [N]: whether `corrections` changed the label
+    left_out: int = 0  # images that `corrections` removed
 
     @classmethod
     def from_pixels(cls, origin: str, pixels: np.ndarray, labels: np.ndarray) -> Examples:
@@ -156,8 +159,14 @@ def joined(subsets: Mapping[str, Examples]) -> Examples:
             images.append(each.images)
     groups = [each.names if each.groups is None else each.groups for each in everything]
     shared = [name for name in first.columns if all(name in each.columns for each in everything)]
+    corrected = [
+        np.zeros(len(each), bool) if each.is_corrected is None else each.is_corrected
+        for each in everything
+    ]
     return dataclasses.replace(
         first,
+        is_corrected=np.concatenate(corrected),
+        left_out=sum(each.left_out for each in everything),
         origin=listing(dict.fromkeys(each.origin for each in everything), 3),
         class_names=names,
         labels=np.concatenate([each.labelled_as(names).labels for each in everything]),

@@ -10,6 +10,10 @@ from classifier.data.examples import Examples, digest
 from classifier.errors import UserError
 
 
+class NothingToHoldOut(UserError):
+    """The data has too few images or groups for a validation split."""
+
+
 def held_out(examples: Examples, fraction: float) -> np.ndarray:
     """By a hash of each name or group, so that adding examples moves none across the split."""
     if not fraction:
@@ -93,7 +97,7 @@ def _by_group(examples: Examples, hashes: np.ndarray, fraction: float) -> np.nda
             held[groups[~is_needed[groups]][:1]] = True
     if not held.any():
         what = "images" if examples.groups is None else "groups"
-        raise UserError(
+        raise NothingToHoldOut(
             f"{examples.origin}: none of its {len(values)} {what} can be held out and leave every "
             f"{examples.kind.noun} something to train on. Add {what}, or set "
             "validation_fraction: 0."

@@ -1,6 +1,7 @@
 """The three kinds of label, as `Examples.labels` holds them. An array's type says which it is."""
 
 import collections
+import contextlib
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -58,12 +59,16 @@ class Classes:
     def text(self, label: np.ndarray, names: Names) -> str:
         return names[int(label)]
 
+    def names_in(self, text: str, names: Names) -> list[str]:
+        """Returns the names in a label that `text` wrote. A ValueError says what is wrong."""
+        if not text:
+            raise ValueError("the label is empty")
+        return [text]
+
     def corrected(
         self, labels: np.ndarray, names: Names, texts: Mapping[int, str]
     ) -> tuple[Names, np.ndarray]:
-        """With these examples' labels as `text` writes them. A ValueError says what is wrong."""
-        if "" in texts.values():
-            raise ValueError("a label is empty")
+        """Gives these examples the labels in `texts`, which `names_in` has accepted."""
         wider = _with_others(names, texts.values())
         labels = self.under(labels, names, wider, "")
         labels[list(texts)] = [wider.index(text) for text in texts.values()]
@@ -141,13 +146,14 @@ class Tags(Classes):
     def text(self, label: np.ndarray, names: Names) -> str:
         return ";".join(names[index] for index in np.flatnonzero(label > 0).tolist())
 
+    def names_in(self, text: str, names: Names) -> list[str]:
+        return [tag.strip() for tag in text.split(";") if tag.strip()]
+
     def corrected(
         self, labels: np.ndarray, names: Names, texts: Mapping[int, str]
     ) -> tuple[Names, np.ndarray]:
         """A tag that was unknown, and is not listed, stays so."""
-        lists = {
-            row: {tag.strip() for tag in text.split(";")} - {""} for row, text in texts.items()
-        }
+        lists = {row: self.names_in(text, names) for row, text in texts.items()}
         wider = _with_others(names, (tag for tags in lists.values() for tag in tags))
         labels = self.under(labels, names, wider, "")
         for row, tags in lists.items():
@@ -240,15 +246,19 @@ class Numbers(Classes):
     def text(self, label: np.ndarray, names: Names) -> str:
         return ";".join(f"{value:.7g}" for value in label)
 
+    def names_in(self, text: str, names: Names) -> list[str]:
+        with contextlib.suppress(ValueError):
+            values = list(map(float, text.split(";")))
+            if len(values) == len(names) and np.isfinite(values).all():
+                return []
+        raise ValueError(f"{text!r} is not a number for each of {listing(names)}")
+
     def corrected(
         self, labels: np.ndarray, names: Names, texts: Mapping[int, str]
     ) -> tuple[Names, np.ndarray]:
         labels = labels.copy()
         for row, text in texts.items():
-            values = list(map(float, text.split(";")))
-            if len(values) != len(names) or not np.isfinite(values).all():
-                raise ValueError(f"{text!r} is not a number for each target")
-            labels[row] = values
+            labels[row] = list(map(float, text.split(";")))
         return names, labels
 
     def describe(self, labels: np.ndarray, names: Names) -> str:

@@ -38,6 +38,12 @@ def known_facts(manifests: Sequence[bytes]) -> np.ndarray:
     return np.concatenate([np.zeros(0, FACTS), *(_decode(data)[2] for data in manifests)])
 
 
+def labelled_digests(manifest: bytes) -> set[tuple[int, str]]:
+    """Returns each image's digest and label, which stay the same under any names and order."""
+    _, labels, facts = _decode(manifest)
+    return set(zip(facts["digest"].tolist(), labels, strict=True))
+
+
 def describe_change(manifest: bytes, examples: Examples) -> str:
     names, classes, facts = _decode(manifest)
     if not names:

@@ -4,31 +4,35 @@ import collections
 import dataclasses
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from classifier.config.dataset import TrainDataset
 from classifier.config.section import nearest
+from classifier.data import corrections
 from classifier.data.account import EXCLUDED, IGNORED, Account
+from classifier.data.corrections import Correction
 from classifier.data.examples import Examples
 from classifier.data.images.formats import is_image_name
 from classifier.data.labels import spelt_as
 from classifier.data.sources.layouts.paths import composed, steps_of
-from classifier.data.sources.tables import delimited
 from classifier.errors import UserError, listing
 from classifier.runtime.files import absolute, files_at
-from classifier.text import decode_text, from_cell
+from classifier.text import decode_text
 
 log = logging.getLogger(__name__)
-CORRECTIONS = ("path", "action", "label")
 
 
 class Rules:
-    """Applies those keys, and notes what they met, so that a misspelling is not lost."""
+    """Applies those keys, and notes what they met, so that a misspelling is not lost.
 
-    def __init__(self, train: TrainDataset) -> None:
-        self.train = train
+    `is_accepted` says that a stored run was trained with these corrections. They are then applied
+    as they were, without the checks of a first start.
+    """
+
+    def __init__(self, train: TrainDataset, is_accepted: bool = False) -> None:
+        self.train, self._is_accepted = train, is_accepted
         self.new_names = {
             composed(old): new and composed(new)
             for old, new in (
@@ -37,9 +41,14 @@ class Rules:
         }
         self.names_before: Sequence[str] | None = None  # the classes of the first numbered source
         self._labels = set[str]()
-        corrections = sorted(corrections_in(train.corrections), key=lambda pair: pair[1] is None)
+        self._rows = collections.defaultdict[str, list[Correction]](list)  # by line
+        for row in sorted(_corrections(train.corrections), key=lambda row: row.label is None):
+            self._rows[_as_line(row.image)].append(row)
         self._exclude = dict.fromkeys(_excluded(train.exclude))
-        self._changes = dict(corrections) | self._exclude  # None leaves the image out
+        # None leaves the image out.
+        self._changes = {line: rows[-1].label for line, rows in self._rows.items()} | self._exclude
+        self._usual_labels = set[str]()  # of the training data, before the corrections
+        self._given_labels = list[tuple[Correction, str, bool]]()  # and whether in training data
         self._matches: dict[str, set[str]] = {line: set() for line in self._changes}
         self._by_name = collections.defaultdict(list)
         for line in self._matches:
@@ -56,27 +65,48 @@ class Rules:
     def is_excluded(self, path: str, root: str) -> bool:
         return any(self._changes[line] is None for line in self._lines_of(path, root))
 
-    def corrected(self, examples: Examples, root: str, known: Collection[str] | None) -> Examples:
-        """With the labels that `corrections` gives. `known` are the training data's."""
+    def count_left_out(self, paths: Iterable[str], root: str) -> int:
+        """Counts those of the images that `corrections` leaves out, and `exclude` does not."""
+        if not self._rows:
+            return 0
+        lines = (self._lines_of(path, root) for path in paths)
+        return sum(
+            any(self._changes[line] is None for line in each)
+            and self._exclude.keys().isdisjoint(each)
+            for each in lines
+        )
+
+    def corrected(self, examples: Examples, root: str, is_training: bool) -> Examples:
+        """Returns the examples with the labels that `corrections` gives."""
         if all(label is None for label in self._changes.values()):
             return examples
-        texts = {
-            index: self.new_names.get(label) or label
-            for index in range(len(examples))
-            for line in self._lines_of(examples.path(index), root)
-            if (label := self._changes[line]) is not None
-        }
-        try:
-            names, labels = examples.kind.corrected(examples.labels, examples.class_names, texts)
-        except ValueError as error:
-            raise UserError(f"{self.train.corrections}: {error}. Correct it.") from None
-        usual = {*examples.class_names, *(known or ())}
-        for name in set(names) - usual:
-            if guess := nearest(name, usual):
-                raise UserError(
-                    f"{self.train.corrections}: has the label {name!r}. Did you mean {guess!r}?"
-                )
-        return dataclasses.replace(examples, class_names=tuple(names), labels=labels)
+        rows, kind = dict[int, Correction](), examples.kind
+        for index in range(len(examples)):
+            for line in self._lines_of(examples.path(index), root):
+                if self._changes[line] is not None:
+                    rows[index] = self._rows[line][-1]
+        texts = {at: self.new_names.get(str(x.label)) or str(x.label) for at, x in rows.items()}
+        for index, row in rows.items():
+            try:
+                given = kind.names_in(texts[index], examples.class_names)
+            except ValueError as error:
+                raise UserError(f"{row.place}: {error}. Correct it.") from None
+            self._given_labels += [(row, name, is_training) for name in given]
+        if is_training:
+            self._usual_labels.update(examples.class_names)
+        names, labels = kind.corrected(examples.labels, examples.class_names, texts)
+        before = examples.labelled_as(names).labels
+        is_corrected = (labels != before).reshape(len(labels), -1).any(1)
+        return dataclasses.replace(
+            examples, class_names=tuple(names), labels=labels, is_corrected=is_corrected
+        )
+
+    def in_force(self) -> list[tuple[str, str | None]]:
+        """Returns each corrected image's path and its new label, or None if it is left out."""
+        return [
+            (min(self._matches[line], default=line), rows[-1].label)
+            for line, rows in self._rows.items()
+        ]
 
     def notes(self) -> Iterator[str]:
         mine = [
@@ -89,7 +119,7 @@ class Rules:
             yield f"Corrections: {len(mine) - left:,} relabelled, and {left:,} left out."
 
     def _key_of(self, line: str) -> str:
-        return f"train_dataset.{'exclude' if line in self._exclude else 'corrections'}"
+        return "train_dataset.exclude" if line in self._exclude else self._rows[line][0].place
 
     def _lines_of(self, path: str, root: str) -> list[str]:
         """A line is the end of its path; or its path where the data folder `root` once was."""
@@ -120,9 +150,11 @@ class Rules:
         account.leave_out(paths[is_excluded], EXCLUDED)
         if not (is_kept := is_wanted & ~is_excluded).any():
             raise nothing_left(examples.origin)
-        return dataclasses.replace(examples, class_names=tuple(names), labels=labels).subset(
-            is_kept
+        left_out = self.count_left_out(paths, examples.origin)
+        relabelled = dataclasses.replace(
+            examples, class_names=tuple(names), labels=labels, left_out=left_out
         )
+        return relabelled.subset(is_kept)
 
     def check(self) -> None:
         """Once all splits are read."""
@@ -137,6 +169,8 @@ class Rules:
                 f"train_dataset.corrections: {self.train.corrections} names none of these images. "
                 "If their folder has another name now, change it in that file too."
             )
+        if not self._is_accepted:
+            self._check_corrections()
         if unmatched := [line for line, paths in self._matches.items() if not paths]:
             log.warning(
                 f"{self._key_of(unmatched[0])}: these name no image: {listing(unmatched, 3)}."
@@ -148,6 +182,27 @@ class Rules:
             if guess := nearest(label, self._labels - set(self.new_names) - made):
                 raise UserError(f"{problem} Did you mean {guess!r}?")
             log.warning(problem)
+
+    def _check_corrections(self) -> None:
+        by_image = collections.defaultdict[str, list[Correction]](list)
+        for line, rows in self._rows.items():
+            by_image[min(self._matches[line], default=line)] += rows
+        for rows in by_image.values():
+            corrections.check_agree(rows)
+        new = {composed(name) for name in self.train.new_labels or ()}
+        trained = {name for _, name, is_training in self._given_labels if is_training}
+        for row, name, _ in self._given_labels:
+            corrections.check_known(row, name, self._usual_labels, new)
+            if name not in self._usual_labels and name not in trained:
+                raise UserError(
+                    f"{row.place}: gives the new label {name!r} only to an image that is not "
+                    "trained on. Give it to some training images too, or remove the row."
+                )
+        if unused := sorted(new - trained - self._usual_labels):
+            raise UserError(
+                f"train_dataset.new_labels: no row of train_dataset.corrections gives "
+                f"{listing(unused)} to a training image. Remove it."
+            )
 
 
 def nothing_left(origin: str) -> UserError:
@@ -177,23 +232,12 @@ def _excluded(stated: str | tuple[str, ...] | None) -> Iterator[str]:
         lines = tuple(
             _text_of("exclude", stated, "Name a file with a path on each line.").splitlines()
         )
-        if lines and lines[0].startswith(",".join(CORRECTIONS)):
+        if lines and lines[0].startswith(",".join(corrections.COLUMNS)):
             raise UserError(f"train_dataset.exclude: name {stated} in train_dataset.corrections.")
     for line in (each.strip().strip('"') for each in lines):
         if found := _as_line(absolute(line) if line.startswith("..") else line):
             yield found
 
 
-def corrections_in(path: str | None) -> Iterator[tuple[str, str | None]]:
-    """Each image with its new label, or with None if it is to be left out."""
-    fix = "Name the file that audit.html has saved."
-    rows = delimited.grid_of(_text_of("corrections", path, fix), path).rows if path else []
-    if rows and tuple(rows[0][1]) != CORRECTIONS:
-        raise UserError(f"{path}: should have the columns {listing(CORRECTIONS)}. {fix}")
-    for line, cells in rows[1:]:
-        image, action, label, *rest = (*map(from_cell, cells), "", "")
-        if action not in ("exclude", "relabel") or any(rest):
-            raise UserError(
-                f"{path}:{line}: should have a path, then exclude, or relabel and a label."
-            )
-        yield _as_line(image), composed(label) if action == "relabel" else None
+def _corrections(path: str | None) -> list[Correction]:
+    return corrections.parse(_text_of("corrections", path, corrections.FIX), path) if path else []

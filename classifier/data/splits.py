@@ -30,6 +30,7 @@ class Splits(dict[str, Examples]):
         super().__init__(splits)
         self.is_held_out = is_held_out  # whether the validation split is of our making
         self.account, self.given = context.account, context.given
+        self.corrections = context.rules.in_force()
         found = sorted({os.path.basename(path) for path in context.account.tables})
         self.stored = context.stored or Stored(found)  # for reading the same data again
 
@@ -88,7 +89,8 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     context.account.notes += context.rules.notes()
     context.account.close()
     examples = splits["train"]
-    _check_classes(examples, train.num_classes)
+    # A stored run's `num_classes` is ours, and its fingerprint tells better what has changed.
+    _check_classes(examples, None if context.stored else train.num_classes)
     linked = with_linked(examples, train.duplicates or ())
     if train.fold:
         held = folds_of(linked, train.fold[1]) == train.fold[0] - 1

@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import io
 import json
-import logging
 import math
 import zipfile
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ import numpy as np
 
 from classifier.config.tasks import Decision
 from classifier.data.examples import Examples
+from classifier.errors import UserError
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runtime.startup import tf
@@ -23,7 +23,6 @@ from classifier.tasks import arrays
 from classifier.tasks.base import Decided, Outputs, Rule, Scores, Task
 from classifier.tasks.thresholds import share
 
-log = logging.getLogger(__name__)
 VERDICTS = ("accepted", "unsure", "unfamiliar")
 NEIGHBOUR = 5
 MOST_IN_BANK = 1000
@@ -50,15 +49,18 @@ class Decisions:
         features: Callable[[], tuple[np.ndarray, np.ndarray]],
     ) -> Decisions:
         """`features` gives those of the bank's images, and of the validation images."""
-        task = dataclasses.replace(task, rule=task.fit_rule(validation, options))
-        if not options.unfamiliar:
-            return cls(task, options)
-        if (count := len(validation.labels)) < (fewest := math.ceil(2 / options.unfamiliar)):
-            log.warning(
-                f"decision.unfamiliar: its limit rests on {count} validation images, so far more "
-                f"than {100 * options.unfamiliar:g}% of ordinary ones may be refused. "
-                f"It takes {fewest:,} or more."
+        rule, count = task.fit_rule(validation, options), len(validation.labels)
+        has_guard = bool(options.unfamiliar)
+        if options.unfamiliar and count < (fewest := math.ceil(2 / options.unfamiliar)):
+            warning = (
+                f"decision.unfamiliar: {count:,} validation images are too few to calibrate a "
+                f"share of {options.unfamiliar:g}, which takes {fewest:,}. The guard is left out, "
+                "so this model calls no image unfamiliar."
             )
+            rule, has_guard = rule._replace(warnings=[*rule.warnings, warning]), False
+        task = dataclasses.replace(task, rule=rule)
+        if not (options.unfamiliar and has_guard):
+            return cls(task, options)
         known, ours = features()
         fitted = cls(task, options, tf.math.l2_normalize(known, axis=1).numpy())
         distances = np.concatenate(
@@ -67,6 +69,11 @@ class Decisions:
         return dataclasses.replace(
             fitted, farthest=float(np.quantile(distances, 1 - options.unfamiliar)) + 1e-6
         )
+
+    def require_targets(self) -> None:
+        """Refuses to ship a model that cannot meet its targets."""
+        if refusal := self.task.rule.refusal:
+            raise UserError(f"{refusal} Nothing is exported, and the training is kept.")
 
     @property
     def texts(self) -> dict[str, tuple[str, Any]]:
@@ -101,27 +108,36 @@ class Decisions:
         found = list(map(self.outputs, _pieces(logits), others))
         return {key: np.concatenate([each[key] for each in found]) for key in found[0]}
 
-    def scores(self, labels: np.ndarray, decided: Decided) -> Scores:
-        """If `decision` is stated: the share of each verdict, and whether each target held."""
+    def scores(self, labels: np.ndarray, decided: Decided, was_fitted_to_these: bool) -> Scores:
+        """If `decision` is stated, gives the share of each verdict, and whether each target held.
+
+        On the images that it was fitted to, a target holds by construction, so `held` is None.
+        """
         if not self.options.is_stated:
             return {}
         verdicts = decided["decision_id"]
         found = self.task.judge(labels, {**decided, "is_accepted": verdicts == 0}, self.options)
-        found["targets"] = {
-            name: {
-                "value": value,
-                "target": target,
-                "held": None if value is None else value >= target,
-            }
-            for name, (value, target) in found.get("targets", {}).items()
-        }
+        for each in found.setdefault("targets", {}).values():
+            is_unknown = was_fitted_to_these or each["value"] is None
+            each["held"] = None if is_unknown else each["value"] >= each["target"]
         shares = (share(verdicts == index) for index in range(len(VERDICTS)))
         return {"decision": dict(zip(("answered", *VERDICTS[1:]), shares, strict=True)) | found}
 
     def describe(self) -> dict[str, Any]:
         """For the summary, and the export's description."""
         limit = {} if self.bank is None else {"farthest": self.farthest, "bank": len(self.bank)}
-        return {"options": self.options.to_dict(), **self.task.rule._asdict(), **limit}
+        return {"options": self.options.to_dict(), **self.task.rule.to_dict(), **limit}
+
+    def in_words(self) -> Iterator[str]:
+        """States what turns the network's outputs into answers, for the model card."""
+        if (temperature := self.task.rule.temperature) != 1:
+            yield f"The probabilities are calibrated, with a temperature of {temperature:.4g}."
+        yield from self.task.describe_rule()
+        if self.bank is not None:
+            yield (
+                f"An image is unfamiliar if the cosine distance from its features to the fifth "
+                f"nearest of {len(self.bank):,} training images is over {self.farthest:.4g}."
+            )
 
     def store(self, run: RunDirectory, checkpoint: Checkpoint) -> None:
         about = json.dumps(self.describe() | {"checkpoint": _mark(checkpoint)})
@@ -141,7 +157,7 @@ class Decisions:
             return None
         if (about["checkpoint"], Decision.parse(about["options"])) != (_mark(checkpoint), options):
             return None
-        rule = Rule(*(about[field] for field in Rule._fields))
+        rule = Rule.from_dict(about, task.name)
         return cls(dataclasses.replace(task, rule=rule), options, bank, about.get("farthest", 0))
 
     def _distances(self, features: tf.Tensor) -> tf.Tensor:
@@ -168,20 +184,6 @@ def balanced_sample(train: Examples, most: int) -> np.ndarray:
     strata = train.strata()[order]
     turns = np.arange(len(order)) - np.searchsorted(strata, strata)
     return np.sort(order[np.argsort(turns, kind="stable")[:most]])
-
-
-def describe_scores(task: Task, scores: Scores) -> Iterator[str]:
-    """`scores["decision"]` in words."""
-    if not (found := scores.get("decision")):
-        return
-    text = f"It answers {found['answered']:.1%} of them"
-    if (score := found.get(task.main)) is not None:
-        text += f", with {task.main} {task.show(score)}"
-    yield f"{text}; {found['unsure']:.1%} are unsure, and {found['unfamiliar']:.1%} unfamiliar."
-    for name, each in found["targets"].items():
-        if each["held"] is not None:
-            verdict = "held" if each["held"] else "did not hold"
-            yield f"The target of {each['target']:g} for {name} {verdict}: {each['value']:.2%}."
 
 
 def _pieces(rows: np.ndarray) -> Iterator[tf.Tensor]:

@@ -15,7 +15,7 @@ from classifier.evaluation import pictures
 from classifier.evaluation.answers import Answered, answers_of
 from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.heatmaps import Heatmaps, painted
-from classifier.evaluation.scores import score
+from classifier.evaluation.shipped import Seen, shipped_scores
 from classifier.models.network import Network
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -32,6 +32,7 @@ def make_details(
     spec: RunSpec,
     decisions: Decisions,
     answered: Answered,
+    seen: Seen,
     step: int,
     network: Network | None = None,
 ) -> Details:
@@ -40,27 +41,27 @@ def make_details(
     errors, preprocessing = task.errors(outputs), Preprocessing.of(spec.config.train_dataset)
     worst = np.argsort(-errors, kind="stable")[: min(_MISTAKES, np.count_nonzero(errors))]
     said = answers_of(task, {key: values[worst] for key, values in decided.items()})
-    seen = [preprocessing.from_bytes(file).numpy() for file in samples.files_of(examples, worst)]
+    images = [preprocessing.from_bytes(file).numpy() for file in samples.files_of(examples, worst)]
     mistakes = [
         {
             "name": examples.names[index],
             "label": examples.label_text(index),
             "predicted": task.line(answer).strip(),
+            "decision": answer.get("decision"),
             "picture": _thumbnail(pictures.as_image(pixels)),
         }
-        for index, answer, pixels in zip(worst, said, seen, strict=True)
+        for index, answer, pixels in zip(worst, said, images, strict=True)
     ]
-    if seen and network and Heatmaps.can_explain(network):
-        maps = Heatmaps(network, task, preprocessing).of(np.stack(seen[:_EXPLAINED]))
-        for mistake, pixels, heat in zip(mistakes, seen, maps, strict=False):
+    if images and network and Heatmaps.can_explain(network):
+        maps = Heatmaps(network, task, preprocessing).of(np.stack(images[:_EXPLAINED]))
+        for mistake, pixels, heat in zip(mistakes, images, maps, strict=False):
             whole = Image.fromarray(heat).resize(pixels.shape[1::-1], Image.Resampling.BILINEAR)
             mistake["heatmap"] = _thumbnail(painted(pixels, np.asarray(whole)))
     return {
         "split": split,
         "step": step,
         "is_partial": len(outputs.labels) < len(examples),
-        **score(task, outputs, examples, ["loss", *TASKS[task.name].metrics]),
-        **decisions.scores(outputs.labels, decided),
+        **shipped_scores(spec, decisions, answered, seen, ["loss", *TASKS[task.name].metrics]),
         **task.breakdown(outputs),
         **task.figures(outputs),
         "by_column": _by_column(task, outputs, examples, spec.config.train_dataset.group_column),
@@ -105,10 +106,13 @@ def store_details(run: RunDirectory, details: Details) -> None:
 
 
 def stored_details(run: RunDirectory) -> Details | None:
+    """Returns None too for the figures of a release that scored targets before the decisions."""
     try:
-        return dict(json.loads(run.files.read(run / _FILE)))
+        details = dict(json.loads(run.files.read(run / _FILE)))
     except (FileNotFoundError, ValueError, TypeError):
         return None
+    is_outdated = "warnings" not in details and details.get("decision", {}).get("targets")
+    return None if is_outdated else details
 
 
 def _thumbnail(image: Image.Image) -> str:

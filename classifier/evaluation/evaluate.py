@@ -9,10 +9,10 @@ from classifier.data.prepared import PreparedData
 from classifier.errors import UserError
 from classifier.evaluation import saved_data
 from classifier.evaluation.answers import Answered
-from classifier.evaluation.decisions import Decisions, describe_scores, is_fitted
+from classifier.evaluation.decisions import Decisions, is_fitted
 from classifier.evaluation.details import Details, make_details
 from classifier.evaluation.evaluator import Evaluator
-from classifier.evaluation.scores import score
+from classifier.evaluation.shipped import Seen, describe_scores, shipped_scores, warnings_of
 from classifier.planning.plan import task_of
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory, open_saved
@@ -53,17 +53,22 @@ def evaluate(
         split, examples = saved_data.scored_data(run, saved_data.moved(spec, None, images))
     else:
         split, examples = saved_data.named_data(run, spec, path, images, data)
-    return score_checkpoint(spec, chosen, split, examples, decisions_of(run, spec, chosen))
+    decisions = decisions_of(run, spec, chosen)
+    return score_checkpoint(spec, chosen, split, examples, decisions, Seen.by(run))
 
 
 def score_checkpoint(
-    spec: RunSpec, chosen: Checkpoint, split: str, examples: Examples, decisions: Decisions
+    spec: RunSpec,
+    chosen: Checkpoint,
+    split: str,
+    examples: Examples,
+    decisions: Decisions,
+    seen: Seen,
 ) -> Scores:
     task, answered = decisions.task, _answered(spec, chosen, split, examples, decisions)
-    scores = score(task, answered.outputs, examples, spec.config.logged_metrics)
-    scores |= decisions.scores(answered.outputs.labels, answered.decided)
-    for doubt in task.doubts("scored" if split == "test" else split, scores):
-        log.warning(doubt)
+    scores = shipped_scores(spec, decisions, answered, seen, spec.config.logged_metrics)
+    for warning in scores["warnings"]:
+        log.warning(warning)
     for line in describe_scores(task, scores):
         log.info(line)
     which = {"step": chosen.step, "checkpoint": chosen.path}
@@ -71,12 +76,43 @@ def score_checkpoint(
 
 
 def details_of(run: RunDirectory) -> Details:
-    """For the report of a run that has not finished."""
+    """Works out the report's figures, for a run that has stored none."""
     spec, chosen = open_saved(run)
     decisions = decisions_of(run, spec, chosen)
-    answered = _answered(spec, chosen, *saved_data.scored_data(run, spec), decisions)
+    if "test" in run.summary():
+        split, examples = "test", saved_data.own_data(run, spec, "test")
+    else:
+        split, examples = saved_data.scored_data(run, spec)
+    answered = _answered(spec, chosen, split, examples, decisions)
     network = _evaluator(spec, {}).loaded(chosen.weights)
-    return make_details(spec, decisions, answered, chosen.step, network)
+    return make_details(spec, decisions, answered, Seen.by(run), chosen.step, network)
+
+
+def scores_to_export(
+    run: RunDirectory, spec: RunSpec, chosen: Checkpoint, decisions: Decisions
+) -> dict[str, Scores]:
+    """Returns the checkpoint's recorded scores by split, as its decisions make them."""
+    summary = run.summary() if chosen.path.startswith(run.checkpoints.folder) else {}
+    logged = [line for line in chosen.metadata.progress.lines if line["split"] == "validation"]
+    recorded = {
+        "validation": [summary.get("best"), summary.get("validation"), *logged],
+        "test": [summary.get("test")],
+    }
+    found = {}
+    for split, entries in recorded.items():
+        own = (x for x in entries if x and x.get("checkpoint_step", x["step"]) == chosen.step)
+        if not (scores := next(own, None)):
+            continue
+        if decisions.options.is_stated and "warnings" not in scores:  # from before the decisions
+            try:
+                examples = saved_data.own_data(run, spec, split)
+            except UserError:
+                continue
+            answered = _answered(spec, chosen, split, examples, decisions)
+            metrics = spec.config.logged_metrics
+            scores = shipped_scores(spec, decisions, answered, Seen.by(run), metrics)
+        found[split] = scores | {"warnings": warnings_of(spec, decisions.task, split, scores)}
+    return found
 
 
 @exact_float32()

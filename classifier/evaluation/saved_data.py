@@ -10,11 +10,12 @@ import numpy as np
 from classifier.config.dataset import Builder, EvalDataset, TrainDataset
 from classifier.data import environments, findings, manifest, splits
 from classifier.data.examples import Examples
+from classifier.data.labels import spelt_as
 from classifier.data.sources.context import BadImages, ReadContext, Stored
 from classifier.data.sources.layouts.layout import OTHER_SPLIT
 from classifier.data.sources.locating import Location, locate
 from classifier.data.sources.tables.table import NoSuchColumn
-from classifier.errors import UserError
+from classifier.errors import UserError, listing
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
 from classifier.runtime.files import files_at
@@ -62,7 +63,21 @@ def _read_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None)
         ):
             raise UserError(f"{train.data_dir or 'data'}: has lost its {split} data.")
         examples = found[split]
-    return examples.labelled_as(spec.class_names)
+    return _without_new_classes(examples, spec).labelled_as(spec.class_names)
+
+
+def _without_new_classes(examples: Examples, spec: RunSpec) -> Examples:
+    """Leaves out the classes or tags that were added to a run's data after it was trained."""
+    known, kind = set(spec.class_names), examples.kind
+    kept = [name if spelt_as(name, known) in known else None for name in examples.class_names]
+    if None not in kept or not any(kept):
+        return examples
+    new = [name for name, same in zip(examples.class_names, kept, strict=True) if same is None]
+    log.warning(f"this run has not learnt {listing(new)}, so those {kind.plural} are left out.")
+    names, labels, is_kept = kind.relabelled(examples.labels, kept)
+    if not is_kept.any():
+        raise UserError(f"{examples.origin}: has no image of this run's {kind.plural} left.")
+    return dataclasses.replace(examples, class_names=tuple(names), labels=labels).subset(is_kept)
 
 
 def named_data(
@@ -73,16 +88,14 @@ def named_data(
     there, home = moved(spec, path, image_dir), spec.config.train_dataset
     is_elsewhere = path != home.data_dir or image_dir not in (None, home.image_dir)
     may_be_own = home.builder == "python" if given is not None else is_elsewhere
-    if may_be_own and _is_training_data(run, examples):
+    if may_be_own and _has_all_training_images(run, examples):
         with contextlib.suppress(UserError):
             split = next((name for name in ("validation", "test") if name in spec.data), "train")
             if trained_on(run, _read_split(run, there, split, given)).mean() < 0.5:
                 log.info(
                     f"{path or 'data'} is this run's own data, so only its {split} split is scored."
                 )
-                warn_of_training_images(run, own := own_data(run, there, split, given))
-                return split, own
-    warn_of_training_images(run, examples)
+                return split, own_data(run, there, split, given)
     return "test", examples
 
 
@@ -99,23 +112,15 @@ def moved(spec: RunSpec, data_dir: str | None, image_dir: str | None) -> RunSpec
     return dataclasses.replace(spec, config=config.replace(**changes))
 
 
-def warn_of_training_images(run: RunDirectory, examples: Examples) -> None:
-    if count := int(trained_on(run, examples).sum()):
-        log.warning(
-            f"{count:,} of these {len(examples):,} were trained on, which flatters the score."
-        )
-
-
 def trained_on(run: RunDirectory, examples: Examples) -> np.ndarray:
     return np.isin(
         examples.facts["digest"], manifest.known_facts([run.manifest("train")])["digest"]
     )
 
 
-def _is_training_data(run: RunDirectory, examples: Examples) -> bool:
-    """Whether most of these were trained on, or most that were trained on are among them."""
-    count = len(manifest.known_facts([run.manifest("train")]))
-    return trained_on(run, examples).sum() > min(count, len(examples)) / 2
+def _has_all_training_images(run: RunDirectory, examples: Examples) -> bool:
+    trained = manifest.known_facts([run.manifest("train")])["digest"]
+    return bool(len(trained)) and bool(np.isin(trained, examples.facts["digest"]).all())
 
 
 def _other_data(
@@ -125,7 +130,7 @@ def _other_data(
     train = spec.config.train_dataset
     for key in ("exclude", "corrections"):
         if isinstance(file := getattr(train, key), str) and not files_at(file).exists(file):
-            train = train.replace(**{key: None})
+            train = train.replace(**{key: None}, new_labels=None)
     not_its = (
         "filenames",
         "image_dir",

@@ -17,7 +17,10 @@ S = TypeVar("S", bound=Source)
 _IMAGENET = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
 
 
-def resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDataset:
+def resolve_dataset(
+    config: ExperimentConfig, examples: Examples, earlier: TrainDataset | None = None
+) -> TrainDataset:
+    """`earlier` is the resolved section of the run that is being resumed."""
     dataset = config.train_dataset
     channels = dataset.num_channels or int(examples.facts["channels"].max())
     for key in ("mean", "std"):
@@ -29,7 +32,7 @@ def resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatase
     resize = dataset.resize or ("center_crop" if dataset.crop_fraction else "whole")
     return with_absolute_paths(dataset).replace(
         image_size=next(filter(None, stated_sizes), None)
-        or _usual_size(config.model.name, examples),
+        or _default_size(config.model.name, examples.facts, earlier),
         resize=resize,
         crop_fraction=dataset.crop_fraction or (0.875 if resize in CROPS else None),
         interpolation=dataset.interpolation or (None if resize == "model_garden" else "bilinear"),
@@ -42,8 +45,17 @@ def resolve_dataset(config: ExperimentConfig, examples: Examples) -> TrainDatase
     )
 
 
-def _usual_size(model: str | None, examples: Examples) -> tuple[int, int]:
-    height, width = (round(np.median(examples.facts[side])) for side in ("height", "width"))
+def _default_size(
+    model: str | None, facts: np.ndarray, earlier: TrainDataset | None
+) -> tuple[int, int]:
+    """A run whose release took the size before the EXIF orientation keeps that size."""
+    upright = np.stack([facts["height"], facts["width"]])
+    as_stored = _usual_size(model, np.where(facts["is_turned"], upright[::-1], upright))
+    return as_stored if earlier and earlier.image_size == as_stored else _usual_size(model, upright)
+
+
+def _usual_size(model: str | None, sides: np.ndarray) -> tuple[int, int]:
+    height, width = (round(np.median(each)) for each in sides)
     least, largest = (family_of(model) or Family).usual_sides
     if max(height, width) > largest:
         return largest, largest

@@ -1,9 +1,10 @@
 """A plan in words, and what it holds that is valid but may not be what was meant."""
 
 import logging
-import shlex
 
+from classifier.config.dataset import PREPROCESSING_KEYS
 from classifier.config.optimizer import Stepped
+from classifier.config.suggesting import command_for
 from classifier.data.findings import findings
 from classifier.data.splits import Splits
 from classifier.errors import listing
@@ -49,10 +50,8 @@ def give_notices(plan: Plan, splits: Splits, is_first_start: bool, is_stage: boo
         and examples < _FEW_PHOTOS
     )
     if is_first_start and is_from_scratch and is_small_folder and not is_stage:
-        log.info(
-            "With this few images, pretrained weights usually do better: classifier auto "
-            f"{shlex.quote(config.train_dataset.data_dir or 'DIR')}"
-        )
+        command = command_for("auto", config, without=(*PREPROCESSING_KEYS, "num_classes"))
+        log.info(f"With this few images, pretrained weights usually do better: {command}")
     if config.model.finetune.freeze_epochs >= epochs:
         log.warning(f"the run ends at epoch {epochs}, before the backbone is unfrozen.")
     if schedule.warmup_epochs > epochs:

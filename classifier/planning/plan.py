@@ -76,7 +76,7 @@ def make_plan(
 ) -> Plan:
     """`earlier` is the spec of the run that is being resumed, whose global batch is kept."""
     examples = splits["train"]
-    dataset = resolve_dataset(config, examples)
+    dataset = resolve_dataset(config, examples, earlier.config.train_dataset if earlier else None)
     batch = _global_batch(dataset, replicas, earlier)
     accumulation = _accumulation(config, batch, replicas, earlier)
     count = len(examples) + (0 if config.self_trains else len(splits.get("unlabelled", ())))
@@ -131,7 +131,7 @@ def make_plan(
         label_smoothing=config.model.loss.label_smoothing,
         class_weights=_class_weights(config, task_of(spec), examples.labels),
     )
-    _check_decision(config, splits)
+    _check_decision(config, task, splits, is_resumed=earlier is not None)
     _check_environments(config, splits, batch)
     stages = splits["unlabelled"].members() if "unlabelled" in splits and config.self_trains else []
     passes = config.train.self_training.epochs_per_stage
@@ -237,15 +237,18 @@ def _teacher(
     return dataclasses.replace(spec, resumed_at=[], saved_step=None)
 
 
-def _check_decision(config: ExperimentConfig, splits: dict[str, Examples]) -> None:
+def _check_decision(
+    config: ExperimentConfig, task: Task, splits: dict[str, Examples], is_resumed: bool
+) -> None:
     if config.decision.is_stated and "validation" not in splits:
         raise UserError(
             "decision: is fitted on validation data. Raise train_dataset.validation_fraction, or "
             "remove the section."
         )
-    for name in config.decision.recall or ():
-        if name not in (names := splits["train"].class_names):
-            raise UserError(f"decision.recall: {not_one_of(name, names)}")
+    if config.decision.is_stated:
+        # A run that has begun may go on training whatever its precision, which is free to change.
+        options = config.decision.replace(precision=None) if is_resumed else config.decision
+        task.check_targets(options, splits["validation"].labels)
 
 
 def _global_batch(dataset: TrainDataset, replicas: int, earlier: RunSpec | None) -> int:

@@ -4,13 +4,14 @@ import dataclasses
 import difflib
 import hashlib
 import logging
+from typing import Any
 
 from classifier.config.dataset import CROPS, PREPROCESSING_KEYS
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import FAMILIES, find_family
 from classifier.config.section import ConfigError
 from classifier.config.user_code import search_also
-from classifier.errors import UserError
+from classifier.errors import UserError, listing
 from classifier.models import hub
 from classifier.models.published import Published
 from classifier.runs.checkpoints import Checkpoint
@@ -19,6 +20,11 @@ from classifier.runs.spec import Origin, RunSpec
 from classifier.runs.tensors import Tensors
 
 log = logging.getLogger(__name__)
+_TASKS = {
+    "single_label_classification": "multiclass",
+    "multi_label_classification": "multilabel",
+    "regression": "regression",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Pretrained:
     weights: Tensors
     class_names: list[str] | None = None  # of a run, or of a checkpoint
     listed_names: list[str] | None = None  # of a published model, which bind no run's head
+    task: str | None = None  # that a published model's last layer was trained for
 
 
 def fetch(name: str) -> Pretrained:
@@ -69,14 +76,17 @@ def adopt(config: ExperimentConfig, origin: Origin) -> ExperimentConfig:
 def spec_as_published(found: Pretrained) -> RunSpec:
     """For running a published model as it is. Classes that it doesn't name are numbered."""
     count, names = len(found.weights.get("logits/bias", "?")), found.listed_names or []
-    config = adopt(ExperimentConfig.parse({"model": {"pretrained": found.path}}), found.origin)
+    keys = {"task": found.task, "model": {"pretrained": found.path}}
+    config = adopt(ExperimentConfig.parse(keys), found.origin)
     if len(names) != count:
         if count > 1:
             log.info(
                 f"{found.path} lists no names for its {count:,} classes, so they are numbered."
             )
         names = list(map(str, range(count)))
-    return RunSpec.without_training(config, names)
+    unscaled = {"mean": [0.0] * count, "deviation": [1.0] * count}
+    statistics = unscaled if found.task == "regression" else None
+    return RunSpec.without_training(config, names, label_statistics=statistics)
 
 
 def published(name: str) -> Pretrained:
@@ -103,7 +113,17 @@ def published(name: str) -> Pretrained:
     model = {"name": found.name, "model_params": found.model_params}
     dataset = found.dataset | {"num_channels": len(found.dataset["mean"])}
     origin = Origin(repository.sha256, model, dataset, licence=repository.licence())
-    return Pretrained(name, origin, found.weights, listed_names=list(map(str, names)) or None)
+    listed, task = list(map(str, names)) or None, _task_of(name, config, found.weights)
+    return Pretrained(name, origin, found.weights, listed_names=listed, task=task)
+
+
+def _task_of(name: str, config: dict[str, Any], weights: Tensors) -> str:
+    """Without a `problem_type`, transformers trains a single output as a regression."""
+    if (stated := config.get("problem_type")) is None:
+        return "regression" if len(weights.get("logits/bias", ())) == 1 else "multiclass"
+    if str(stated) not in _TASKS:
+        raise UserError(f"{name}: problem_type: {stated} is not one of {listing(_TASKS)}.")
+    return _TASKS[stated]
 
 
 def _of_checkpoint(checkpoint: Checkpoint) -> Pretrained:

@@ -27,7 +27,9 @@ document.getElementById("save").addEventListener("click", (event) => {
     path,
     label === null ? ["exclude", ""] : ["relabel", label],
   ]);
-  const lines = [...earlier, ...corrections()].map(([path, rest]) => [path, ...rest].map(cell).join(","));
+  // A new tick takes the place of an earlier row about the same image.
+  const rows = new Map([...earlier, ...corrections()]);
+  const lines = [...rows].map(([path, rest]) => [path, ...rest].map(cell).join(","));
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob([["path,action,label", ...lines, ""].join("\n")], { type: "text/csv" }));
   link.download = "corrections.csv";

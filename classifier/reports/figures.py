@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from classifier.evaluation.decisions import describe_scores
 from classifier.evaluation.details import Details
+from classifier.evaluation.shipped import describe_scores, warnings_of
 from classifier.reports import charts
 from classifier.reports.charts import Series
+from classifier.runs.spec import RunSpec
 from classifier.tasks import multiclass
 from classifier.tasks.base import Task
 
@@ -14,13 +15,13 @@ _MOST_IN_MATRIX = 30
 _MOST_LINES = 16
 
 
-def views(details: Details, task: Task) -> dict[str, Any]:
+def views(details: Details, spec: RunSpec, task: Task) -> dict[str, Any]:
     """Details that an earlier release has stored lack some keys."""
     found = {"by_column": details.get("by_column", {}), "has_figures": task.name in _VIEWS}
     found |= _VIEWS[task.name](details) if task.name in _VIEWS else {}
     return found | {
         "interval": task.interval(details),
-        "doubts": list(task.doubts(details["split"], details | found)),
+        "doubts": warnings_of(spec, task, details["split"], details | found),
         "decided": list(describe_scores(task, details)),
     }
 

@@ -6,12 +6,13 @@ import hashlib
 import importlib.resources
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 
 from classifier.config.files.reading import dump_config
+from classifier.data import manifest
 from classifier.errors import UserError, listing
 from classifier.evaluation.details import Details
 from classifier.planning.plan import task_of
@@ -42,7 +43,6 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters["share"] = lambda value: "-" if value is None else f"{value:.2%}"
 _TEMPLATES.filters["show"] = lambda value, task: task.show(value)
-_TEMPLATES.filters["as_line"] = lambda path: path.encode(errors="backslashreplace").decode()
 _TEMPLATES.filters["count"] = "{:,}".format
 
 
@@ -50,7 +50,15 @@ def _in_words(metric: str) -> str:
     return metric.replace("_", " ").capitalize()
 
 
+def _as_line(path: str) -> str:
+    return path.encode(errors="backslashreplace").decode()
+
+
 _TEMPLATES.filters["in_words"] = _in_words
+_TEMPLATES.filters["as_line"] = _as_line
+
+
+Scored = set[tuple[int, str]]  # each image's digest and label
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +70,7 @@ class History:
     lines: list[dict[str, Any]]
     summary: dict[str, Any]  # empty while a job runs
     best: dict[str, Any] | None
+    scored: Mapping[str, Scored] = dataclasses.field(default_factory=dict)  # by split
 
     @classmethod
     def read(cls, run: RunDirectory) -> "History":
@@ -76,7 +85,9 @@ class History:
         except (FileNotFoundError, ValueError):
             saved = saved or run.checkpoints.newest_whole()[0]
             lines = saved.metadata.progress.lines if saved else []
-        return cls(run.shown, spec, lines, summary, best)
+        splits = (split for split in spec.data if split in ("validation", "test"))
+        scored = {split: manifest.labelled_digests(run.manifest(split)) for split in splits}
+        return cls(run.shown, spec, lines, summary, best, scored)
 
     @property
     def status(self) -> str:
@@ -138,7 +149,7 @@ def report(history: History, details: Details | None) -> str:
         charts=list(filter(None, [*map(curve, titles), _environment_chart(history, task.main)])),
         tables=_method_tables(history, details, task),
         task=task,
-        details=details and details | figures.views(details, task),
+        details=details and details | figures.views(details, history.spec, task),
         config=dump_config(history.spec.config).decode(),
     )
 
@@ -163,15 +174,44 @@ def comparison(histories: list[History]) -> str:
     return _TEMPLATES.get_template("comparison.html").render(
         runs=histories,
         tasks=tasks,
+        warnings=list(comparison_warnings(histories)),
         charts=list(filter(None, curves)),
         differences={key: row for key, row in rows.items() if len(set(row)) > 1},
     )
+
+
+def comparison_warnings(histories: list[History]) -> Iterator[str]:
+    """Says why the runs' scores cannot be compared as they stand."""
+    for split in ("validation", "test"):
+        scored = [history.scored[split] for history in histories if split in history.scored]
+        images = [{digest for digest, _ in each} for each in scored]
+        if any(each != images[0] for each in images):
+            sizes = listing(f"{len(each):,}" for each in images)
+            yield (
+                f"the {split} scores are of different images ({sizes}, with "
+                f"{len(set.intersection(*images)):,} in common), so they do not show which model "
+                "is better. Give each run the same data, with `classifier evaluate --data_dir`."
+            )
+        elif any(each != scored[0] for each in scored):
+            yield (
+                f"the {split} scores are of the same images, but with different labels, so they "
+                "do not show which model is better."
+            )
+    for history in histories:
+        yield from (f"{history.name}: {warning}" for warning in history.spec.warnings)
+        entries = filter(None, (history.best, history.summary.get("test")))
+        if history.spec.config.decision.recall and any("warnings" not in x for x in entries):
+            yield (
+                f"{history.name}: a score here is from before its recall targets were applied. "
+                "`classifier evaluate` scores the answers that it gives."
+            )
 
 
 def audit(
     name: str, count: int, sections: list[dict[str, Any]], labels: Sequence[str], earlier: list[Any]
 ) -> str:
     """`earlier` are the corrections that are in force, which the page saves with the new ones."""
+    earlier = [(_as_line(path), label) for path, label in earlier]
     facts = {"name": name, "count": count, "labels": labels[:2000], "earlier": earlier}
     template = _TEMPLATES.get_template("audit.html")
     return template.render(sections=sections, script=_script("audit.js"), **facts)

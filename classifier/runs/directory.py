@@ -40,6 +40,7 @@ _OURS = (
     "checkpoints",
     SPEC,
 )
+_LEAKS = "data/leaks.json"
 _EARLIER = "earlier"
 _RESTARTING = ".restarting"
 # What people and schedulers put in a run directory before the job starts.
@@ -135,6 +136,16 @@ class RunDirectory:
 
     def manifests(self) -> list[bytes]:
         return [self.manifest(split) for split in ("train", "validation", "test", "unlabelled")]
+
+    def leaks(self) -> list[int]:
+        """Returns the digests of the held-out images that an audit linked to training images."""
+        try:
+            return [int(digest, 16) for digest in json.loads(self.files.read(self / _LEAKS))]
+        except (FileNotFoundError, ValueError, TypeError):
+            return []
+
+    def write_leaks(self, digests: list[int]) -> None:
+        self.files.write(self / _LEAKS, json.dumps([f"{each:016x}" for each in digests]).encode())
 
     def summary(self) -> dict[str, Any]:
         try:

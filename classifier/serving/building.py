@@ -1,6 +1,7 @@
 """The ways of opening a model that need TensorFlow."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from classifier.config.model import FAMILIES
 from classifier.errors import UserError
 from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.evaluate import decisions_of
+from classifier.evaluation.shipped import model_warnings
 from classifier.models import hub
 from classifier.planning import pretrained
 from classifier.planning.plan import task_of
@@ -27,11 +29,16 @@ from classifier.serving.opening import Opened
 from classifier.serving.served import ServedModel
 from classifier.tasks.base import make_task
 
+log = logging.getLogger(__name__)
+
 
 def of_run(run: RunDirectory) -> Opened:
     one_device()
     spec, chosen = open_saved(run)
-    return _of(ServedModel(spec, chosen, decisions_of(run, spec, chosen)))._replace(run=run)
+    decisions = decisions_of(run, spec, chosen)
+    for warning in model_warnings(spec, decisions.task):
+        log.warning(warning)
+    return _of(ServedModel(spec, chosen, decisions))._replace(run=run)
 
 
 def of_published(name: str) -> Opened:

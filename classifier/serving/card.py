@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from classifier.errors import listing
-from classifier.evaluation.decisions import describe_scores
+from classifier.evaluation.shipped import describe_scores
 from classifier.runs.spec import RunSpec
 from classifier.serving.served import ServedModel
 
-_OPEN = 'image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("{mode}")'
+_OPEN = 'image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")'
 _CALLS = {
     "saved_model": """import tensorflow as tf
 
@@ -36,7 +36,7 @@ outputs = run(image=np.asarray(image).reshape({{shape}}))""",
 _INPUTS = {
     "saved_model": "`image_bytes`: string [N], image files of any size",
     "onnx": "`images`: uint8 [N, H, W, 3], upright RGB of any size",
-    "tflite": "`image`: uint8 {shape}, upright, and resized as below, for MediaPipe too",
+    "tflite": "`image`: uint8 {shape}, upright RGB, and resized as below, for MediaPipe too",
 }
 _OUTPUTS = {
     "probabilities": "[{batch}, {width}], in the order of the names",
@@ -51,8 +51,8 @@ _OUTPUTS = {
 
 def model_card(format: str, served: ServedModel, about: dict[str, Any]) -> bytes:
     spec, task, preprocessing = served.spec, served.task, served.preprocessing
-    facts = {"width": task.width, "shape": [1, *preprocessing.shape], "resize": _resizing(served)}
-    facts["mode"] = "L" if format == "tflite" and preprocessing.shape[2] == 1 else "RGB"
+    shape = [1, *preprocessing.shape[:2], 3]
+    facts = {"width": task.width, "shape": shape, "resize": _resizing(served)}
     facts["batch"] = 1 if format == "tflite" else "N"
     facts["hot"] = "[1, 3], with 1 at one of " * (format == "tflite")
     outputs = [name for name in _OUTPUTS if name in about["check"]["outputs"]]
@@ -64,6 +64,8 @@ def model_card(format: str, served: ServedModel, about: dict[str, Any]) -> bytes
         f"- Data: {counts or 'its size was not recorded'}.",
         f"- Names, all in `classifier.json`: {listing(map(_text, task.class_names), 30)}.",
         f"- Weights: {_origin(spec)}; step {about['step']:,}, {about.get('precision', 'float32')}.",
+        *(f"- Warning: {_escaped(warning)}" for warning in about["warnings"]),
+        *(f"- {_escaped(line)}" for line in served.decisions.in_words()),
         *_scores(served, about),
         f"- Input {_INPUTS[format].format(**facts)}.",
         *(f"- Output `{name}`: {_OUTPUTS[name].format(**facts)}." for name in outputs),
@@ -82,18 +84,24 @@ def _scores(served: ServedModel, about: dict[str, Any]) -> Iterator[str]:
     task, check = served.task, about["check"]
     for split, scores in about["metrics"].items():
         if scores:
-            chose = ", by which it was chosen" * (split == "validation")
+            chose = ", by which it was chosen" if split == "validation" else ""
             said = [*task.describe_baselines(scores), *describe_scores(task, scores)]
             yield (
                 f"- {split.capitalize()} {task.main}{chose}: {task.show(scores[task.main])} "
                 f"({task.describe_sample(scores)}). {_escaped(' '.join(said))}".rstrip()
             )
-    if about.get("precision", "float32") != "float32" and task.main in check:
-        own, trained = (task.show(check[f"{each}{task.main}"]) for each in ("", "trained_"))
+            own = (each for each in scores["warnings"] if each not in about["warnings"])
+            yield from (f"  - Warning: {_escaped(warning)}" for warning in own)
+    if about.get("precision", "float32") == "float32":
+        return
+    if task.main in check:
+        found, trained = (task.show(check[f"{each}{task.main}"]) for each in ("", "trained_"))
         where = f"{check['examples']:,} {check['split']} examples"
-        yield f"- Those are of float32. On {where}, this file has {own}, and float32 {trained}."
-        if changed := check.get("changed_decisions"):
-            yield f"- Its `decision` differs from float32's for {changed:.1%} of them."
+        yield f"- Those are of float32. On {where}, this file has {found}, and float32 {trained}."
+    yield (
+        f"- Its answers differ from float32's for {check['changed_answers']:.1%} of "
+        f"{check['compared']:,} images."
+    )
 
 
 def _origin(spec: RunSpec) -> str:
@@ -112,7 +120,7 @@ def _resizing(served: ServedModel) -> str:
     kernel = "BICUBIC" if found.interpolation == "bicubic" else "BILINEAR"
     how = f"({width}, {height}), Image.Resampling.{kernel}"
     if found.is_padded:
-        colour = tuple(round(255 * x) for x in found.mean * (found.shape[2] // len(found.mean)))
+        colour = tuple(round(255 * x) for x in found.mean * (3 // len(found.mean)))
         return f"image = ImageOps.pad(image, {how}, {colour})"
     if not (share := height / (height + 32) if found.is_gardens else found.crop_fraction):
         return f"image = image.resize({how})"

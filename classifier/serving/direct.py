@@ -101,6 +101,6 @@ def unpacked(files: Mapping[str, bytes]) -> Direct:
 
 
 def task_of_export(about: Mapping[str, Any]) -> Task:
-    rule = Rule(*map(about["decision"].get, Rule._fields))
+    rule = Rule.from_dict(about["decision"], about["task"])
     statistics = about["label_statistics"]
     return make_task(about["task"], about["class_names"], statistics=statistics, rule=rule)

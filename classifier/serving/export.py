@@ -5,18 +5,20 @@ import importlib
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from classifier.config.dataset import PREPROCESSING_KEYS
+from classifier.data import samples
 from classifier.data.examples import Examples
 from classifier.data.sources import embedded
 from classifier.errors import UserError, listing
 from classifier.evaluation import saved_data
 from classifier.evaluation.decisions import Decisions
-from classifier.evaluation.evaluate import decisions_of
+from classifier.evaluation.evaluate import decisions_of, scores_to_export
+from classifier.evaluation.shipped import model_warnings
 from classifier.models.factory import family_of
 from classifier.models.family import Family
 from classifier.runs.checkpoints import FORMAT, Checkpoint
@@ -40,11 +42,13 @@ from classifier.serving.destination import (
 from classifier.serving.exporters import saved_model
 from classifier.serving.exporters.trial import Converted, Trial
 from classifier.serving.served import ServedModel
+from classifier.tasks.base import Scores
 
 log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 _CHECKED_IMAGES = 16
 _SCORED_IMAGES = 5000
+_COMPARED_IMAGES = 500  # training images make up this number, for a precision that loses
 
 
 class Format(NamedTuple):
@@ -97,23 +101,30 @@ def export(
     except UserError as error:
         log.warning(f"the export is tried on generated images, since the data is gone: {error}")
         examples, split = None, None
-    test, decisions = run.summary().get("test"), decisions_of(run, spec, chosen)
+    decisions = decisions_of(run, spec, chosen)
+    decisions.require_targets()
+    scores = scores_to_export(run, spec, chosen, decisions)
+    for warning in model_warnings(spec, decisions.task):
+        log.warning(warning)
     if format == "saved_model":
-        write_export(spec, chosen, decisions, target, examples, test)
+        write_export(spec, chosen, decisions, target, examples, scores)
         return target
-    served = ServedModel(spec, chosen, decisions)
+    served, train, extra = ServedModel(spec, chosen, decisions), None, None
+    if precision != "float32":
+        train = _training_data(run, spec, precision)
+        if (missing := _COMPARED_IMAGES - len(examples or ())) > 0 and train and split != "train":
+            extra = train.subset(samples.spread(train, missing))
     calibrates = (
         precision == "int8" and (family_of(spec.config.model.name) or Family).has_int8_activations
     )
-    train = saved_data.own_data(run, spec, "train") if calibrates else None
     exporter = importlib.import_module(f"classifier.serving.exporters.{kind.module}")
     most = _CHECKED_IMAGES if (format, precision) == ("onnx", "float32") else _SCORED_IMAGES
     scored = split if most == _SCORED_IMAGES else None
-    converted, check = Trial(served, examples or _stand_ins(), scored, most).best_of(
-        f"{kind.title}, {precision}",
-        _within(_most_bytes, exporter.conversions(served, precision, train)),
+    conversions = exporter.conversions(served, precision, train if calibrates else None)
+    converted, check = Trial(served, examples or _stand_ins(), scored, most, extra).best_of(
+        f"{kind.title}, {precision}", _within(_most_bytes, conversions)
     )
-    about = _about(spec, chosen, served, test)
+    about = _about(spec, chosen, served, scores)
     about |= {
         "precision": precision,
         "check": check
@@ -141,14 +152,14 @@ def write_export(
     decisions: Decisions,
     folder: str,
     examples: Examples | None,
-    test: dict[str, Any] | None,
+    scores: Mapping[str, Scores],
 ) -> None:
-    """The SavedModel."""
+    """Writes the SavedModel. `scores` are those of its answers, by split."""
     with tf.device(hardware.local_cpu()):
         served = ServedModel(spec, checkpoint, decisions)
         trial = Trial(served, examples or _stand_ins(), None, _CHECKED_IMAGES)
         converted, check = trial.best_of("SavedModel", [saved_model.conversion(served)])
-    about = _about(spec, checkpoint, served, test) | {
+    about = _about(spec, checkpoint, served, scores) | {
         "check": check | {"is_real_data": bool(examples)}
     }
     card = model_card("saved_model", served, about)
@@ -178,14 +189,26 @@ def _checked(format: str, precision: str) -> Format:
     return kind
 
 
+def _training_data(run: RunDirectory, spec: RunSpec, precision: str) -> Examples | None:
+    """A precision that loses has to be checked on real images. float16 loses next to nothing."""
+    try:
+        return saved_data.own_data(run, spec, "train")
+    except UserError as error:
+        if precision == "float16":
+            return None
+        raise UserError(
+            f"--precision: {precision} is checked on the run's own images. Put the data back, or "
+            f"use float32: {error}"
+        ) from None
+
+
 def _about(
-    spec: RunSpec, checkpoint: Checkpoint, served: ServedModel, test: dict[str, Any] | None
+    spec: RunSpec, checkpoint: Checkpoint, served: ServedModel, scores: Mapping[str, Scores]
 ) -> dict[str, Any]:
-    lines, step = checkpoint.metadata.progress.lines, checkpoint.step
-    scored = (line for line in lines if (line["split"], line["step"]) == ("validation", step))
+    validation = scores.get("validation")
     return {
         "format": FORMAT,
-        "step": step,
+        "step": checkpoint.step,
         "task": spec.config.task,
         "model": spec.config.model.name,
         "model_params": spec.config.model.model_params,
@@ -199,9 +222,10 @@ def _about(
         "decision": served.decisions.describe(),
         "preprocessing": dataclasses.asdict(served.preprocessing),
         "metrics": {
-            "validation": next(scored, None),
-            "test": test if test and test["checkpoint_step"] == step else None,
+            "validation": validation and {"split": "validation", **validation},
+            "test": scores.get("test"),
         },
+        "warnings": model_warnings(spec, served.task),
         "versions": hardware.versions(),
     }
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from classifier.errors import RunError, UserError
 from classifier.runs.checkpoints import check_format
 from classifier.runs.directory import RunDirectory
 from classifier.runs.garden import is_model_dir
@@ -22,6 +25,7 @@ from classifier.tasks.base import Task, make_task
 if TYPE_CHECKING:
     from classifier.serving.served import ServedModel
 
+log = logging.getLogger(__name__)
 building = Later("classifier.serving.building")
 
 
@@ -42,8 +46,19 @@ def open_model(path: str | os.PathLike[str]) -> Opened:
     if place.is_run or is_model_dir(place.files, place.path):
         return building.of_run(place)
     if (export := Destination(place.path, SAVED_MODEL)).has_model:
+        _warn_of_its_run(export)
         return _directly(export, place) or building.of_export(export, place.shown)
     return building.of_published(place.shown)
+
+
+def _warn_of_its_run(export: Destination) -> None:
+    """An earlier release's export lists no warnings, but the run around it may know of some."""
+    warnings, run = export.about().get("warnings"), RunDirectory(os.path.dirname(export.folder))
+    if warnings is None:
+        with contextlib.suppress(UserError, RunError, OSError):
+            warnings = run.spec().warnings if export.folder == run / "export" else None
+    for warning in warnings or ():
+        log.warning(warning)
 
 
 def _directly(export: Destination, place: RunDirectory) -> Opened | None:

@@ -35,6 +35,10 @@ def total(x: Any) -> Any:
     return x.sum(1) if _is_array(x) else tf.reduce_sum(x, axis=1)
 
 
+def largest(x: Any) -> Any:
+    return x.max(1) if _is_array(x) else tf.reduce_max(x, axis=1)
+
+
 def maximum(x: Any, y: Any) -> Any:
     return np.maximum(x, y) if _is_array(x) else tf.maximum(x, y)
 

@@ -15,6 +15,8 @@ from classifier.errors import UserError
 from classifier.runtime.startup import tf
 from classifier.tasks import arrays
 from classifier.tasks.linear import Problem
+from classifier.tasks.recall import Target, Threshold, targets_of
+from classifier.tasks.thresholds import fewest_for
 
 Scores = dict[str, Any]  # by metric, as a line of `metrics.jsonl` has them
 Decided = Mapping[str, Any]  # the export's outputs: tensors or arrays, of a batch or of one image
@@ -39,8 +41,25 @@ class Rule(NamedTuple):
     """Holds what is fitted to the validation outputs, to turn logits into answers."""
 
     temperature: float = 1.0
-    thresholds: Sequence[float] | None = None  # from which each class or tag is answered
+    thresholds: Sequence[float] | None = None  # from which each tag is answered
     least_confidence: float | None = None  # of an answer that is not `unsure`
+    recall_thresholds: Sequence[Threshold] = ()  # for classes
+    warnings: Sequence[str] = ()  # about what could be fitted only in part
+    refusal: str | None = None  # why a target cannot be met, so that nothing is to be exported
+
+    def to_dict(self) -> dict[str, Any]:
+        values = self._asdict() | {"warnings": list(self.warnings)}
+        return values | {"recall_thresholds": [x._asdict() for x in self.recall_thresholds]}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], task: str) -> Rule:
+        rule = cls(**{field: values[field] for field in cls._fields if field in values})
+        if task == "multiclass" and rule.thresholds:  # as format 1 first stored them
+            each = enumerate(rule.thresholds)
+            listed = [Threshold([index], value, 1.0) for index, value in each if value <= 1]
+            return rule._replace(thresholds=None, recall_thresholds=listed)
+        stored = values.get("recall_thresholds", ())
+        return rule._replace(recall_thresholds=[Threshold(**each) for each in stored])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +152,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def metrics(self, outputs: Outputs) -> Scores:
-        """`loss`, without smoothing, weights or penalties, and each metric in `TASKS`."""
+        """Scores the answers under `rule`: the plain `loss`, and each metric in `TASKS`."""
 
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
         """The inverse of `activate`, for scoring an export."""
@@ -142,6 +161,14 @@ class Task(abc.ABC):
     def distance(self, answers: np.ndarray, others: np.ndarray) -> float:
         """The largest between two models' answers, where 1 is a lot."""
         return float(np.abs(np.subtract(answers, others)).max())
+
+    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
+        """Returns, for each image, whether two models' answers differ."""
+        return np.zeros(len(decided[self.answer_name]), bool)
+
+    def decided_from(self, marks: np.ndarray) -> dict[str, np.ndarray]:
+        """Reads LiteRT's `answer`, which has 1 for what is answered, as `decide` would give it."""
+        return {}
 
     def resampled(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray | None:
         """The main metric under each row of example weights, if its interval is a bootstrap's."""
@@ -167,12 +194,33 @@ class Task(abc.ABC):
         """Given held-out logits: a score up to 1 for each label, and the one to suggest for it."""
         return np.zeros(len(outputs.labels)), outputs.labels
 
+    def check_targets(self, options: Decision, validation_labels: np.ndarray) -> None:
+        """Refuses, before any training, targets that no model could meet on this data."""
+        for target in targets_of(options.recall, self.class_names):
+            if not self.is_positive(validation_labels, target).any():
+                raise UserError(
+                    f"decision.recall: the validation data has no image of {target.name}, so no "
+                    "threshold can be fitted. Add some, or remove the target."
+                )
+        if not options.precision:
+            return
+        if (count := len(validation_labels)) < (fewest := fewest_for(options.precision)):
+            raise UserError(
+                f"decision.precision: {count:,} validation examples cannot assure "
+                f"{options.precision:g}. That takes at least {fewest:,}. Add validation data, or "
+                "lower the target."
+            )
+
+    def is_positive(self, labels: np.ndarray, target: Target) -> np.ndarray:
+        """Returns whether each label is one that the recall target has to catch."""
+        return np.isin(labels, target.classes)
+
     def fit_rule(self, outputs: Outputs, options: Decision) -> Rule:
         """To the validation outputs."""
         return Rule()
 
     def judge(self, labels: np.ndarray, decided: Decided, options: Decision) -> Scores:
-        """How good the answers are where `decided["is_accepted"]`, and whether the targets held."""
+        """Scores the answers where `decided["is_accepted"]`, and gives each target's value."""
         return {}
 
     def calibrated_loss(self, outputs: Outputs) -> float:
@@ -224,6 +272,10 @@ class Task(abc.ABC):
 
     def show_roughly(self, value: float) -> str:
         return f"{value:.1%}"
+
+    def describe_rule(self) -> Iterable[str]:
+        """States the thresholds in `rule`, for the model card."""
+        return ()
 
     def describe_baselines(self, scores: Scores) -> Iterable[str]:
         return ()

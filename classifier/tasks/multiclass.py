@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
 from classifier.config.tasks import TASKS, Decision
+from classifier.errors import listing
 from classifier.runtime.startup import tf
-from classifier.tasks import arrays, linear
+from classifier.tasks import arrays, linear, recall
 from classifier.tasks.base import FEW_EXAMPLES, Decided, Outputs, Rule, Scores, Task
 from classifier.tasks.thresholds import NEVER, Ranking, best_temperature, share
 
@@ -20,6 +21,16 @@ _UNEVEN = 5  # the commonest class over the median one
 _CONFUSED = 0.3  # of one class, taken for one other
 _MOST_CURVES = 16
 _ROWS_AT_ONCE = 4096  # the logits of a large set may not fit in memory twice
+
+
+class ByExample(NamedTuple):
+    """Holds an array of each figure, with a value for each example."""
+
+    losses: np.ndarray  # cross-entropies
+    ranks: np.ndarray  # of the label in `top_k`, from 0
+    answers: np.ndarray  # the classes that are answered
+    confidences: np.ndarray  # their probabilities
+    log_totals: np.ndarray  # the softmax's denominators
 
 
 class Multiclass(Task):
@@ -50,10 +61,12 @@ class Multiclass(Task):
 
     def decide(self, answers: tf.Tensor) -> dict[str, tf.Tensor]:
         """A class that reaches its threshold comes before any that is merely the likeliest."""
-        ranks = answers
-        if self.rule.thresholds:
-            ranks = ranks + arrays.cast(answers >= np.array(self.rule.thresholds, "f4"), "float32")
-        return {"probabilities": answers, "class_id": arrays.argmax(ranks)}
+        if thresholds := self.rule.recall_thresholds:
+            return {
+                "probabilities": answers,
+                "class_id": recall.answered_classes(answers, thresholds),
+            }
+        return {"probabilities": answers, "class_id": arrays.argmax(answers)}
 
     def is_sure(self, decided: Decided) -> tf.Tensor:
         return self._confidence(decided) >= (self.rule.least_confidence or 0.0)
@@ -77,15 +90,39 @@ class Multiclass(Task):
 
     def metrics(self, outputs: Outputs) -> Scores:
         """Recall is averaged over the classes that are present; F1, over those predicted too."""
-        losses, ranks, _ = by_example(outputs)
-        _, recall, f1, _ = self._by_class(outputs)
+        each = self.by_example(outputs)
+        _, recalls, f1, _ = self._by_class(outputs.labels, each.answers)
         means = (
-            losses.mean(),
-            (ranks < 1).mean(),
-            (ranks < 5).mean(),
-            *np.nanmean([recall, f1], 1),
+            each.losses.mean(),
+            (each.ranks < 1).mean(),
+            (each.ranks < 5).mean(),
+            *np.nanmean([recalls, f1], 1),
         )
         return dict(zip(("loss", *TASKS[self.name].metrics), map(float, means), strict=True))
+
+    @np.errstate(invalid="ignore")  # a diverged model is reported by its loss
+    def by_example(self, outputs: Outputs) -> ByExample:
+        pieces = []
+        for start in range(0, len(outputs.labels), _ROWS_AT_ONCE):
+            labels, logits = outputs.subset(slice(start, start + _ROWS_AT_ONCE))
+            rows, answers = np.arange(len(labels)), logits.argmax(1)
+            if self.rule.recall_thresholds:
+                answers = self.decide(self.activate(logits.astype("f4")))["class_id"]
+            own, is_earlier = logits[rows, labels, None], np.arange(self.width) < labels[:, None]
+            is_ahead = (logits > own) | ((logits == own) & is_earlier)
+            is_ahead[rows, answers] = True
+            ranks = is_ahead.sum(1) * (answers != labels)
+            scaled = logits.astype(float) / self.rule.temperature
+            totals = logsumexp(scaled, axis=1)
+            confidences = np.exp(scaled[rows, answers] - totals)
+            pieces.append((totals - scaled[rows, labels], ranks, answers, confidences, totals))
+        return ByExample(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
+        return decided["class_id"] != others["class_id"]
+
+    def decided_from(self, marks: np.ndarray) -> dict[str, np.ndarray]:
+        return {"class_id": marks.argmax(1)}
 
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(answers, 1e-30)) * self.rule.temperature
@@ -109,94 +146,103 @@ class Multiclass(Task):
         counts = np.unique(outputs.labels, return_counts=True)[1]
         found = {"baseline_accuracy": float(counts.max() / counts.sum())}
         if counts.max() >= 2 * counts.min():
-            found["balanced_accuracy"] = float(np.nanmean(self._by_class(outputs)[1]))
+            found["balanced_accuracy"] = self.metrics(outputs)["balanced_accuracy"]
         return found
 
     def breakdown(self, outputs: Outputs) -> Scores:
         """Precision is None for a class that is never predicted, and recall for an absent one."""
-        keys, accuracy = ("precision", "recall", "f1"), self.metrics(outputs)["accuracy"]
+        keys, answers = ("precision", "recall", "f1"), self.by_example(outputs).answers
+        columns = self._by_class(outputs.labels, answers)
         classes = {
             name: {k: None if np.isnan(x) else float(x) for k, x in zip(keys, row, strict=True)}
             | {"examples": int(count)}
-            for name, *row, count in zip(self.class_names, *self._by_class(outputs), strict=True)
+            for name, *row, count in zip(self.class_names, *columns, strict=True)
         }
-        interval = wilson_interval(accuracy, len(outputs.labels))
+        interval = wilson_interval(float(np.mean(answers == outputs.labels)), len(answers))
         return {"accuracy_interval": list(interval), "classes": classes}
 
     def figures(self, outputs: Outputs) -> Scores:
         """Of many classes, only those with the lowest F1 get curves."""
-        scaled = outputs.scaled(1 / self.rule.temperature)
-        (_, ranks, confidence), f1 = by_example(scaled), self._by_class(outputs)[2]
-        present, totals = np.unique(outputs.labels), np.log(confidence) - scaled.logits.max(1)
+        labels, each = outputs.labels, self.by_example(outputs)
+        present, f1 = np.unique(labels), self._by_class(labels, each.answers)[2]
         drawn = np.sort(present[np.argsort(f1[present], kind="stable")[:_MOST_CURVES]])
-        rankings = (
-            Ranking(np.exp(scaled.logits[:, i] + totals), outputs.labels == i) for i in drawn
-        )
+
+        def curves(index: int) -> Scores:
+            scaled = outputs.logits[:, index] / self.rule.temperature
+            return Ranking(np.exp(scaled - each.log_totals), labels == index).curves()
+
         return {
-            "confusions": confusions(outputs),
-            "calibration": calibration(scaled),
-            "coverage": Ranking(confidence, ranks == 0).coverage(),
-            "curves": {
-                self.class_names[i]: r.curves() for i, r in zip(drawn, rankings, strict=True)
-            },
+            "confusions": confusions(labels, each.answers),
+            "calibration": calibration(each.confidences, each.ranks == 0),
+            "coverage": Ranking(each.confidences, each.ranks == 0).coverage(),
+            "curves": {self.class_names[index]: curves(index) for index in drawn},
         }
 
     def errors(self, outputs: Outputs) -> np.ndarray:
-        _, ranks, confidence = by_example(outputs.scaled(1 / self.rule.temperature))
-        return confidence * (ranks > 0)
+        each = self.by_example(outputs)
+        return np.maximum(each.confidences, 1e-30) * (each.ranks > 0)
 
     def suspicion(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         """One less the label's probability, where another class is likelier."""
-        losses, ranks, _ = by_example(outputs)
-        return -np.expm1(-losses) * (ranks > 0), outputs.logits.argmax(axis=1)
+        each = self.by_example(outputs)
+        return -np.expm1(-each.losses) * (each.ranks > 0), each.answers
 
     def fit_rule(self, outputs: Outputs, options: Decision) -> Rule:
         labels, rule = outputs.labels, Rule()
 
         def decided() -> Decided:
             task = dataclasses.replace(self, rule=rule)
-            return task.decide(task.activate(tf.constant(outputs.logits, tf.float32)))
+            return task.decide(task.activate(np.asarray(outputs.logits, "f4")))
 
         def loss(temperature: float) -> float:
-            return by_example(outputs.scaled(1 / temperature))[0].mean()
+            return self.by_example(outputs.scaled(1 / temperature)).losses.mean()
 
         if options.calibrate:
             rule = Rule(best_temperature(loss, self.errors(outputs)))
-        if options.recall:
-            answers, thresholds = decided()["probabilities"].numpy(), [NEVER] * self.width
-            for name, target in options.recall.items():
-                ranking = Ranking(answers[:, (at := self.class_names.index(name))], labels == at)
-                thresholds[at] = ranking.for_recall(target, f"decision.recall.{name}")
-            rule = rule._replace(thresholds=thresholds)
+        if targets := recall.targets_of(options.recall, self.class_names):
+            thresholds, all_hold = recall.fit_together(decided()["probabilities"], labels, targets)
+            counts = ((each, int(self.is_positive(labels, each).sum())) for each in targets)
+            warned = [line for pair in counts for line in recall.too_few(*pair)]
+            rule = rule._replace(recall_thresholds=thresholds, warnings=warned)
+            if not all_hold:
+                names = [each.name for each in targets]
+                rule = rule._replace(
+                    refusal=f"decision.recall: this model confuses {listing(names)} too often for "
+                    "their targets to hold at once. Lower one, or give them one target together, "
+                    f"as in {recall.SEPARATOR.join(names[:2])}."
+                )
         if options.precision:
             found = decided()
-            ranking = Ranking(self._confidence(found).numpy(), found["class_id"].numpy() == labels)
-            least = ranking.for_precision(options.precision, "decision.precision")
-            rule = rule._replace(least_confidence=least)
+            ranking = Ranking(self._confidence(found), found["class_id"] == labels)
+            rule = rule._replace(least_confidence=ranking.for_precision(options.precision))
+            if rule.least_confidence == NEVER:
+                why = ranking.why_no_precision(options.precision)
+                fix = "Add validation data, or lower the target."
+                rule = rule._replace(refusal=rule.refusal or f"decision.precision: {why} {fix}")
         return rule
 
     def judge(self, labels: np.ndarray, decided: Decided, options: Decision) -> Scores:
         is_right = decided["class_id"] == labels
         scores: Scores = {"accuracy": share(is_right[decided["is_accepted"]])}
-        targets = (
-            {"precision": (scores["accuracy"], options.precision)} if options.precision else {}
-        )
-        for name, target in (options.recall or {}).items():
-            targets[f"recall/{name}"] = (
-                share(is_right[labels == self.class_names.index(name)]),
-                target,
-            )
+        targets = {}
+        if options.precision:
+            targets["precision"] = {"value": scores["accuracy"], "target": options.precision}
+        for target in recall.targets_of(options.recall, self.class_names):
+            is_answered = np.isin(decided["class_id"], target.classes)
+            is_positive = self.is_positive(labels, target)
+            targets[f"recall/{target.name}"] = recall.outcome(target, is_answered, is_positive)
         return scores | {"targets": targets}
 
     def calibrated_loss(self, outputs: Outputs) -> float:
         """At the best temperature from 1/2 to 2. Without those bounds, 100% would give 0."""
         scaled = (outputs.scaled(x) for x in np.geomspace(0.5, 2, 21))
-        return float(min(by_example(each)[0].mean() for each in scaled))
+        return float(min(self.by_example(each).losses.mean() for each in scaled))
 
     def survives(self, before: Outputs, after: Outputs) -> bool:
         """False if one class is often taken for one other, as `left` is for `right`."""
         sizes = np.bincount(after.labels)
-        return not any(a != b and n > _CONFUSED * sizes[a] for a, b, n in confusions(after))
+        pairs = confusions(after.labels, after.logits.argmax(axis=1))
+        return not any(a != b and n > _CONFUSED * sizes[a] for a, b, n in pairs)
 
     def interval(self, scores: Scores) -> tuple[float, float]:
         return wilson_interval(scores["accuracy"], scores["examples"])
@@ -227,6 +273,18 @@ class Multiclass(Task):
         return "".join(
             f"{x['class_name']:{width}} {x['probability']:6.1%}   " for x in answer["top_k"]
         )
+
+    def describe_rule(self) -> Iterator[str]:
+        for classes, value, _ in self.rule.recall_thresholds:
+            names = [self.class_names[index] for index in classes]
+            which = names[0] if len(names) == 1 else f"the likeliest of {', '.join(names)}"
+            whose = "its" if len(names) == 1 else "their summed"
+            yield (
+                f"The answer is {which} wherever {whose} probability reaches {value:.4g}, even if "
+                "another class is likelier."
+            )
+        if (least := self.rule.least_confidence) is not None:
+            yield f"An answer whose probability is under {least:.4g} is unsure."
 
     def describe_baselines(self, scores: Scores) -> Iterator[str]:
         if "baseline_accuracy" in scores:
@@ -262,44 +320,27 @@ class Multiclass(Task):
         is_answered = decided["class_id"][:, None] == np.arange(self.width)
         return arrays.total(decided["probabilities"] * arrays.cast(is_answered, "float32"))
 
-    def _by_class(self, outputs: Outputs) -> Sequence[np.ndarray]:
+    def _by_class(self, labels: np.ndarray, answers: np.ndarray) -> Sequence[np.ndarray]:
         from sklearn.metrics import precision_recall_fscore_support  # slow to import
 
-        pair = (outputs.labels, outputs.logits.argmax(axis=1))
         with warnings.catch_warnings(action="ignore"):  # that nearly every example is a class
             return precision_recall_fscore_support(
-                *pair, labels=range(self.width), zero_division=np.nan
+                labels, answers, labels=range(self.width), zero_division=np.nan
             )
 
 
-@np.errstate(invalid="ignore")  # a diverged model is reported by its loss
-def by_example(outputs: Outputs) -> np.ndarray:
-    """Three rows: the cross-entropy, the label's rank from 0, and the largest probability."""
-    columns = []
-    for start in range(0, len(outputs.labels), _ROWS_AT_ONCE):
-        labels, logits = (each[start : start + _ROWS_AT_ONCE] for each in outputs)
-        own = np.take_along_axis(logits, labels[:, None], 1)
-        is_earlier = np.arange(logits.shape[1]) < labels[:, None]
-        ranks = np.sum((logits > own) | ((logits == own) & is_earlier), axis=1)
-        total = logsumexp(logits.astype(float), axis=1)
-        columns.append([total - own[:, 0], ranks, np.exp(logits.max(axis=1) - total)])
-    return np.concatenate(columns, axis=1)
+def confusions(labels: np.ndarray, answers: np.ndarray) -> list[list[int]]:
+    """Returns [true class, answered class, count] for each pair that occurs."""
+    return np.vstack(np.unique([labels, answers], axis=1, return_counts=True)).T.tolist()
 
 
-def confusions(outputs: Outputs) -> list[list[int]]:
-    """[true class, predicted class, count] for each pair that occurs."""
-    pairs = [outputs.labels, outputs.logits.argmax(axis=1)]
-    return np.vstack(np.unique(pairs, axis=1, return_counts=True)).T.tolist()
-
-
-def calibration(outputs: Outputs) -> list[dict[str, float]]:
-    """For each tenth of confidence that occurs, how often the prediction is right."""
-    _, ranks, confidence = by_example(outputs)
-    bins = np.searchsorted(np.linspace(0, 1, 11)[1:-1], confidence)
+def calibration(confidences: np.ndarray, is_right: np.ndarray) -> list[dict[str, float]]:
+    """Returns how often the answer is right, for each tenth of confidence that occurs."""
+    bins = np.searchsorted(np.linspace(0, 1, 11)[1:-1], confidences)
     return [
         {
-            "confidence": float(confidence[bins == each].mean()),
-            "accuracy": float(np.mean(ranks[bins == each] == 0)),
+            "confidence": float(confidences[bins == each].mean()),
+            "accuracy": float(is_right[bins == each].mean()),
             "examples": int((bins == each).sum()),
         }
         for each in np.unique(bins)

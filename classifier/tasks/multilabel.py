@@ -10,10 +10,11 @@ from scipy.special import expit, logit
 
 from classifier.config.tasks import Decision
 from classifier.data.labels import TAGS
+from classifier.errors import UserError, listing
 from classifier.runtime.startup import tf
-from classifier.tasks import arrays, linear
+from classifier.tasks import arrays, linear, recall
 from classifier.tasks.base import SUSPECT, Decided, Outputs, Rule, Scores, Task
-from classifier.tasks.thresholds import Ranking, best_temperature, share
+from classifier.tasks.thresholds import NEVER, Ranking, best_temperature, share
 
 FEWEST_POSITIVES = 10  # of a tag in the validation data, for a threshold of its own
 
@@ -65,14 +66,21 @@ class Multilabel(Task):
     def metrics(self, outputs: Outputs) -> Scores:
         """Each mean is over the tags that have a positive; that of ROC AUC, a negative too."""
         precisions, areas = self._areas(outputs, np.ones((1, len(outputs.labels))))
+        losses = _losses(outputs.scaled(1 / self.rule.temperature))
         return {
-            "loss": float(_losses(outputs).sum() / max((outputs.labels >= 0).sum(), 1)),
+            "loss": float(losses.sum() / max((outputs.labels >= 0).sum(), 1)),
             "mean_average_precision": float(_mean(precisions)[0]),
             "roc_auc": float(_mean(areas)[0]),
         }
 
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
         return logit(np.clip(answers.astype(float), 1e-30, 1 - 1e-9)) * self.rule.temperature
+
+    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
+        return (decided["is_present"] != others["is_present"]).any(1)
+
+    def decided_from(self, marks: np.ndarray) -> dict[str, np.ndarray]:
+        return {"is_present": marks > 0.5}
 
     def resampled(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray:
         return _mean(self._areas(outputs, weights)[0])
@@ -83,7 +91,7 @@ class Multilabel(Task):
 
     def breakdown(self, outputs: Outputs) -> Scores:
         """At the tags' thresholds. A figure that has no examples is None."""
-        labels, said = outputs.labels, self._probabilities(outputs) >= self.thresholds
+        labels, said = outputs.labels, self.decide(self._probabilities(outputs))["is_present"]
         said &= labels >= 0
         hits, have, answered = (said & (labels > 0)).sum(0), (labels > 0).sum(0), said.sum(0)
         with np.errstate(invalid="ignore"):
@@ -111,7 +119,7 @@ class Multilabel(Task):
 
     def errors(self, outputs: Outputs) -> np.ndarray:
         answers, labels = self._probabilities(outputs), outputs.labels
-        is_wrong = ((answers >= self.thresholds) != labels) & (labels >= 0)
+        is_wrong = (self.decide(answers)["is_present"] != labels) & (labels >= 0)
         return (np.abs(answers - labels) * is_wrong).max(1)
 
     def suspicion(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
@@ -119,30 +127,54 @@ class Multilabel(Task):
         scores = (-np.expm1(-_losses(outputs))) ** 5
         return scores.max(1), np.where(scores >= SUSPECT, 1 - outputs.labels, outputs.labels)
 
+    def is_positive(self, labels: np.ndarray, target: recall.Target) -> np.ndarray:
+        if len(target.classes) > 1:
+            raise UserError(
+                f"decision.recall: {target.name} names several tags, and each tag has a threshold "
+                "of its own. Give each its own target."
+            )
+        return labels[:, target.classes[0]] > 0
+
     def fit_rule(self, outputs: Outputs, options: Decision) -> Rule:
         def loss(temperature: float) -> float:
             return _losses(outputs.scaled(1 / temperature)).sum()
 
-        heat = best_temperature(loss, self.errors(outputs)) if options.calibrate else 1.0
-        rankings, thresholds = self._rankings(outputs.scaled(1 / heat)), []
+        temperature = best_temperature(loss, self.errors(outputs)) if options.calibrate else 1.0
+        targets = {each.name: each for each in recall.targets_of(options.recall, self.class_names)}
+        rankings = self._rankings(outputs.scaled(1 / temperature))
+        thresholds, warnings, unreached = [], list[str](), dict[str, str]()
         for name, ranking in zip(self.class_names, rankings, strict=True):
-            if target := (options.recall or {}).get(name):
-                thresholds.append(ranking.for_recall(target, f"decision.recall.{name}"))
-            elif target := options.precision:
-                thresholds.append(ranking.for_precision(target, f"decision.precision, of {name}"))
+            if name in targets:
+                thresholds.append(ranking.for_recall(targets[name].recall))
+                warnings += recall.too_few(targets[name], ranking.all_hits)
+            elif options.precision:
+                thresholds.append(ranking.for_precision(options.precision))
+                if thresholds[-1] == NEVER:
+                    unreached[name] = ranking.why_no_precision(options.precision)
             else:
                 thresholds.append(ranking.for_f1() if ranking.all_hits >= FEWEST_POSITIVES else 0.5)
-        return Rule(heat, thresholds)
+        rule = Rule(temperature, thresholds, warnings=warnings)
+        if not unreached:
+            return rule
+        first, why = next(iter(unreached.items()))
+        reason = f"For {first}, {why} Add validation data, or lower the target."
+        if len(unreached) + len(targets) == self.width:
+            return rule._replace(refusal=f"decision.precision: no tag reaches it. {reason}")
+        warning = f"decision.precision: these tags are never answered: {listing(unreached)}."
+        return rule._replace(warnings=[*warnings, f"{warning} {reason}"])
 
     def judge(self, labels: np.ndarray, decided: Decided, options: Decision) -> Scores:
         said, is_accepted, targets = decided["is_present"], decided["is_accepted"], {}
-        for at, name in enumerate(self.class_names):
-            if target := (options.recall or {}).get(name):
-                targets[f"recall/{name}"] = share(said[labels[:, at] > 0, at]), target
-            elif target := options.precision:
-                answered = labels[said[:, at] & is_accepted, at]
-                targets[f"precision/{name}"] = share(answered[answered >= 0]), target
-        accepted = Outputs(labels, decided["probabilities"]).subset(is_accepted)
+        recalls = {each.name: each for each in recall.targets_of(options.recall, self.class_names)}
+        for name, is_answered, marks in zip(self.class_names, said.T, labels.T, strict=True):
+            is_known = marks >= 0
+            if name in recalls:
+                pair = (is_answered[is_known], marks[is_known] > 0)
+                targets[f"recall/{name}"] = recall.outcome(recalls[name], *pair)
+            elif options.precision:
+                value = share(marks[is_answered & is_accepted & is_known])
+                targets[f"precision/{name}"] = {"value": value, "target": options.precision}
+        accepted = Outputs(labels, self.logits_of(decided["probabilities"])).subset(is_accepted)
         score = self.metrics(accepted)[self.main] if is_accepted.any() else None
         return {self.main: score, "targets": targets}
 
@@ -168,6 +200,11 @@ class Multilabel(Task):
         tags = [f"{name} {answer['probabilities'][name]:.0%}" for name in answer["class_names"]]
         return f"{', '.join(tags) or '(no tag)':40}   "
 
+    def describe_rule(self) -> Iterator[str]:
+        pairs = zip(self.class_names, self.thresholds, strict=True)
+        each = (f"{name} {'never' if value > 1 else f'{value:.4g}'}" for name, value in pairs)
+        yield f"A tag is answered where its probability reaches its threshold: {listing(each, 30)}."
+
     def describe_baselines(self, scores: Scores) -> Iterator[str]:
         if (baseline := scores.get(f"baseline_{self.main}")) is not None:
             yield f"One answer for all images scores {baseline:.2%}."
@@ -185,12 +222,13 @@ class Multilabel(Task):
         scikit-learn's take one tag and one row of weights a call: too slow for a bootstrap.
         """
         areas = np.full((2, len(weights), self.width), np.nan)
-        for at, (logits, marks) in enumerate(zip(outputs.logits.T, outputs.labels.T, strict=True)):
-            order = np.argsort(-logits, kind="stable")
+        columns = zip(self._probabilities(outputs).T, outputs.labels.T, strict=True)
+        for at, (answers, marks) in enumerate(columns):
+            order = np.argsort(-answers, kind="stable")
             order = order[marks[order] >= 0]
             if not marks[order].any():
                 continue
-            starts = np.flatnonzero(np.append(True, logits[order][1:] != logits[order][:-1]))
+            starts = np.flatnonzero(np.append(True, np.diff(answers[order]) != 0))
             new, others = (
                 np.add.reduceat(weights[:, order] * (marks[order] == mark), starts, axis=1)
                 for mark in (1, 0)

@@ -76,6 +76,11 @@ class Regression(Task):
         gaps = np.abs(np.subtract(answers, others)) - np.abs(np.spacing(others))
         return float(np.maximum(gaps / self._statistic("deviation"), 0).max())
 
+    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
+        """Numbers count as different if they are a tenth of the labels' deviation apart."""
+        gaps = np.abs(decided["value"] - others["value"]) / self._statistic("deviation")
+        return gaps.max(1) > 0.1
+
     def resampled(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray:
         return weights @ np.abs(self._residuals(outputs)).mean(1) / weights.sum(1)
 

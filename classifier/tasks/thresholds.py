@@ -41,30 +41,28 @@ class Ranking:
     def for_f1(self) -> float:
         return self._at(int(np.argmax(self.hits / (self.reached + self.all_hits))))
 
-    def for_precision(self, target: float, key: str) -> float:
-        """The lowest whose bound is at the target."""
-        if len(good := np.flatnonzero(lower_bound(self.hits, self.reached) >= target)):
-            return self._at(good[-1])
+    def for_precision(self, target: float) -> float:
+        """Returns the lowest threshold whose bound reaches the target, or NEVER."""
+        good = np.flatnonzero(lower_bound(self.hits, self.reached) >= target)
+        return self._at(good[-1]) if len(good) else NEVER
+
+    def why_no_precision(self, target: float) -> str:
+        """Says how many validation examples it would take for a threshold to reach the target."""
         count = int(self.reached.max(initial=0))
         more = np.geomspace(1.01, 1000, 200)
         enough = (x for x in more if (lower_bound(x * self.hits, x * self.reached) >= target).any())
-        fix = f"It takes at least {_fewest(target):,} whose answers are the surest, and all right."
+        needed = f"It takes at least {fewest_for(target):,} confident answers that are all right."
         if times := next(enough, None):
-            fix = f"With answers as good as these, it takes about {math.ceil(count * times):,}."
-        log.warning(
-            f"{key}: no threshold assures {target:g} on {count:,} validation examples, so that "
-            f"answer is never given. {fix} Add validation data, or lower the target."
-        )
-        return NEVER
+            needed = f"With answers as good as these, it takes about {math.ceil(count * times):,}."
+        return f"no threshold assures {target:g} on {count:,} validation examples. {needed}"
 
-    def for_recall(self, target: float, key: str) -> float:
-        """The highest whose bound is at the target."""
+    def for_recall(self, target: float) -> float:
+        """Returns the highest threshold whose bound reaches the target.
+
+        With too few positives for any bound to reach it, the threshold catches them all.
+        """
         if len(good := np.flatnonzero(lower_bound(self.hits, self.all_hits) >= target)):
             return self._at(good[0])
-        log.warning(
-            f"{key}: {self.all_hits:,} validation examples of it cannot assure {target:g}. That "
-            f"takes {_fewest(target):,}. The threshold catches all that there are."
-        )
         return self._at(int(np.argmax(self.hits))) if self.all_hits else NEVER
 
     def curves(self) -> dict[str, list[list[float]]]:
@@ -87,16 +85,17 @@ class Ranking:
         return _points(shares[at], (self.hits / self.reached)[at])
 
     def _at(self, index: int) -> float:
-        """A hair lower, so that the example on it stays above under other rounding."""
+        """Returns a hair less than that score, so that it still passes in another runtime."""
         below = self.values[index + 1] if index + 1 < len(self.values) else 0
-        return float(max(self.values[index] - 1e-6, (self.values[index] + below) / 2))
+        return float(max(self.values[index] * (1 - 5e-5), (self.values[index] + below) / 2))
 
 
 def share(flags: np.ndarray) -> float | None:
     return float(flags.mean()) if flags.size else None
 
 
-def _fewest(target: float) -> int:
+def fewest_for(target: float) -> int:
+    """Returns how many examples, all of them hits, it takes for the bound to reach the target."""
     return math.ceil(math.log(_RISK) / math.log(target))
 
 

@@ -3,6 +3,7 @@
 Nothing here changes the state, so a job that is stopped just does all of it again.
 """
 
+import dataclasses
 from typing import Any
 
 from classifier.config.tasks import Decision
@@ -10,6 +11,9 @@ from classifier.errors import Stopped, UserError
 from classifier.evaluation.answers import Answered, write_answers
 from classifier.evaluation.decisions import Decisions, is_fitted
 from classifier.evaluation.details import make_details, store_details
+from classifier.evaluation.evaluator import Evaluator
+from classifier.evaluation.scores import score
+from classifier.evaluation.shipped import Seen, shipped_scores
 from classifier.planning.plan import Plan, task_of
 from classifier.reports import page
 from classifier.runs.directory import check_classes, open_saved
@@ -18,6 +22,7 @@ from classifier.runtime.files import absolute
 from classifier.runtime.hardware import return_free_memory
 from classifier.serving.destination import SAVED_MODEL, Destination
 from classifier.serving.export import write_export
+from classifier.tasks.base import Scores
 from classifier.training.job import Job
 from classifier.training.loop import Loop
 from classifier.training.start import Resume, Start
@@ -51,6 +56,23 @@ def check_can_finish(job: Job, plan: Plan) -> None:
         check_classes(checkpoint, plan.spec, run)
 
 
+def check_new_targets(job: Job, evaluator: Evaluator) -> None:
+    """For a finished run: refuses targets that it cannot meet, before any of its files change."""
+    config, workers = evaluator.spec.config, job.workers
+    if not (config.decision.precision or config.decision.recall):
+        return
+    if not workers.from_chief(lambda: "export" in job.run.summary()):
+        return
+    chosen = workers.from_chief(lambda: job.run.checkpoint(config.export.checkpoint))
+    if evaluator.can_score_features:  # which the cache may have
+        with workers.together():
+            evaluator.keep_features(chosen.weights, ["validation"])
+    outputs, task = evaluator.outputs("validation", chosen.weights), task_of(evaluator.spec)
+    evaluator.forget_features(["validation"])
+    rule = workers.from_chief(lambda: task.fit_rule(outputs, config.decision))
+    Decisions(dataclasses.replace(task, rule=rule)).require_targets()
+
+
 def finish(job: Job, loop: Loop) -> dict[str, Any]:
     config, writer, pipelines = loop.config, loop.writer, loop.evaluator.pipelines
     is_own = config.export.checkpoint in ("best", "latest")  # or its backbone may be any
@@ -63,24 +85,32 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
     weights = chosen.weights if chosen else loop.state.inference_weights()
     step = chosen.step if chosen else loop.host.step
     return_free_memory()
-    results = _best_record(job, loop)
+    results: dict[str, Any] = {"validation": loop.host.validation, **_best_record(job, loop)}
     decisions, answered = _decide(job, loop, weights, step)
+    decisions.require_targets()
     if fits := is_fitted(decisions.task, config.decision):
         results["decision"] = decisions.describe()
     if "test" in pipelines and not config.evaluation.skip_eval:
-        results["test"] = loop.score("test", weights, step) | {"checkpoint_step": step}
-        writer.log({"split": "test", **results["test"]})
+        moment = loop.score("test", weights, step) | {"checkpoint_step": step}
         answered.append(last := _answered(job, loop, decisions, "test", weights, step))
-        results["test"] |= decisions.scores(last.outputs.labels, last.decided)
+        plain = score(decisions.task, last.outputs, last.examples, config.logged_metrics)
+        results["test"] = moment | plain
+        writer.log({"split": "test", **results["test"]})
+    seen = job.workers.from_chief(lambda: Seen.by(job.run))
+    shipped = {
+        each.split: shipped_scores(writer.spec, decisions, each, seen, config.logged_metrics)
+        for each in answered
+    }
+    _put_shipped_scores(results, shipped, step, config.decision)
     if chosen:
         results["export"] = {"checkpoint": config.export.checkpoint, "step": step}
         split = next(name for name in ("validation", "test", "train") if name in pipelines)
         with job.workers.together():
             if job.workers.is_chief:
-                examples, test = pipelines[split].examples, results.get("test")
+                examples = pipelines[split].examples
                 if fits:
                     decisions.store(job.run, chosen)
-                write_export(writer.spec, chosen, decisions, job.run / "export", examples, test)
+                write_export(writer.spec, chosen, decisions, job.run / "export", examples, shipped)
     if status := job.workers.vote(job.stop.exit_status):
         raise Stopped(status)
     summary = writer.summary("finished", **results)
@@ -91,7 +121,7 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
             details = None
             if answered:
                 network = loop.evaluator.loaded(weights)
-                details = make_details(writer.spec, decisions, answered[-1], step, network)
+                details = make_details(writer.spec, decisions, answered[-1], seen, step, network)
             history = page.History(
                 job.run.shown, writer.spec, loop.host.lines, summary, summary["best"]
             )
@@ -121,6 +151,8 @@ def summary_if_done(job: Job, plan: Plan, start: Start) -> dict[str, Any] | None
         return None
     if Decision.parse(summary.get("decision", {}).get("options")) != config.decision:
         return None
+    if config.decision.recall and "recall_thresholds" not in summary["decision"]:
+        return None  # its release fitted each target alone, and scored the answers without them
     if not config.train.callbacks.enable_checkpoint_and_export:
         return summary
     is_exported_as_asked = summary["export"]["checkpoint"] == config.export.checkpoint
@@ -131,12 +163,25 @@ def summary_if_done(job: Job, plan: Plan, start: Start) -> dict[str, Any] | None
     return summary if is_whole and is_exported_as_asked else None
 
 
+def _put_shipped_scores(
+    results: dict[str, Any], shipped: dict[str, Scores], step: int, options: Decision
+) -> None:
+    """Merges the two, so that each entry of the summary at the exported step is the export's."""
+    for key, split in (("validation", "validation"), ("best", "validation"), ("test", "test")):
+        if not (entry := results.get(key)):
+            continue
+        if split in shipped and entry.get("checkpoint_step", entry["step"]) == step:
+            results[key] = shipped[split] = entry | shipped[split]
+        elif options.is_stated:
+            results[key] = entry | {"before_decisions": True}
+
+
 def _best_record(job: Job, loop: Loop) -> dict[str, Any]:
     best, switches = loop.host.best, loop.config.train.callbacks
     if not best:
         return {}
 
-    def score(split: str) -> dict[str, Any]:
+    def score_best(split: str) -> dict[str, Any]:
         if best["step"] == loop.host.step:
             return loop.score(split, loop.state.inference_weights(), best["step"])
         if not (switches.enable_checkpoint_and_export and switches.enable_keep_best):
@@ -145,7 +190,7 @@ def _best_record(job: Job, loop: Loop) -> dict[str, Any]:
         return loop.score(split, saved.weights, saved.step) if saved else {}
 
     methods = loop.state.methods
-    more = {key: value for each in methods for key, value in each.describe_best(score).items()}
+    more = {key: value for each in methods for key, value in each.describe_best(score_best).items()}
     if more:
         loop.writer.plot_best(best | more)
     return {"best": best | more}

@@ -24,6 +24,10 @@ from classifier.runtime.devices import tpu
 from classifier.training.job import Job
 
 
+class OtherExperiment(UserError):
+    """The run directory holds a run with another config or other data."""
+
+
 def plan_run(
     job: Job, config: ExperimentConfig, data: PreparedData, given: Any
 ) -> tuple[Plan, Splits, Pretrained | None]:
@@ -73,10 +77,7 @@ def plan_run(
 def find_data_change(plan: Plan, splits: Splits) -> str | None:
     config, known = plan.config, np.concatenate([examples.facts for examples in splits.values()])
     try:
-        train = config.train_dataset
-        if splits["train"].is_encoded and not splits["train"].shards:  # a whole class may be gone
-            train = train.replace(num_classes=None)
-        now = load_splits(config.datasets._replace(train=train), known, splits.stored, splits.given)
+        now = load_splits(config.datasets, known, splits.stored, splits.given)
     except BadImages as bad:
         return listing(bad.problems)
     except UserError as error:
@@ -111,7 +112,7 @@ def _check_same_experiment(
             )
     found += changes.experiment_changes(old.config, new.config)
     if found:
-        raise UserError(
+        raise OtherExperiment(
             f"{run.shown}: holds another experiment. These differ:\n  "
             + "\n  ".join(found[:12])
             + "\n"

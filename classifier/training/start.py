@@ -130,12 +130,17 @@ def _resume(learner: Learner, own: Checkpoint, machine: dict[str, object]) -> Ho
 
 
 def _start_from(learner: Learner, borrowed: Pretrained) -> None:
-    """Published weights name no classes, so their head is kept if it has the right size."""
+    """Published weights name no classes, so their head is kept if it has the right size.
+
+    One that was trained for numbers never is, since we learn those standardised.
+    """
+    is_of_this_task = borrowed.task in {None, learner.plan.config.task} - {"regression"}
+    has_our_classes = borrowed.class_names in (None, learner.plan.spec.class_names)
     is_kept = weights.load_pretrained(
         learner.network,
         borrowed.weights,
         f"model.pretrained: {borrowed.path}",
-        may_keep_head=borrowed.class_names in (None, learner.plan.spec.class_names),
+        may_keep_head=is_of_this_task and has_our_classes,
     )
     config = learner.plan.config
     # A random head's first gradients are noise, which harms the features. But pruning would take

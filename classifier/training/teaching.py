@@ -36,10 +36,13 @@ def teacher_of(spec: RunSpec, precision: str) -> Teacher:
 def teachers_state(spec: RunSpec, splits: Mapping[str, Examples]) -> Tensors:
     """From its run, as a checkpoint of the student names it."""
     try:
-        checkpoint = open_saved(run := RunDirectory(str(spec.config.model.distill.teacher)))[1]
+        run = RunDirectory(str(spec.config.model.distill.teacher))
+        theirs, checkpoint = open_saved(run)
     except UserError as error:
         raise UserError(f"model.distill.teacher: {error}") from None
     log.info(f"Learning from step {checkpoint.step:,} of {run.shown}.")
+    for warning in theirs.warnings:
+        log.warning(f"model.distill.teacher: {warning}")
     for name in splits.keys() & {"validation", "test"}:
         if count := int(trained_on(run, splits[name]).sum()):
             log.warning(

@@ -18,6 +18,7 @@ from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
 from classifier.errors import UserError
 from classifier.evaluation.evaluator import Evaluator
+from classifier.evaluation.shipped import warnings_of
 from classifier.garden.stats import with_stats
 from classifier.loading import as_config
 from classifier.methods.distillation import has_fixed_views, in_one_pool
@@ -33,7 +34,13 @@ from classifier.runtime.failures import changed_image
 from classifier.training import resume, teaching
 from classifier.training.callbacks import user_callbacks
 from classifier.training.display import Display, announce
-from classifier.training.finish import check_can_finish, finish, leave_unfinished, summary_if_done
+from classifier.training.finish import (
+    check_can_finish,
+    check_new_targets,
+    finish,
+    leave_unfinished,
+    summary_if_done,
+)
 from classifier.training.job import start_job
 from classifier.training.loop import Loop
 from classifier.training.model_checks import check_model
@@ -88,6 +95,8 @@ def train_and_eval(
             )
         with workers.together():
             host = restore(learner, start, job.hardware)
+        if host.is_finished(plan.timeline.total_steps):
+            check_new_targets(job, evaluator)
         writer = RunWriter(job, plan, learner.state, host)
         with workers.together():
             writer.begin(splits, isinstance(start, Resume), job.is_restart)
@@ -132,10 +141,14 @@ def compile_learner(
 def _result(
     plan: Plan, summary: dict[str, Any], times: Sequence[tuple[int, float]] = ()
 ) -> dict[str, Any]:
-    scores = {"validation": summary["best"] or summary["validation"], "test": summary.get("test")}
+    entries = [each for each in (summary["best"], summary["validation"]) if each]
+    exported = [each for each in entries if "warnings" in each] or entries
+    scores = {"validation": exported[0] if exported else None, "test": summary.get("test")}
+    warnings = [*plan.spec.warnings, *summary.get("decision", {}).get("warnings", ())]
     for split, found in scores.items():
-        for doubt in plan.task.doubts(split, found) if found else ():
-            log.warning(doubt)
+        warnings += warnings_of(plan.spec, plan.task, split, found) if found else ()
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
     return with_stats(summary, plan.spec.first_step, times)
 
 

@@ -13,9 +13,9 @@ from classifier.data.sources.context import ReadContext
 from classifier.data.sources.locating import locate
 from classifier.data.splits import load_splits
 from classifier.errors import UserError
-from classifier.evaluation import saved_data
 from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.evaluate import decisions_of, evaluate, score_checkpoint
+from classifier.evaluation.shipped import Seen
 from classifier.planning.plan import make_plan, task_of
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory, find_checkpoint, open_saved
@@ -33,16 +33,15 @@ def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
     if not (run := RunDirectory(config.run_path)).is_run:
         checkpoint, examples = _checkpoint(config), _validation(config)
         spec = _spec(config, examples)
-        return score_checkpoint(spec, checkpoint, "validation", examples, Decisions(task_of(spec)))
+        decisions = Decisions(task_of(spec))
+        return score_checkpoint(spec, checkpoint, "validation", examples, decisions, Seen())
     _check_keys(config, run)
     if not any(_places(config)) or _places(config) == _places(run.spec().config):
         return evaluate(config.run_path, config.export.checkpoint)
     spec, checkpoint = open_saved(run, config.export.checkpoint)
     examples = _validation(config, spec.class_names).labelled_as(spec.class_names)
-    saved_data.warn_of_training_images(run, examples)
-    return score_checkpoint(
-        spec, checkpoint, "validation", examples, decisions_of(run, spec, checkpoint)
-    )
+    decisions = decisions_of(run, spec, checkpoint)
+    return score_checkpoint(spec, checkpoint, "test", examples, decisions, Seen.by(run))
 
 
 def export_only(config: ExperimentConfig) -> str:
@@ -68,7 +67,7 @@ def export_only(config: ExperimentConfig) -> str:
         examples, real = Examples.from_pixels("", pixels, np.array([dataset.num_classes - 1])), None
     Destination(target := absolute(config.export.destination), SAVED_MODEL).check()
     spec = _spec(config, examples)
-    write_export(spec, checkpoint, Decisions(task_of(spec)), target, real, None)
+    write_export(spec, checkpoint, Decisions(task_of(spec)), target, real, {})
     return target
 
 

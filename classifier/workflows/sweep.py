@@ -21,6 +21,7 @@ from classifier.runtime.console import once_each, show_logs
 from classifier.tasks.base import Task, make_task
 from classifier.text import as_cell
 from classifier.training.loop import OUT_OF_TIME
+from classifier.training.resume import OtherExperiment
 from classifier.training.state import Diverged
 from classifier.training.trainer import train_and_eval
 from classifier.workflows.one_machine import local_strategy
@@ -34,7 +35,12 @@ class Trial(NamedTuple):
 
     setting: dict[str, str]
     fold: int
-    config: ExperimentConfig
+    config: ExperimentConfig  # of an invalid setting, that of any valid one
+    problem: str = ""  # why the setting is invalid
+
+    @property
+    def title_and_fold(self) -> str:
+        return f"{self.title}, fold {self.fold}" if self.fold else self.title
 
     @property
     def title(self) -> str:
@@ -61,24 +67,35 @@ def sweep(trials: list[Trial], folder: str, restart: bool) -> list[str]:
     if len({trial.config.task for trial in trials}) > 1:
         raise UserError("--vary task: the tasks' scores cannot be compared. Make a sweep for each.")
     strategy, prepared = local_strategy(first.runtime, "sweep"), PreparedData()
+    for trial in (each for each in trials if each.problem):
+        log.warning(f"{trial.title_and_fold} is left out: {trial.problem}")
+    runnable = [index for index, trial in enumerate(trials) if not trial.problem]
+    trials = list(trials)
     with once_each():
-        for number, trial in enumerate(trials, 1):
+        for number, index in enumerate(runnable, 1):
+            trial = trials[index]
             config = trial.config.replace(model_dir=f"{home.shown}/{trial.name}")
             if (left := deadline - time.monotonic()) < math.inf:
                 config = config.replace(train=config.train.replace(max_minutes=max(left, 1) / 60))
-            fold = f", fold {trial.fold}" * bool(trial.fold)
-            log.info(f"Run {number} of {len(trials)}: {trial.title}{fold}.")
+            log.info(f"Run {number} of {len(runnable)}: {trial.title_and_fold}.")
             is_done = RunDirectory(config.run_path).summary().get("status") == "finished"
             try:
                 train_and_eval(config, strategy, restart=restart, _prepared=prepared)
             except Busy:
                 log.info(f"Another job has run {number}.")
             except Diverged as error:
-                log.warning(f"{trial.title}{fold}: {error}")
+                log.warning(f"{trial.title_and_fold}: {error}")
+            except OtherExperiment:
+                raise
+            except UserError as error:
+                trials[index] = trial._replace(problem=str(error))
+                if all(each.problem for each in trials):
+                    raise
+                log.warning(f"{trial.title_and_fold} is left out: {error}")
             signals.end_run()
-            if not is_done:
+            if not (is_done or trials[index].problem):
                 _write(home, trials)
-                if time.monotonic() > deadline and number < len(trials):
+                if time.monotonic() > deadline and number < len(runnable):
                     raise Stopped(OUT_OF_TIME)
     return _write(home, trials, is_last=True)
 
@@ -109,24 +126,32 @@ def _write(home: RunDirectory, trials: list[Trial], is_last: bool = False) -> li
         means = _means(task, metric, trials, rows)
         page.write(page.sweep(home.shown, metric, means, task), home / "sweep.html")
     statuses = [row["status"] for row in rows or ()]
-    if is_last and set(statuses) == {"failed"}:
+    if is_last and set(statuses) <= {"failed", "invalid"}:
         raise RunError(f"{home.shown}: every run has failed. See the warnings above.")
     width = max(len(mean.title) for mean in means)
     lines = [f"Validation {metric}: the mean, and its 95% interval."]
     lines += [f"  {mean.title:{width}}  {mean.describe(task)}" for mean in means]
-    if waiting := sum(status not in ("finished", "failed") for status in statuses):
+    if invalid := statuses.count("invalid"):
+        lines.append(f"{invalid} of the runs are invalid. The table's `problem` column says why.")
+    if waiting := sum(status not in ("finished", "failed", "invalid") for status in statuses):
         lines.append(f"Other jobs have {waiting} of the runs. The last to end completes the table.")
     return [*lines, f"The table is {home.shown}/sweep.csv, and the chart {home.shown}/sweep.html."]
 
 
 def _row(home: RunDirectory, trial: Trial) -> dict[str, Any]:
-    """With the last evaluation: the best of many would flatter the settings that vary most."""
-    summary = RunDirectory(home / trial.name).summary()
-    status = summary.get("status", "waiting")
+    """Takes the last evaluation, since the best of many would flatter the settings that vary most.
+
+    Decisions are fitted only to the exported checkpoint, so with them it takes that one's.
+    """
+    summary = {} if trial.problem else RunDirectory(home / trial.name).summary()
+    status = "invalid" if trial.problem else summary.get("status", "waiting")
     row = dict(zip(_FIRST_COLUMNS, (trial.name, trial.fold or "", status), strict=True))
+    row |= {"problem": trial.problem} if trial.problem else {}
     names = (*trial.config.logged_metrics, trial.config.evaluation.monitor, "examples")
-    for split, prefix in (("validation", ""), ("test", "test_")) if status == "finished" else ():
-        if scores := summary.get(split):
+    is_undecided = (summary.get("validation") or {}).get("before_decisions")
+    entries = (("best" if is_undecided else "validation", ""), ("test", "test_"))
+    for entry, prefix in entries if status == "finished" else ():
+        if scores := summary.get(entry):
             row |= {prefix + name: scores[name] for name in names if name in scores}
             if ends := make_task(trial.config.task, ()).interval(scores):
                 row |= {f"{prefix}interval_low": ends[0], f"{prefix}interval_high": ends[1]}

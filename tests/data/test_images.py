@@ -7,6 +7,7 @@ from PIL import Image, ImageOps
 
 from classifier.config.augmenter import BasicAugmentation
 from classifier.data.augment.transforms import augment
+from classifier.data.images import formats
 from classifier.data.images.preprocess import Preprocessing
 
 ROWS, COLUMNS = np.mgrid[:48, :32]
@@ -47,6 +48,15 @@ def test_a_photo_is_turned_upright(orientation, endian):
     data = encoded(PHOTO, "JPEG", exif=exif, quality=95)
     expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
     assert np.abs(preprocessed(data, expected.shape) - expected).mean() < 1
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+@pytest.mark.parametrize("orientation", [1, 3, 6, 7])
+def test_an_images_recorded_shape_is_the_upright_one(orientation, kind):
+    (exif := Image.Exif())[0x0112] = orientation
+    with formats.pillow_prepared():
+        data = encoded(Image.new("RGB", (48, 16)), kind, exif=exif.tobytes())
+        assert formats.check(data)[:2] == ((48, 16) if orientation > 4 else (16, 48))
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "L", "RGB"])

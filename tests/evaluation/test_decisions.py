@@ -15,10 +15,10 @@ from sklearn.neighbors import NearestNeighbors
 from classifier.config.tasks import Decision
 from classifier.data.examples import Examples
 from classifier.data.images.preprocess import Preprocessing
+from classifier.errors import UserError
 from classifier.evaluation import neighbours
 from classifier.evaluation.decisions import Decisions, balanced_sample
 from classifier.evaluation.heatmaps import Heatmaps
-from classifier.runtime.console import show_logs
 from classifier.tasks.base import Outputs, make_task
 
 TASK = make_task("multiclass", "abc")
@@ -61,18 +61,81 @@ def test_precision_takes_the_lowest_threshold_whose_bound_holds(seed):
     right = np.cumsum((found["class_id"] == outputs.labels)[order])
     count = max(n for n in range(1, 201) if bound(right[n - 1], n) >= 0.9)
     assert found["decision_id"][order].tolist() == [0] * count + [1] * (200 - count)
-    scores = fitted.scores(outputs.labels, found)["decision"]
+    scores = fitted.scores(outputs.labels, found, was_fitted_to_these=False)["decision"]
     assert (scores["answered"], scores["accuracy"]) == (count / 200, right[count - 1] / count)
     assert scores["targets"]["precision"]["held"]
 
 
-def test_too_few_examples_for_a_precision_leave_every_answer_unsure_and_say_how_many(capsys):
-    show_logs()
+def test_a_precision_that_cannot_be_assured_is_refused_with_the_examples_it_takes():
     labels = np.arange(20) % 3
-    _, found = decided(Outputs(labels, np.eye(3, dtype="f4")[labels]), precision=0.95)
-    assert (found["decision_id"] == 1).all()
+    fitted, _ = decided(Outputs(labels, np.eye(3, dtype="f4")[labels]), precision=0.95)
     assert bound(45, 45) >= 0.95 > bound(44, 44)
-    assert 45 <= int(capsys.readouterr().err.partition("takes about ")[2].partition(".")[0]) <= 51
+    with pytest.raises(UserError, match=r"takes about (4[5-9]|5[01])\."):
+        fitted.require_targets()
+    with pytest.raises(UserError, match="at least 45"):
+        TASK.check_targets(Decision(precision=0.95), labels)
+
+
+def test_tags_are_refused_only_if_none_reaches_the_precision():
+    one, logits = overconfident(1)
+    outputs = Outputs(np.eye(3, dtype=np.int8)[one], logits * np.float32([1, 1, -1]))
+    task = make_task("multilabel", "abc")
+    rule = task.fit_rule(outputs, Decision(precision=0.8))
+    assert not rule.refusal and "never answered: c." in rule.warnings[0]
+    assert "no tag reaches" in task.fit_rule(outputs, Decision(precision=0.999)).refusal
+
+
+def test_a_guard_that_cannot_be_calibrated_is_left_out():
+    features = np.random.default_rng(0).normal(size=(2, 39, 6)).astype("f4")
+    fitted, found = decided(overconfident(0, 39), features=tuple(features), unfamiliar=0.05)
+    assert not found["decision_id"].any() and "takes 40" in fitted.task.rule.warnings[0]
+
+
+@given(st.integers(0, 999), st.floats(0.5, 0.97), st.floats(0.5, 0.97))
+def test_two_recall_targets_hold_at_once_or_are_refused_because_they_cannot(seed, of_a, of_b):
+    outputs = overconfident(seed)
+    fitted, found = decided(outputs, recall={"a": of_a, "b": of_b})
+    labels, (a, b, _) = outputs.labels, found["probabilities"].astype(float).T
+    needed = [
+        next(n for n in range(1, 999) if stats.beta.ppf(0.1, n, np.sum(labels == at) - n + 1) >= r)
+        for at, r in enumerate((of_a, of_b))
+    ]
+    # At best every image is called a or b, by a cut on the ratio of their probabilities.
+    cut = np.sort((a / b)[labels == 0])[-needed[0]]
+    is_possible = np.sum((a / b)[labels == 1] < cut) >= needed[1]
+    assert bool(fitted.task.rule.refusal) != is_possible
+    if is_possible:
+        assert (np.diag(metrics.confusion_matrix(labels, found["class_id"]))[:2] >= needed).all()
+
+
+def test_a_target_on_a_set_of_classes_goes_by_their_summed_probability():
+    outputs = overconfident(0)
+    fitted, found = decided(outputs, recall={"b | c": 0.97})
+    answers, is_defect = found["probabilities"], outputs.labels > 0
+    own = np.sort(answers[is_defect, 1:].sum(1))[::-1]
+    least = next(own[n - 1] for n in range(1, len(own) + 1) if bound(n, len(own)) >= 0.97)
+    expected = np.where(
+        answers[:, 1:].sum(1) >= least, 1 + answers[:, 1:].argmax(1), answers.argmax(1)
+    )
+    assert (found["class_id"] == expected).all() and (expected != answers.argmax(1)).any()
+    outcome = fitted.scores(outputs.labels, found, False)["decision"]["targets"]["recall/b | c"]
+    assert outcome["value"] == metrics.recall_score(is_defect, expected > 0)
+    assert outcome["false_positive_rate"] == np.mean(expected[~is_defect] > 0)
+
+
+@pytest.mark.parametrize(
+    ("task", "recall", "words"),
+    [
+        ("multiclass", {"a|b": 0.9, "b": 0.8}, "b is in both"),
+        ("multiclass", {"a|x": 0.9}, "'x' is not known"),
+        ("multiclass", {"c": 0.9}, "no image of c"),
+        ("multilabel", {"a|b": 0.9}, "names several tags"),
+    ],
+)
+def test_a_recall_target_that_means_nothing_is_refused_before_training(task, recall, words):
+    labels = np.array([0, 1]) if task == "multiclass" else np.eye(3, dtype=np.int8)
+    with pytest.raises(UserError, match=words):
+        make_task(task, "abc").check_targets(Decision(recall=recall), labels)
 
 
 def test_recall_takes_the_highest_threshold_whose_bound_holds():

@@ -236,6 +236,34 @@ def test_a_published_model_predicts_as_it_is_with_the_names_that_it_lists():
     assert found["probability"] == pytest.approx(expected.max(), abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("problem_type", "outputs"), [("multi_label_classification", 5), ("regression", 5), (None, 1)]
+)
+def test_a_published_model_answers_as_its_problem_type_says(problem_type, outputs):
+    tensors = write_vit(**{"classifier.weight": (outputs, 8), "classifier.bias": (outputs,)})
+    settings = json.loads(Path("vit/config.json").read_text())
+    Path("vit/config.json").write_text(json.dumps(settings | {"problem_type": problem_type}))
+    photo = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    logits = vit_in_numpy(tensors, (photo / 255 - 0.5) / [1, 2, 3])
+    (found,) = classifier.Predictor("vit").predict(photo)
+    if problem_type == "multi_label_classification":
+        answers = list(found["probabilities"].values())
+        np.testing.assert_allclose(answers, scipy.special.expit(logits), atol=1e-5)
+        assert found["class_names"] == list(map(str, np.flatnonzero(logits > 0)))
+    else:
+        np.testing.assert_allclose(found["value"], logits.squeeze(), atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["resnet18", "mobilenetv3_small_100", "convnext_tiny"])
+@pytest.mark.parametrize("stated", [{"global_pool": "max"}, {"model_args": {"act_layer": "silu"}}])
+def test_a_timm_argument_that_would_change_the_outputs_is_refused(architecture, stated):
+    Path("net").mkdir()
+    save_file({"fc.bias": np.zeros(1, "f4")}, "net/model.safetensors")
+    Path("net/config.json").write_text(json.dumps({"architecture": architecture} | stated))
+    with pytest.raises(UserError, match=r"(max|silu) is not supported"):
+        pretrained.fetch("net")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",

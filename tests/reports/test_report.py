@@ -14,6 +14,7 @@ from classifier.data.sources import embedded
 from classifier.evaluation.answers import Answered
 from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.details import make_details
+from classifier.evaluation.shipped import Seen
 from classifier.planning.plan import make_plan
 from classifier.reports import page
 from classifier.runs.directory import RunDirectory
@@ -59,7 +60,7 @@ def write_page(names, count):
     logits += 3 * np.eye(len(names))[examples.labels]
     decisions, outputs = Decisions(plan.task), Outputs(examples.labels, logits)
     answered = Answered("test", examples, outputs, decisions.of_split(logits, None))
-    details = make_details(plan.spec, decisions, answered, 1)
+    details = make_details(plan.spec, decisions, answered, Seen(), 1)
     page.write(page.report(page.History.read(RunDirectory("run")), details), "many.html")
 
 
@@ -89,6 +90,11 @@ def test_the_command_reports_an_unfinished_run_and_compares_runs(capsys):
     differences = Path("comparison.html").read_text().partition('id="differences"')[2]
     assert "seed" in differences and "batch_size" not in differences
     assert capsys.readouterr().out.split() == ["run/report.html", "comparison.html"]
+    assert "different images" not in Path("comparison.html").read_text()
+    support.train("model_dir=fewer", "validation_dataset.num_examples=9", support.UNSAVED)
+    assert cli.execute(cli.parse(["report", "run", "fewer"])) == 0
+    for text in (Path("comparison.html").read_text(), capsys.readouterr().err):
+        assert "validation scores are of different images (21, 9," in text
 
 
 @pytest.mark.slow

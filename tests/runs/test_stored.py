@@ -1,7 +1,8 @@
 """What earlier releases have stored. Add archives for each new format, and never change one.
 
 `released.json` has what that release's `evaluate` gave, and `unbroken.npz` the last state of a twin
-that it never stopped.
+that it never stopped. `format1-auto` and `format1-tasks` hold several runs of commit fd71dad, with
+each one's flags and answers in `released.json`.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import pytest
 
 import classifier
 import support
+from classifier import cli
 from classifier.config import model
 from classifier.config.section import option
 
@@ -27,8 +29,8 @@ def unpack(name):
     return ["train_dataset.data_dir=photos"] * Path("photos").exists()
 
 
-def go_on(*overrides):
-    return classifier.train_and_eval(classifier.load_config("run/params.yaml", overrides))
+def go_on(*overrides, run="run"):
+    return classifier.train_and_eval(classifier.load_config(f"{run}/params.yaml", overrides))
 
 
 def assert_export_answers_as_the_run():
@@ -81,3 +83,69 @@ def test_a_run_that_has_skipped_updates_says_so_and_goes_on(capsys):
     unpack("format1-skipped-updates")
     assert go_on()["step"] == support.tensors()["step"] == 12
     assert "3 fewer updates than its log says" in capsys.readouterr().err
+
+
+def assert_answers_are(model, released):
+    def flat(value):
+        if isinstance(value, dict):
+            return [x for key in value if key != "path" for x in flat(value[key])]
+        return [x for each in value for x in flat(each)] if isinstance(value, list) else [value]
+
+    found = classifier.Predictor(model).predict("photos/test")
+    assert flat(found) == pytest.approx(flat(released), abs=1e-3)
+
+
+def released_as(archive, name):
+    unpack(archive)
+    return json.loads(Path("released.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", ["head", "finetune", "scratch", "student", "chosen"])
+def test_an_auto_that_was_stopped_in_any_stage_finishes_with_its_releases_model(name, capsys):
+    released = released_as("format1-auto", name)
+    assert (
+        cli.execute(cli.parse(["auto", "photos", f"--model_dir={name}", *released["flags"]])) == 0
+    )
+    has_int8_head = name in ("finetune", "chosen")
+    assert ("Train it again" in capsys.readouterr().err) == has_int8_head
+    found = classifier.Predictor(name).predict("photos/test")
+    assert [x["class_name"] for x in found] == [x["class_name"] for x in released["predict"]]
+    if name != "head":  # which is fitted anew, and now to float32 features
+        assert [x["probability"] for x in found] == pytest.approx(
+            [x["probability"] for x in released["predict"]], abs=1e-3
+        )
+
+
+def test_a_head_on_unchecked_int8_features_opens_and_asks_to_be_trained_again(capsys):
+    released = released_as("format1-auto", "finished")
+    for path in ("finished", "finished/export"):
+        assert_answers_are(path, released["predict"])
+        assert "Train it again" in capsys.readouterr().err
+    assert "Train it again" in classifier.evaluate("finished", data_dir="photos")["warnings"][0]
+    assert cli.execute(cli.parse(["report", "finished"])) == 0
+    classifier.export("finished", destination="again")
+    for page in ("finished/report.html", "again/model_card.md"):
+        assert "Train it again" in Path(page).read_text()
+
+
+@pytest.mark.parametrize("name", ["tags", "numbers", "corrected", "upright"])
+def test_a_stopped_run_of_any_task_goes_on_under_its_own_command(name):
+    released = released_as("format1-tasks", name)
+    if name in ("tags", "numbers"):
+        assert_answers_are(f"{name}-export", released["unbroken"])
+    assert cli.execute(cli.parse(["train", f"--model_dir={name}", *released["flags"]])) == 0
+    assert_answers_are(f"{name}/export", released["unbroken"])
+
+
+@pytest.mark.parametrize("name", ["decisions", "unreachable"])
+def test_stored_decisions_answer_as_they_did_and_are_now_scored_so(name):
+    released = released_as("format1-tasks", name)
+    for path in (name, f"{name}/export"):
+        assert_answers_are(path, released["predict"])
+    right = [Path(x["path"]).parent.name == x["class_name"] for x in released["predict"]]
+    assert classifier.evaluate(name, data_dir="photos/test")["accuracy"] == np.mean(right)
+    if name == "decisions":  # whose old scores ignored its recall targets
+        summary = go_on("train_dataset.data_dir=photos", run=name)
+        assert summary["test"]["decision"]["targets"]["recall/red"]["false_positive_rate"] >= 0
+        assert summary["best"]["accuracy"] == classifier.evaluate(name)["accuracy"]
+        classifier.export(name, format="tflite")

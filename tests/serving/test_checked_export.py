@@ -1,5 +1,7 @@
+import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,12 @@ from PIL import Image
 
 import classifier
 import support
+from classifier.data.sources import embedded
+from classifier.data.sources.labels import READERS
 from classifier.errors import RunError, UserError
+from classifier.evaluation.decisions import Decisions
+from classifier.planning.plan import make_plan, network_of
+from classifier.serving.exporters.trial import Converted, Trial
 from classifier.serving.served import ServedModel
 
 
@@ -62,3 +69,46 @@ def test_a_signature_that_is_wrong_for_every_batch_is_caught_too(copy, monkeypat
     monkeypatch.setattr(ServedModel, "_signature", lambda self, x: signature(self, 255 - x))
     with pytest.raises(RunError, match="differ from the model's"):
         classifier.export("run", "latest")
+
+
+@pytest.mark.parametrize(
+    ("task", "output", "change"),
+    [
+        ("multiclass", "class_id", lambda x: (x + 1) % 3),
+        ("multilabel", "is_present", np.logical_not),
+        ("regression", "value", lambda x: x + 1),
+    ],
+)
+def test_a_conversion_is_judged_by_its_answers_on_the_training_images_too(task, output, change):
+    config = support.config(f"task={task}")
+    examples = READERS[config.datasets.labels].of_classes(embedded.synthetic("", 100, 3, 3))
+    plan = make_plan(config, {"train": examples}, 1, None)
+    weights = {name: x.numpy() for name, x in network_of(plan.spec).weights.items()}
+    served = ServedModel(plan.spec, SimpleNamespace(weights=weights, path=""), Decisions(plan.task))
+
+    def conversion(changed):
+        """Gets its last answers wrong, which are those of the extra images."""
+        count = itertools.count(1)
+
+        def run(file):
+            found = served.direct.outputs([file])
+            return found | {output: change(found[output])} if next(count) > 100 - changed else found
+
+        return Converted({}, lambda file: file, run, how=f" {changed}")
+
+    held, extra = examples.subset(np.arange(14)), examples.subset(np.arange(14, 100))
+    trial = Trial(served, held, "validation", 5000, extra)
+    kept, figures = trial.best_of("int8", map(conversion, (8, 2, 0)))
+    assert (kept.how, figures["changed_answers"], figures["compared"]) == (" 2", 0.02, 100)
+    with pytest.raises(UserError, match=r"8\.0% of 100 images"):
+        trial.best_of("int8", map(conversion, (20, 8)))
+
+
+@pytest.mark.slow
+def test_a_grey_model_takes_rgb_in_litert_as_mediapipe_requires():
+    support.train("train_dataset.num_channels=1", "train.epochs=1")
+    folder = classifier.export("run", format="tflite")
+    photo = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    found = Interpreter(f"{folder}/model.tflite").get_signature_runner()(image=photo[None])
+    (expected,) = classifier.Predictor("run").predict(photo)
+    assert found["probabilities"].max() == pytest.approx(expected["probability"], abs=0.01)

@@ -20,6 +20,7 @@ from scipy.special import softmax
 import classifier
 import support
 from classifier import cli
+from classifier.errors import UserError
 
 pytestmark = pytest.mark.slow
 
@@ -66,13 +67,18 @@ def test_other_decisions_train_nothing_and_outlive_the_data(decided):
         "train_dataset.data_dir=copy/photos",
         "decision=null",
     )
-    before = support.snapshot("copy/run/checkpoints")
-    support.train(*keys, "decision.precision=0.999", exports=True)
-    assert support.snapshot("copy/run/checkpoints") == before
+    before, checkpoints = support.snapshot("copy/run"), support.snapshot("copy/run/checkpoints")
+    for unreachable in ("precision: 0.999", "recall: {blue: 0.8, <b>: 0.8}"):
+        with pytest.raises(UserError, match="Nothing is exported"):
+            support.train(*keys, f"decision={{{unreachable}}}", exports=True)
+        assert support.snapshot("copy/run") == before
+    support.train(*keys, "decision.recall={blue|<b>: 0.9}", exports=True)
+    assert support.snapshot("copy/run/checkpoints") == checkpoints
     shutil.rmtree("copy/photos")
     for model in ("copy/run", "copy/run/export"):
-        results = classifier.Predictor(model).predict(decided[1] / "photos/test/red")
-        assert {each["decision"] for each in results} == {"unsure"}
+        results = classifier.Predictor(model).predict(decided[1] / "photos/val/blue")
+        assert {each["decision"] for each in results} == {"accepted"}
+        assert "red" not in {each["class_name"] for each in results}
 
 
 def test_features_are_what_the_head_reads_and_the_nearest_image_of_one_is_itself(decided, capsys):

@@ -92,6 +92,24 @@ def test_data_that_has_moved_is_scored_as_before_and_training_images_are_owned_u
     assert "only its validation split" in capsys.readouterr().err
     assert classifier.evaluate(trained, data_dir=photos)["examples"] == 32
     assert f"{32 - expected['examples']} of these 32 were trained on" in capsys.readouterr().err
+    shutil.rmtree("moved/green")
+    part = classifier.evaluate(trained, data_dir="moved")
+    held_out = expected["examples"] - expected["classes"]["green"]["examples"]
+    assert (part["examples"], part["trained_on"]) == (24, 24 - held_out)
+    assert part["without_leaks"]["examples"] == held_out
+
+
+@pytest.mark.slow
+def test_a_run_is_still_scored_and_exported_after_a_class_is_added(capsys):
+    support.write_photos("photos")
+    support.train(*support.PHOTOS, "train.epochs=1")
+    expected = classifier.evaluate("run")
+    support.write_photos("photos", ["amber"], seed=1)
+    assert classifier.evaluate("run") == expected and "amber" in capsys.readouterr().err
+    classifier.export("run")
+    assert json.loads(Path("run/export/assets.extra/classifier.json").read_text())["check"][
+        "is_real_data"
+    ]
 
 
 @pytest.mark.slow

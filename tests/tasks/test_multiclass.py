@@ -45,8 +45,10 @@ def test_each_class_its_confusions_and_the_calibration():
     assert (classes["b"]["precision"], classes["b"]["recall"]) == pytest.approx(
         (matrix[1, 1] / matrix[:, 1].sum(), matrix[1, 1] / matrix[1].sum())
     )
-    assert multiclass.confusions(OUTPUTS) == [[*at, n] for at, n in np.ndenumerate(matrix) if n]
-    bins = [(each["accuracy"], each["confidence"]) for each in multiclass.calibration(OUTPUTS)]
+    assert multiclass.confusions(LABELS, PREDICTED) == [
+        [*at, n] for at, n in np.ndenumerate(matrix) if n
+    ]
+    bins = [(each["accuracy"], each["confidence"]) for each in TASK.figures(OUTPUTS)["calibration"]]
     expected = calibration_curve(LABELS == PREDICTED, PROBABILITIES.max(axis=1), n_bins=10)
     np.testing.assert_allclose(np.transpose(bins), expected)
 

@@ -1,8 +1,10 @@
 """`audit`: its parts by themselves, and the command with its page in a browser."""
 
 import csv
+import dataclasses
 import io
 import os
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,6 @@ from classifier import cli
 from classifier.config.dataset import TrainDataset
 from classifier.data.examples import Examples
 from classifier.data.sources.labels.classes import with_labels
-from classifier.errors import UserError
 from classifier.workflows.audit.findings import Audit
 
 
@@ -58,9 +59,8 @@ def test_altered_copies_and_poor_images_are_found_and_nothing_else():
     poor = [Image.new("RGB", (9, 9), "gray"), dark, blurred]
     features = np.random.default_rng(0).normal(size=(32, 16)).astype("f4")
     features[[24, 25, 26, 27, 31]] = features[[0, 2, 4, 10, 6]] + 0.1
-    found = audit_of(
-        features, train=examples([*images, *copies[:4], *poor]), test=examples(copies[4:])
-    )
+    train = examples([*images, *copies[:4], *poor])
+    found = audit_of(features, train=train, validation=examples(copies[4:]))
     pairs = {(x.kind, x.other, x.image, x.note) for x in found.findings if x.other is not None}
     assert pairs == {
         ("duplicate", 0, 24, ""),
@@ -72,6 +72,17 @@ def test_altered_copies_and_poor_images_are_found_and_nothing_else():
     faults = {x.image: x.note for x in found.findings if x.kind == "quality" and 28 <= x.image < 31}
     assert faults == {28: "blank", 29: "dark", 30: "blurred"}
     assert found.sets_to_keep_together()[0] == ["6", "0"]
+
+
+def test_a_near_copy_or_a_shared_group_in_the_test_data_is_a_leak():
+    images = scenes(12)
+    train = dataclasses.replace(examples(images[:8]), groups=np.array(list("aabbccdd"), object))
+    test = examples([saved(images[3], 60), *images[8:]])
+    test = dataclasses.replace(test, groups=np.array(list("efagh"), object))
+    splits = {"train": train, "test": test}
+    audit = audit_of(**splits)
+    assert audit.leaks_into(splits) == sorted(test.facts["digest"][[0, 2]].tolist())
+    assert audit.sets_to_keep_together() == []
 
 
 @pytest.mark.parametrize("task", ["multiclass", "multilabel", "regression"])
@@ -106,21 +117,6 @@ def test_duplicates_that_a_config_lists_are_held_out_together():
         assert held and all((a in held) == (b in held) for a, b in pairs)
 
 
-@pytest.mark.parametrize(
-    ("row", "words"),
-    [
-        ("red/1.png,delete,", r"fix\.csv:2: should have"),
-        ("red/1.png,relabel,Blues", "Did you mean 'blue'"),
-        ("/elsewhere/red/1.png,relabel,blue", "names none of these images"),
-    ],
-)
-def test_corrections_that_cannot_be_meant_are_refused(row, words):
-    support.write_photos("photos", count=2)
-    Path("fix.csv").write_text(f"path,action,label\n{row}\n")
-    with pytest.raises(UserError, match=words):
-        support.load(data_dir="photos", corrections="fix.csv")
-
-
 HOSTILE = [
     '<img src=x onerror=alert(1)>"',
     "=1+1,a;b\n'c",
@@ -142,7 +138,9 @@ def test_what_is_ticked_in_a_browser_changes_what_is_read_and_no_image(capsys):
     before, command = support.snapshot("photos"), ["audit", "photos", "--set=model.pretrained=vit"]
     assert cli.execute(cli.parse([*command, "--set=train.epochs=3"])) == 2
     assert cli.execute(cli.parse(command)) == 0
-    assert "duplicates: 3" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    suggested = cli.parse(shlex.split(said.splitlines()[-1])[1:])
+    assert "duplicates: 3" in said and suggested.set[0] == "model.pretrained=vit"
     rows = list(csv.DictReader(io.StringIO(Path("audit/findings.csv").read_text(), newline="")))
     moved = next(row for row in rows if row["path"].endswith("was blue.jpg"))
     assert (moved["kind"], moved["other"]) == ("label", "'=blue")

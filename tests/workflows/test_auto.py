@@ -1,6 +1,7 @@
 """`auto`: its choices by themselves, and whole jobs on a tiny published model."""
 
 import json
+import shlex
 import shutil
 import signal
 import sys
@@ -11,11 +12,14 @@ from pathlib import Path
 import huggingface_hub.constants
 import numpy as np
 import pytest
+from PIL import Image
 from published import write_vit
+from sklearn.datasets import load_sample_image
 
 import classifier
 import support
 from classifier import cli
+from classifier.config.suggesting import command_for
 from classifier.data.examples import Examples
 from classifier.tasks.base import Outputs, make_task
 from classifier.workflows.auto import evidence
@@ -198,6 +202,34 @@ def test_without_a_network_or_cached_weights_it_gives_the_ways_on(monkeypatch):
         stages_of(planner, 600)
 
 
+@pytest.mark.slow
+def test_identical_images_get_one_message_with_advice_that_auto_accepts(capsys):
+    write_vit()
+    for path in support.write_photos("photos").glob("*/*"):
+        Image.new("RGB", (8, 8), "red").save(path, "PNG")
+    assert cli.execute(cli.parse(["auto", "photos", "--set=model.pretrained=vit"])) == 2
+    said = capsys.readouterr().err
+    assert "Copies of a photo count as one" in said and "validation_fraction" not in said
+
+
+@pytest.mark.parametrize(("count", "share"), [(99, None), (100, 0.05)])
+def test_the_guard_needs_enough_validation_images(count, share):
+    (request := Request("photos", 10, None, [])).guard_against_unfamiliar(count)
+    assert request.config({}).decision.unfamiliar == share
+
+
+def test_the_suggested_audit_reads_the_data_as_auto_does():
+    keys = [
+        "train_dataset={group_column: 'seller id', batch_size: 4, rename_labels: {'007': 'null'}}",
+        r"train_dataset.label_pattern=^(\w+)_",
+        "train.epochs=3",
+    ]
+    asked = Request("my photos", 10, None, keys).base
+    flags = cli.parse(shlex.split(command_for("audit", asked))[1:])
+    suggested = Request(flags.data, 10, None, flags.set).base
+    assert suggested.train_dataset == asked.train_dataset.replace(batch_size=None)
+
+
 def job(folder):
     script = Path(sys.executable).with_name("classifier")
     flags = ["--model_dir", folder, *(f"--set={key}" for key in KEYS)]
@@ -212,6 +244,10 @@ def test_killed_in_each_stage_it_ends_like_an_unbroken_job_with_its_record():
     held = support.load(data_dir="photos")["validation"].names
     for number in range(4):  # some of which the hash would put on the other side
         shutil.copy(f"photos/train/{held[0]}", f"photos/train/{held[0]}-copy{number}.png")
+    scene = Image.fromarray(load_sample_image("china.jpg")[150:250, 100:200])
+    for split, quality in (("train", 95), ("test", 70)):
+        scene.save(f"photos/{split}/red/scene.jpg", quality=quality)
+    assert "red/scene.jpg" in support.load(data_dir="photos")["train"].names
     for moment in ("auto/1-head/run.json", "auto/2-finetune/metrics.jsonl", "checkpoints"):
         process = job("run")
         while not Path("run", moment).exists():
@@ -226,7 +262,8 @@ def test_killed_in_each_stage_it_ends_like_an_unbroken_job_with_its_record():
     assert "a head on vit at 8x8" in out and "fine-tuned, 12 epochs" in out
     assert "95% interval" in out and "commonest class" in out and "run/params.yaml" in out
     rows = Path("run/answers.csv").read_text()
-    assert rows.count(held[0]) in (0, 5) and "unfamiliar" in out
+    assert rows.count(held[0]) in (0, 5) and "no guard against unfamiliar" in err
+    assert support.summary()["test"]["without_leaks"]["examples"] == 9
     assert [line["split"] for line in support.lines()].count("test") == 1
     assert not any("test" in support.summary(stage) for stage in Path("run/auto").glob("?-*"))
 

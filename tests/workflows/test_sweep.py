@@ -97,6 +97,17 @@ def test_a_sweep_leaves_a_held_run_to_its_job_and_completes_the_table_later(caps
     assert mean in capsys.readouterr().out and mean in Path("all/sweep.html").read_text()
 
 
+@pytest.mark.slow
+def test_an_invalid_combination_is_listed_and_the_others_are_trained(capsys):
+    fixed = ("--set", "train_dataset={fold: [1, 2], augmenter: {name: basic, mixup: 0.2}}")
+    varied = ("train_dataset.batch_size=7,8", "train_dataset.validation_fraction=0.2,0.1")
+    assert sweep(*fixed, *(f"--vary={each}" for each in varied)) == 0
+    rows = {tuple(row[key.partition("=")[0]] for key in varied): row for row in table()}
+    assert [key for key, row in rows.items() if row["status"] != "invalid"] == [("8", "0.1")]
+    assert rows["8", "0.1"]["status"] == "finished" and "even" in rows["7", "0.1"]["problem"]
+    assert "3 of the runs are invalid" in capsys.readouterr().out
+
+
 def test_folds_that_agree_keep_the_interval_of_their_examples():
     trials = [Trial({}, fold, support.config()) for fold in (1, 2)]
     rows = [{"accuracy": 0.5, "examples": 50}] * 2

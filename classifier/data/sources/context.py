@@ -57,7 +57,9 @@ class ReadContext:
 
     @classmethod
     def of(cls, train: TrainDataset, known: np.ndarray | None = None, **more: Any) -> "ReadContext":
-        return cls(train, np.zeros(0, FACTS) if known is None else known, Rules(train), **more)
+        is_for_a_run = bool(more.get("stored") or more.get("class_names"))
+        rules = Rules(train, is_accepted=is_for_a_run)
+        return cls(train, np.zeros(0, FACTS) if known is None else known, rules, **more)
 
     @property
     def cache_dir(self) -> str:

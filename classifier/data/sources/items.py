@@ -80,11 +80,12 @@ def read(
         groups=groups,
         paths=paths,
         columns=_columns(kept),
+        left_out=context.rules.count_left_out((item.path for item in items), layout.path),
     )
     return (
         examples
         if context.is_unlabelled
-        else context.rules.corrected(examples, layout.path, context.class_names)
+        else context.rules.corrected(examples, layout.path, context.class_names is None)
     )
 
 

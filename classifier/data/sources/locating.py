@@ -46,7 +46,7 @@ def _numbered(
                 return examples
             if examples.kind is CLASSES:
                 examples = READERS[context.labels].of_classes(examples)
-            return context.rules.corrected(examples, examples.origin, context.class_names)
+            return context.rules.corrected(examples, examples.origin, context.class_names is None)
 
         return Opened(splits(source), read_split)
 

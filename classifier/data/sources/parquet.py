@@ -236,9 +236,9 @@ def index(items: list[Item], context: ReadContext) -> tuple[np.ndarray, np.ndarr
 
 
 def _facts(stamp: int, data: bytes, bit_depth: int | None) -> tuple[Any, ...]:
-    *shape, converted, bits = formats.check(data, bit_depth)
+    *shape, converted, bits, is_turned = formats.check(data, bit_depth)
     verified = 0 if converted else int(checksum(data))
-    return (stamp, digest(data), *shape, bool(converted), 0, 0, 0, verified, bits)
+    return (stamp, digest(data), *shape, bool(converted), 0, 0, 0, verified, bits, is_turned)
 
 
 def _seekable(path: str, column: str, stamp: int, cache_dir: str) -> str:

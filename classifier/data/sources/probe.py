@@ -102,8 +102,8 @@ def read_limited(path: str) -> bytes:
 def _inspect(path: str, may_be_litter: bool, context: ReadContext) -> tuple[int, ...]:
     """The FACTS after the stamp. The cache names a file by its content, so needs no checksum."""
     data = read_limited(path)
-    *shape, converted, bits = formats.check(data, context.train.bit_depth, may_be_litter)
+    *shape, converted, bits, is_turned = formats.check(data, context.train.bit_depth, may_be_litter)
     if converted:
         cache.put(_converted_path(digest(data), bits, context), [converted])
     verified = 0 if converted else int(checksum(data))
-    return digest(data), *shape, converted is not None, 0, 0, 0, verified, bits
+    return digest(data), *shape, converted is not None, 0, 0, 0, verified, bits, is_turned

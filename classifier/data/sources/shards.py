@@ -206,7 +206,7 @@ def _inspect(
     for number, (offset, record) in enumerate(_records(path, seekable)):
         data, label = _image_and_label(record, keys, f"{path}: record {number}")
         try:
-            height, width, channels, converted, bits = formats.check(data)
+            height, width, channels, converted, bits, is_turned = formats.check(data)
             if converted and not data.startswith(b"\x89PNG"):
                 raise ValueError(
                     "is in a form that TensorFlow cannot decode; store it as JPEG or PNG"
@@ -214,8 +214,9 @@ def _inspect(
         except Exception as error:
             problems[f"{path}: record {number}"] = str(error)
             height = width = channels = bits = 0
+            is_turned = False
         shape, verified = (height, width, channels), int(checksum(data))
-        rows.append((0, digest(data), *shape, False, offset, label, 0, verified, bits))
+        rows.append((0, digest(data), *shape, False, offset, label, 0, verified, bits, is_turned))
     return np.array(rows, FACTS)
 
 

@@ -7,7 +7,13 @@ from classifier.config.section import ConfigError, Section, option
 from classifier.errors import UserError
 from classifier.models.family import L2_DOC, MOMENTUM_DOC, Family, Graph, Shape
 from classifier.models.hub import Repository
-from classifier.models.published import Published, processor_keys, renamed, timm_keys
+from classifier.models.published import (
+    Published,
+    processor_keys,
+    renamed,
+    timm_arguments,
+    timm_keys,
+)
 
 # The blocks of each stage, and whether they are bottlenecks.
 _SIZES = {
@@ -141,6 +147,7 @@ def read(repository: Repository, kind: str) -> Published:
     """From timm, or from transformers, which calls every size `resnet`."""
     weights = renamed(repository.tensors(), _LAYERS, r"bn\d|downsample\.1")
     if kind in _SIZES:
+        timm_arguments(repository, ("zero_init_last",), pool="avg")
         return Published(kind, {"stem": "standard"}, timm_keys(repository), weights)
     config, data = repository.settings(), repository.settings("preprocessor_config.json")
     if (activation := config.get("hidden_act", "relu")) != "relu":

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.data.examples import Examples
+from classifier.data.images.direct import LUMA
 from classifier.errors import UserError
 from classifier.evaluation.decisions import VERDICTS
 from classifier.runtime.hardware import usable_cpus
@@ -14,25 +15,31 @@ from classifier.serving.exporters import trial
 from classifier.serving.exporters.litert_metadata import with_metadata
 from classifier.serving.exporters.trial import Answers, Converted
 from classifier.serving.served import ServedModel
+from classifier.tasks.base import Task
 
 
 def conversions(served: ServedModel, precision: str, train: Examples | None) -> Iterator[Converted]:
     """In the order of preference. With `train`, the first has int8 activations too."""
     task, resize = served.task, tf.function(served.preprocessing.from_bytes)
     labels = {task.answer_name: task.class_names}
-    labels |= {"answer": task.class_names} if task.needs_rule or task.rule.thresholds else {}
+    labels |= {"answer": task.class_names} if task.needs_rule or task.rule.recall_thresholds else {}
     labels |= {"decision": VERDICTS} if served.decisions.options.is_stated else {}
 
-    @tf.function(input_signature=[tf.TensorSpec([1, *served.preprocessing.shape], tf.uint8)])
+    height, width, channels = served.preprocessing.shape
+
+    @tf.function(input_signature=[tf.TensorSpec([1, height, width, 3], tf.uint8)])
     def classify(image: tf.Tensor) -> dict[str, tf.Tensor]:
-        """MediaPipe takes only outputs that have a score for each label."""
+        """MediaPipe takes only an RGB input, and outputs that have a score for each label."""
+        if channels == 1:
+            image = tf.reduce_sum(tf.cast(image, tf.float32) * LUMA, axis=3, keepdims=True)
         found = served.outputs(image)
         found["answer"] = task.targets(task.labels_of(found))[:, : task.width]
         found["decision"] = tf.one_hot(found.get("decision_id", [0]), len(VERDICTS))
         return {name: found[name] for name in labels}
 
     def prepare(file: bytes) -> np.ndarray:
-        return np.round(resize(tf.constant(file)).numpy()[None]).astype(np.uint8)
+        pixels = np.round(resize(tf.constant(file)).numpy()).astype(np.uint8)
+        return np.broadcast_to(pixels, (1, height, width, 3)).copy()
 
     holder = tf.Module()
     holder.weights, holder.classify = served.network.model.weights, classify
@@ -55,18 +62,18 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
         except Exception as error:  # the converter's own kind is private
             reason = " ".join(str(error).split())[-300:]
             raise UserError(f"model.name: LiteRT cannot express this model: {reason}") from None
-        model = with_metadata(model, labels, served.preprocessing.shape[2])
+        model = with_metadata(model, labels)
         how = (" weights" + " and activations" * bool(calibration)) * (precision == "int8")
         yield Converted(
             {LITERT.marker: model},
             prepare,
-            _runner(model),
+            _runner(model, task),
             1e-3 if precision == "float32" else None,
             how,
         )
 
 
-def _runner(model: bytes) -> Callable[[np.ndarray], Answers]:
+def _runner(model: bytes, task: Task) -> Callable[[np.ndarray], Answers]:
     from ai_edge_litert.interpreter import Interpreter
 
     with trial.quietly():
@@ -76,6 +83,8 @@ def _runner(model: bytes) -> Callable[[np.ndarray], Answers]:
 
     def run(image: np.ndarray) -> Answers:
         found = signature(image=image)
+        if "answer" in found:
+            found |= task.decided_from(found["answer"])
         return found | ({"decision_id": found["decision"].argmax(1)} if "decision" in found else {})
 
     return run

@@ -15,18 +15,18 @@ import numpy as np
 from classifier.serving.destination import labels_file
 
 _FEATURES, _IMAGE = 1, 2  # kinds of content
-_RGB, _GREY = 1, 2
+_RGB = 1  # a colour space
 _NORMALISATION = 1  # a kind of processing
 _AXIS_LABELS = 2  # a kind of file
 
 
-def with_metadata(model: bytes, labels: Mapping[str, Sequence[str]], channels: int) -> bytes:
+def with_metadata(model: bytes, labels: Mapping[str, Sequence[str]]) -> bytes:
     """`labels` has those of each output. The outputs are put in its order."""
     from ai_edge_litert import schema_py_generated as schema
 
     # The model normalises its input itself.
     unchanged = {0: _NORMALISATION, 1: {0: np.zeros(1, "f4"), 1: np.ones(1, "f4")}}
-    image = {0: "image", 3: {0: _IMAGE, 1: {0: _RGB if channels == 3 else _GREY}}, 4: [unchanged]}
+    image = {0: "image", 3: {0: _IMAGE, 1: {0: _RGB}}, 4: [unchanged]}
     outputs = [
         {0: name, 3: {0: _FEATURES, 1: {}}, 6: [{0: f"{name}.txt", 2: _AXIS_LABELS}]}
         for name in labels

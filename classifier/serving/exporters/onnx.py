@@ -80,10 +80,10 @@ class _AntialiasedResize:
 def conversions(served: ServedModel, precision: str, train: Examples | None) -> Iterator[Converted]:
     """In the order of preference. With `train`, the first has int8 activations too."""
     preprocessing = served.preprocessing
-    needed = FULL_SIZE if preprocessing.is_gardens else preprocessing.shape[:2]
 
     def prepare(file: bytes) -> np.ndarray:
-        return decode_to_depth(file, needed, preprocessing.bit_depth).numpy()[None]
+        """Decodes at full size, as a caller does, though training reduces large JPEGs."""
+        return decode_to_depth(file, FULL_SIZE, preprocessing.bit_depth).numpy()[None]
 
     def converted(model: onnx.ModelProto, tolerance: float | None, how: str = "") -> Converted:
         model = _with_texts(model, served)

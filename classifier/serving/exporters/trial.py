@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import logging
 import time
 import warnings
@@ -15,7 +16,7 @@ import tensorflow as tf
 
 from classifier.data import samples
 from classifier.data.examples import Examples
-from classifier.errors import RunError
+from classifier.errors import RunError, UserError
 from classifier.runtime.startup import native_stderr_hidden
 from classifier.serving.served import ServedModel
 from classifier.tasks.base import Outputs
@@ -25,8 +26,12 @@ CALIBRATION_IMAGES = 200
 _BATCH = 16
 _TIMED_IMAGES = 3  # where the answers come from batches
 _MOST_LOST = 0.01  # of the score
-_MOST_CHANGED = 0.03  # of the decisions
+MOST_CHANGED = 0.03  # of the images, whose class, tags, numbers or decision may differ
 Answers = dict[str, np.ndarray]  # a batch's outputs, named as `ServedModel.outputs` names them
+
+
+class TooLossy(UserError):
+    """No conversion at this precision keeps the model's answers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,33 +51,49 @@ class Converted:
 
 
 class Trial:
-    """Compares conversions with the trained model. Without a `split`, it gives no scores."""
+    """Compares conversions with the trained model, on `examples` and then on the `extra` ones.
+
+    With a `split` to name them by, `examples` are scored against their labels too.
+    """
 
     def __init__(
-        self, served: ServedModel, examples: Examples, split: str | None, most: int
+        self,
+        served: ServedModel,
+        examples: Examples,
+        split: str | None,
+        most: int,
+        extra: Examples | None = None,
     ) -> None:
         self.served, self.task, self.split = served, served.task, split
-        self.examples = examples.subset(samples.spread(examples, most))
+        self.examples, self.extra = examples.subset(samples.spread(examples, most)), extra
 
     def best_of(
         self, title: str, conversions: Iterable[Converted]
     ) -> tuple[Converted, dict[str, Any]]:
-        """The first that loses little, or else the one that loses least; and its figures."""
+        """Returns the first that loses little, with its figures.
+
+        If all lose over a point of the score, it is the one that changes the fewest answers. If
+        even that changes too many, nothing is returned.
+        """
         tried = []
         for converted in conversions:
-            harm, seconds, figures = self._measure(converted)
+            seconds, figures = self._measure(converted)
             size = f"{converted.size / 1e6:,.2f} MB"
             log.info(f"{title}{converted.how}: {size}, {self._in_words(seconds, figures)}.")
-            tried.append((harm, converted, figures))
-            if harm <= 1:
-                break
-        harm, converted, figures = min(tried, key=lambda each: each[0])
+            is_close = figures["changed_answers"] <= MOST_CHANGED and figures["lost"] <= _MOST_LOST
+            if converted.tolerance or is_close:
+                return converted, figures
+            tried.append((converted, figures))
+        converted, figures = min(tried, key=lambda each: each[1]["changed_answers"])
+        if (changed := figures["changed_answers"]) > MOST_CHANGED:
+            raise TooLossy(
+                f"--precision: {title} changes the answers for {changed:.1%} of "
+                f"{figures['compared']:,} images, over the limit of {MOST_CHANGED:.0%}, so it was "
+                "not written. Use a wider precision."
+            )
         if len(tried) > 1:
             log.info(f"The one with int8{converted.how} is kept.")
-        if harm > 1:
-            is_changed = figures.get("changed_decisions", 0) > _MOST_CHANGED
-            why = "changes decisions" if is_changed else "loses over a point"
-            log.warning(f"{title} {why}. Try a wider --precision.")
+        log.warning(f"{title} loses over a point of the score. Try a wider --precision.")
         return converted, figures
 
     def _in_words(self, seconds: float, figures: dict[str, Any]) -> str:
@@ -82,19 +103,21 @@ class Trial:
                 f"; {main} {show(figures[main])} on {figures['examples']:,} {self.split} examples, "
                 f"where the trained model has {show(figures[f'trained_{main}'])}"
             )
-        changed = figures.get("changed_decisions")
-        return f"{text}; {changed:.1%} of the decisions differ" if changed else text
+        if self.split or figures["changed_answers"]:
+            changed, compared = figures["changed_answers"], figures["compared"]
+            text += f"; the answers for {round(changed * compared):,} of {compared:,} images differ"
+        return text
 
-    def _measure(self, converted: Converted) -> tuple[float, float, dict[str, Any]]:
-        """Its harm, where 1 is the most that is acceptable; its seconds an image; its figures."""
+    def _measure(self, converted: Converted) -> tuple[float, dict[str, Any]]:
+        """Returns the seconds that a conversion takes for one image, and its figures."""
         task, name, rows, times = self.task, self.task.answer_name, [], []
         with quietly():
-            alone = files_of(self.examples, _TIMED_IMAGES if converted.run_files else None)
-            for file in (file for batch in alone for file in batch):
+            alone = (file for batch in self._batches() for file in batch)
+            for file in itertools.islice(alone, _TIMED_IMAGES if converted.run_files else None):
                 given, began = converted.prepare(file), time.perf_counter()
                 rows.append(converted.run(given))
                 times.append(time.perf_counter() - began)
-            ways = [_joined(list(map(run, files_of(self.examples)))) for run in converted.run_files]
+            ways = [_joined(list(map(run, self._batches()))) for run in converted.run_files]
         ways, expected = ways or [_joined(rows)], self._expected
         found = ways[0]
         difference = float(np.max([task.distance(way[name], expected[name]) for way in ways]))
@@ -103,33 +126,40 @@ class Trial:
                 f"the export's answers differ from the model's by {difference:.2g}, so it was not "
                 "written. Is a layer random outside of training, or does it keep state in Python?"
             )
-        figures: dict[str, Any] = {"examples": len(self.examples), "largest_difference": difference}
-        figures |= {"outputs": sorted(found), "split": self.split}
-        harm = 0.0
+        # An export that has only probabilities leaves it to its caller to take the likeliest.
+        is_changed = task.differs(task.decide(found[name]) | found, expected)
+        figures: dict[str, Any] = {"examples": len(self.examples), "compared": len(is_changed)}
+        figures |= {"largest_difference": difference, "outputs": sorted(found), "split": self.split}
         if "decision_id" in expected:
-            figures["changed_decisions"] = changed = float(
-                np.mean(found["decision_id"] != expected["decision_id"])
-            )
-            harm = changed / _MOST_CHANGED
+            has_other_decision = found["decision_id"] != expected["decision_id"]
+            figures["changed_decisions"] = float(has_other_decision.mean())
+            is_changed |= has_other_decision
+        figures |= {"changed_answers": float(is_changed.mean()), "lost": 0.0}
         if self.split:
+            labels = self.examples.labels
             own, trained = (
-                task.metrics(Outputs(self.examples.labels, task.logits_of(x[name])))
+                task.metrics(Outputs(labels, task.logits_of(x[name][: len(labels)])))
                 for x in (found, expected)
             )
             figures |= {task.main: own[task.main], f"trained_{task.main}": trained[task.main]}
-            harm = max(harm, (task.skill(trained) - task.skill(own)) / _MOST_LOST)
-        return 0 if converted.tolerance else harm, float(np.median(times)), figures
+            figures["lost"] = task.skill(trained) - task.skill(own)
+        return float(np.median(times)), figures
+
+    def _batches(self) -> Iterator[list[bytes]]:
+        yield from files_of(self.examples)
+        if self.extra:
+            yield from files_of(self.extra)
 
     @functools.cached_property
     def _expected(self) -> Answers:
         """Of the Keras model, given what evaluation makes of the files: not by any signature."""
         outputs, resize = self.served.outputs, self.served.preprocessing.from_bytes
-        if len(self.examples) > _BATCH:  # for fewer, tracing takes longer than it saves
+        if (
+            self.extra or len(self.examples) > _BATCH
+        ):  # for fewer, tracing takes longer than it saves
             is_users = bool(self.served.spec.config.model.import_path)
             outputs, resize = tf.function(outputs, autograph=is_users), tf.function(resize)
-        resized = (
-            [resize(tf.constant(file)) for file in files] for files in files_of(self.examples)
-        )
+        resized = ([resize(tf.constant(file)) for file in files] for files in self._batches())
         batches = (outputs(tf.stack(images)) for images in resized)
         return _joined([{key: x.numpy() for key, x in batch.items()} for batch in batches])
 

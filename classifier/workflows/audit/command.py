@@ -10,9 +10,9 @@ from typing import Any
 
 from classifier.config.files import reading
 from classifier.config.files.layers import keys_in
+from classifier.config.suggesting import DATASETS, TRAINING_KEYS
 from classifier.data.account import UNREADABLE
 from classifier.data.prepared import PreparedData
-from classifier.data.rules import corrections_in
 from classifier.errors import UserError
 from classifier.evaluation import pictures
 from classifier.reports import page
@@ -27,22 +27,7 @@ from classifier.workflows.backbone import features_of
 
 log = logging.getLogger(__name__)
 _COLUMNS = ("kind", "path", "other", "score")
-_OWN_KEYS = (
-    "task",
-    "train_dataset",
-    "validation_dataset",
-    "test_dataset",
-    "model.pretrained",
-    "runtime.precision",
-)
-_TRAINING_KEYS = (
-    "augmenter",
-    "sampling",
-    "batch_size",
-    "validation_fraction",
-    "fold",
-    "duplicates",
-)
+_OWN_KEYS = ("task", *DATASETS, "model.pretrained", "runtime.precision")
 _MOST_SHOWN, _MOST_BYTES = 400, 3_500_000  # of each kind, on the page
 
 
@@ -71,21 +56,29 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     files_at(table).write(table, _table(found, unreadable))
     sections = _sections(found, unreadable, config.train_dataset.bit_depth)
     count = sum(map(len, splits.values()))
-    earlier = list(corrections_in(config.train_dataset.corrections))
-    page.write(page.audit(data, count, sections, splits["train"].class_names, earlier), html)
+    names = splits["train"].class_names
+    page.write(page.audit(data, count, sections, names, splits.corrections), html)
     lost = f", unreadable: {len(unreadable):,}" * bool(unreadable)
     return [
         f"Of {count:,} images, {found.counts()}{lost}.",
         f"All are in {destination}/findings.csv. Open {destination}/audit.html, tick what is "
         "really wrong, and save. Then:",
-        f"  classifier auto {shlex.quote(data)} --set train_dataset.corrections=corrections.csv",
+        f"  {_next_command(data, overrides)}",
     ]
+
+
+def _next_command(data: str, overrides: list[str]) -> str:
+    """The saved file has the earlier corrections too, so it takes the place of theirs."""
+    key = "train_dataset.corrections="
+    kept = [each for each in overrides if not each.startswith(key)]
+    flags = (word for each in (*kept, f"{key}corrections.csv") for word in ("--set", each))
+    return shlex.join(["classifier", "auto", data, *flags])
 
 
 def _check_keys(overrides: list[str]) -> None:
     for key in keys_in(reading.override_layer(overrides).values):
         is_known = any(f"{'.'.join(key)}.".startswith(f"{own}.") for own in _OWN_KEYS)
-        if not (is_known or key in (("model",), ("runtime",))) or key[-1] in _TRAINING_KEYS:
+        if not (is_known or key in (("model",), ("runtime",))) or key[-1] in TRAINING_KEYS:
             raise UserError(
                 f"{'.'.join(key)}: is not for `audit`, which takes the keys that say how the data "
                 "is read, `task`, and model.pretrained. Remove it."

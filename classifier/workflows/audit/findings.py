@@ -27,6 +27,7 @@ KINDS = {
 }
 _FOLDS = 5
 _MOST_COMPARED = 40_000  # pairs, beside one for every four images
+_MOST_ACROSS_SPLITS = 2000  # pairs more
 _MOST_LISTED = 200_000  # bytes, which a config can hold
 _FEWEST_FOR_SCORES = 20  # images
 _OUTLYING = 4  # robust deviations above the median distance
@@ -63,9 +64,12 @@ class Audit:
         vectors = neighbours.narrowed(_outlines(looks) if features is None else features)
         ids, distances = neighbours.nearest(vectors[firsts], NEIGHBOUR)
         most = round(effort * min(2 * len(firsts), _MOST_COMPARED + len(firsts) // 4))
+        candidates = firsts[_nearest_pairs(ids, distances, max(most, 200))]
+        across = _pairs_across_splits(vectors, firsts, self.split_ids)
         self.pairs += duplicates.confirmed(
-            looks, firsts[_nearest_pairs(ids, distances, max(most, 200))]
+            looks, np.unique(np.vstack([candidates, across]), axis=0)
         )
+        self._digests = digests
         self.photos = lowest_linked(len(digests), [pair[:2] for pair in self.pairs])
         found = [*self._repeats(), *self._shared_groups()]
         found += (Finding("quality", at, score, note=fault) for at, fault, score in faults(looks))
@@ -89,14 +93,35 @@ class Audit:
         kinds = [finding.kind for finding in self.findings]
         return ", ".join(f"{words}: {kinds.count(kind):,}" for kind, words in KINDS.items())
 
+    def leaks_into(self, splits: Mapping[str, Examples]) -> list[int]:
+        """Returns the digests of the held-out images that repeat a training image, or its group.
+
+        `splits` has the audited images, which may have been divided anew since.
+        """
+        train, leaks = splits["train"], set[int]()
+        trained_photos = self.photos[np.isin(self._digests, train.facts["digest"])]
+        copies = self._digests[np.isin(self.photos, trained_photos)]
+        for examples in (each for name, each in splits.items() if name != "train"):
+            is_leak = np.isin(examples.facts["digest"], copies)
+            if train.groups is not None and examples.groups is not None:
+                trained_groups = set(train.groups)
+                is_leak |= [group in trained_groups for group in examples.groups]
+            leaks.update(examples.facts["digest"][is_leak].tolist())
+        return sorted(leaks)
+
     def sets_to_keep_together(self) -> list[list[str]]:
-        """The names of each photo's copies, if any lie in two splits. Those that do come first."""
+        """Returns the names of each photo's copies in the training and validation data.
+
+        It is empty unless some lie in both. Those sets come first.
+        """
         sets = collections.defaultdict(list)
         for image in np.flatnonzero(np.bincount(self.photos)[self.photos] > 1).tolist():
-            _, examples, index = self.locate(image)
-            sets[self.photos[image]].append((self.split_ids[image], examples.names[index]))
+            split, examples, index = self.locate(image)
+            if split != "test":
+                sets[self.photos[image]].append((self.split_ids[image], examples.names[index]))
         parted = [members for members in sets.values() if members[0][0] != members[-1][0]]
         others = [members for members in sets.values() if members[0][0] == members[-1][0]]
+        others = [members for members in others if len(members) > 1]
         names = [[name for _, name in members] for members in (parted and parted + others)]
         fitting = np.cumsum([len(ascii(each)) + 20 * len(each) for each in names]) <= _MOST_LISTED
         if (left := len(parted) - int(fitting.sum())) > 0:
@@ -159,6 +184,19 @@ def _nearest_pairs(ids: np.ndarray, distances: np.ndarray, most: int) -> np.ndar
     pairs = np.sort(np.stack([np.arange(len(ids)).repeat(ids.shape[1]), ids.ravel()], 1), axis=1)
     pairs, firsts = np.unique(pairs, axis=0, return_index=True)
     return pairs[np.argsort(distances.ravel()[firsts], kind="stable")[:most]]
+
+
+def _pairs_across_splits(
+    vectors: np.ndarray, distinct: np.ndarray, split_ids: np.ndarray
+) -> np.ndarray:
+    """Pairs held-out images with their nearest training image, since a leak flatters a score."""
+    is_trained = split_ids[distinct] == 0
+    trained, held = distinct[is_trained], distinct[~is_trained]
+    if not len(held):
+        return np.zeros((0, 2), int)
+    ids, distances = neighbours.nearest(vectors[trained], 1, vectors[held])
+    nearest_first = np.argsort(distances[:, 0], kind="stable")[:_MOST_ACROSS_SPLITS]
+    return np.stack([trained[ids[:, 0]], held], 1)[nearest_first]
 
 
 def _outliers(images: np.ndarray, distances: np.ndarray) -> Iterator[Finding]:

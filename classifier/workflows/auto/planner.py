@@ -117,9 +117,8 @@ class Planner:
             seconds = self.rungs.starting(rung) / 2  # since it traces no backward pass
             seconds += self.rungs.features(rung, "train", "validation")
             seconds += len(self.train) * (self.rungs.decoding + _AUDITING)
-            finishing = may_win * (
-                self.rungs.exporting(rung.backbone) + self.rungs.features(rung, "test")
-            )
+            seconds += self.rungs.features(rung, "test")  # for the audit
+            finishing = self.rungs.exporting(rung.backbone) if may_win else 0
             if rung == _FULL_SIZE and self.side > TINY:
                 full_size = seconds + finishing
             elif rung.backbone is recipes.MOBILE and (

@@ -39,6 +39,7 @@ class Record:
     stages: list[Stage] = dataclasses.field(default_factory=list)
     winner: str | None = None
     duplicates: list[list[str]] | None = None  # that are held out together. None before the audit
+    leaks: list[int] = dataclasses.field(default_factory=list)  # see `RunDirectory.leaks`
 
     @classmethod
     def read(cls, run: RunDirectory) -> "Record | None":

@@ -17,6 +17,7 @@ from classifier.config.tasks import TASKS, task_for
 from classifier.data import manifest
 from classifier.data.account import OtherKind
 from classifier.data.prepared import PreparedData
+from classifier.data.sources.context import Stored
 from classifier.data.splits import Splits
 from classifier.errors import UserError
 from classifier.loading import as_config, load
@@ -24,6 +25,8 @@ from classifier.workflows.auto.recipes import merged
 
 log = logging.getLogger(__name__)
 
+# With this many, nine guards in ten that aim at 5% refuse under 10% of ordinary images.
+_FEWEST_FOR_GUARD = 100
 # The user's values of these are for the stages that take gradient steps.
 _TRAINING_KEYS = (
     "train_dataset.augmenter",
@@ -84,10 +87,12 @@ class Request:
         self.model_dir = model_dir or self.base.model_dir or f"{self.base.run_path}-auto"
         self.training_keys = [key for key in _TRAINING_KEYS if key in self._stated]
 
-    def read(self, prepared: PreparedData, manifests: Sequence[bytes] = ()) -> Splits:
+    def read(
+        self, prepared: PreparedData, manifests: Sequence[bytes] = (), stored: Stored | None = None
+    ) -> Splits:
         """Under the task that the labels clearly call for, unless the user has named one."""
         try:
-            splits = prepared.read(self.base.datasets, manifests, given=self.given)
+            splits = prepared.read(self.base.datasets, manifests, stored, self.given)
             if not (hint := splits.account.hint) or not hint.is_clear or self.states("task"):
                 return splits
         except OtherKind as error:
@@ -95,7 +100,7 @@ class Request:
                 raise
         self.take({"task": task_for(hint.kind)})
         log.info(f"The task is {self.base.task}, since the labels are {hint.kind}: {hint.why}.")
-        return prepared.read(self.base.datasets, manifests, given=self.given)
+        return prepared.read(self.base.datasets, manifests, stored, self.given)
 
     def take(self, keys: dict[str, Any]) -> None:
         """Adds dotted keys to every stage's. The user's own still apply last."""
@@ -103,10 +108,20 @@ class Request:
         plain = self.config({}, is_head=True)
         if self._decides:
             self._ours["decision.calibrate"] = "decision.calibrate" not in TASKS[plain.task].refused
-            self._ours["decision.unfamiliar"] = None if plain.model.import_path else 0.05
         every = self.config({"model": {"pretrained": "any"}})  # a mistake is refused now
         self.users_flip = bool(getattr(every.train_dataset.augmenter, "flip", False))
         self.base = self.config({}, is_head=True)
+
+    def guard_against_unfamiliar(self, validation_images: int) -> None:
+        """Turns the guard on if there are enough images to calibrate it."""
+        is_wanted = not (self.base.model.import_path or self.states("decision.unfamiliar"))
+        has_enough = validation_images >= _FEWEST_FOR_GUARD
+        if is_wanted and not has_enough:
+            log.info(
+                f"The model gets no guard against unfamiliar images: calibrating one takes "
+                f"{_FEWEST_FOR_GUARD} validation images, and there are {validation_images}."
+            )
+        self.take({"decision.unfamiliar": 0.05 if is_wanted and has_enough else None})
 
     def states(self, key: str) -> bool:
         return key in self._stated

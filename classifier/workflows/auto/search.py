@@ -5,14 +5,17 @@ import functools
 import html
 import logging
 import os
-import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from classifier.config import changes
 from classifier.config.experiment import ExperimentConfig
+from classifier.config.suggesting import command_for
+from classifier.data.holdout import NothingToHoldOut
 from classifier.data.prepared import PreparedData
+from classifier.data.sources.context import Stored
+from classifier.data.splits import Splits
 from classifier.errors import Stopped, UserError, listing
 from classifier.runs.directory import AUTO, RunDirectory
 from classifier.runs.lock import Lock
@@ -79,26 +82,24 @@ def auto(
         overrides,
         max_megabytes=max_megabytes,
     )
-    search = Search(request, began)
-    search.run(restart)
+    search = Search(request, began, restart)
+    search.run()
     return _Winner(search.home, search.tried())
 
 
 class Search:
     """Is one job of `auto`. `began` is by the monotonic clock."""
 
-    def __init__(self, request: Request, began: float) -> None:
+    def __init__(self, request: Request, began: float, restart: bool) -> None:
         show_logs()
         log.info(f"Reading the data, and timing this machine. The run is {request.model_dir}.")
         self.request, self.began = request, began
         self.home, self.prepared = RunDirectory(request.model_dir), PreparedData()
         self.strategy = local_strategy(request.base.runtime, "auto")
-        self.splits = request.read(self.prepared, self._place("1-head").manifests())
-        if "validation" not in self.splits:
-            raise UserError(
-                "train_dataset.validation_fraction: `auto` needs validation data to choose by. "
-                "Remove the key."
-            )
+        # A job that goes on reads the data as its first stage did.
+        first = self._place("1-scratch" if self._place("1-scratch").is_run else "1-head")
+        self._stored = Stored(first.spec().found_tables) if first.is_run and not restart else None
+        self._restart, self.splits = restart, self._read(first.manifests())
         device = hardware.device_type(self.strategy)
         precision = hardware.choose_precision(request.base.runtime.precision, device)
         self.planner = Planner(
@@ -106,13 +107,13 @@ class Search:
         )
         self._harmless = functools.cache(self._find_harmless)
 
-    def run(self, restart: bool) -> tuple[ExperimentConfig, dict[str, Any]]:
+    def run(self) -> tuple[ExperimentConfig, dict[str, Any]]:
         """The winner's config and summary."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(once_each())
             with self.home.held(for_auto=True):
                 self.lock = stack.enter_context(Lock(self.home.files, self.home.path, ".auto"))
-                self.record = self._open_record(restart)
+                self.record = self._open_record(self._restart)
             self.began -= self.record.spent
             self._keep_duplicates_together()
             while not self.record.winner:
@@ -136,7 +137,8 @@ class Search:
         config = self._config(self.winner)
         task, monitor = self.planner.task, config.evaluation.monitor
         monitor = task.main if monitor.endswith("loss") else monitor
-        lines = ["Tried, with the validation scores:"]
+        before = ", before the recall targets" if config.decision.recall else ""
+        lines = [f"Tried, with the validation scores{before}:"]
         for stage in self.record.stages:
             scores, epochs = stage.scores, self._config(stage).train.epochs
             result = stage.outcome
@@ -148,6 +150,28 @@ class Search:
             mark = "*" if stage is self.winner else " "
             lines.append(f"{mark} {stage.title}{length}: {result} ({stage.took:,.0f} s)")
         return lines
+
+    def _read(self, manifests: Sequence[bytes] = ()) -> Splits:
+        """Reads the data, which has to have a validation split."""
+        request, splits = self.request, None
+        with contextlib.suppress(NothingToHoldOut):
+            splits = request.read(self.prepared, manifests, self._stored)
+        if splits and "validation" in splits:
+            request.guard_against_unfamiliar(len(splits["validation"]))
+            return splits
+        dataset = request.base.train_dataset
+        if not dataset.validation_fraction:
+            raise UserError(
+                "train_dataset.validation_fraction: `auto` needs validation data to choose by. "
+                "Remove the key."
+            )
+        has_groups = dataset.group_column or dataset.group_pattern
+        units = "groups" if has_groups else "photos"
+        copies = " Copies of a photo count as one." if dataset.duplicates else ""
+        raise UserError(
+            f"{dataset.data_dir or 'data'}: has too few different {units} to hold any out, and "
+            f"`auto` needs validation data to choose by.{copies} Add other {units} of each label."
+        )
 
     def _open_record(self, restart: bool) -> Record:
         home, facts = self.home, self.request.facts(self.splits)
@@ -203,26 +227,28 @@ class Search:
         """On the features that the first stage needs anyway."""
         config, began = self._config(first), time.monotonic()
         _announce(first)
-        splits = {name: self.splits[name] for name in ("train", "validation")}
-        features = features_of(config, splits) if first.kind == "head" else None
-        audit = Audit(splits, config.task, config.train_dataset, features, _AUDIT_EFFORT)
+        features = features_of(config, self.splits) if first.kind == "head" else None
+        audit = Audit(dict(self.splits), config.task, config.train_dataset, features, _AUDIT_EFFORT)
         self.record.duplicates = []
         if self.splits.is_held_out and not self.request.states("train_dataset.duplicates"):
             self.record.duplicates = audit.sets_to_keep_together()
-        if self.record.duplicates:
+        if self.record.duplicates:  # which mends the leaks into the validation data
             audit.findings = [
-                x._replace(kind="duplicate") if x.kind == "leak" else x for x in audit.findings
+                x._replace(kind="duplicate")
+                if x.kind == "leak" and audit.locate(x.image)[0] == "validation"
+                else x
+                for x in audit.findings
             ]
-        where = shlex.quote(config.train_dataset.data_dir or "DATA")
-        log.info(f"Audit: {audit.counts()}. To see them: classifier audit {where}")
+        log.info(f"Audit: {audit.counts()}. To see them: {command_for('audit', self.request.base)}")
         self._keep_duplicates_together()
+        self.record.leaks = audit.leaks_into(self.splits)
         first.took = time.monotonic() - began
 
     def _keep_duplicates_together(self) -> None:
         if sets := self.record.duplicates:
             log.info(f"{len(sets):,} sets of duplicates are each kept on one side of the split.")
             self.request.take({"train_dataset.duplicates": sets})
-            self.splits.update(self.request.read(self.prepared))
+            self.splits.update(self._read())
 
     def _find_harmless(self) -> evidence.Harmless:
         head, flips = self._trained(self.record.stages[0]), self.request.users_flip
@@ -267,6 +293,7 @@ class Search:
             log.info(f"The best is {stage.title}. Its run now resumes, to be scored and exported.")
             place = self._trained(stage)
             with self.home.held(for_auto=True):
+                self.home.write_leaks(self.record.leaks)
                 self.home.copy_from(place)
         config = self._config(stage).replace(model_dir=self.home.shown)
         summary = self._run(config, finishes=True)

@@ -1,0 +1,51 @@
+"""Writes the commands that we suggest, with the keys that they need to read the data alike."""
+
+import json
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from classifier.config.experiment import ExperimentConfig
+
+DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
+# These keys of a dataset say how to train on it or split it, and not how to read it.
+TRAINING_KEYS = (
+    "augmenter",
+    "sampling",
+    "batch_size",
+    "use_per_replica_batch_size",
+    "validation_fraction",
+    "fold",
+    "duplicates",
+)
+
+
+def command_for(name: str, config: ExperimentConfig, without: Collection[str] = ()) -> str:
+    """Returns `classifier NAME DATA --set ...`. `without` lists other dataset keys to leave out."""
+    words = ["classifier", name, config.train_dataset.data_dir or "DATA"]
+    for key, value in _stated(config, {*TRAINING_KEYS, *without}):
+        words += ["--set", f"{key}={_as_yaml(value)}"]
+    return shlex.join(words)
+
+
+def _stated(config: ExperimentConfig, without: set[str]) -> Iterator[tuple[str, Any]]:
+    if config.states("task"):
+        yield "task", config.task
+    for name in DATASETS:
+        section = getattr(config, name)
+        for key, value in section.to_dict().items():
+            is_the_data = (name, key) == ("train_dataset", "data_dir")
+            if section.states(key) and key not in without and not is_the_data:
+                yield f"{name}.{key}", value
+    if config.model.pretrained:
+        yield "model.pretrained", config.model.pretrained
+    if config.runtime.states("precision"):
+        yield "runtime.precision", config.runtime.precision
+
+
+def _as_yaml(value: Any) -> str:
+    is_plain = isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value)
+    if is_plain and value.lower() not in ("null", "none"):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False)
