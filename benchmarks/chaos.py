@@ -178,12 +178,14 @@ def main() -> None:
     parser.add_argument("--checkout", type=Path, default=HERE.parent, help="the code to try")
     flags = parser.parse_args()
     flags.work_dir.mkdir(parents=True)
-    chaos_settings.write_data(flags.work_dir / "data")
+    for count in chaos_settings.TRAINING_IMAGES.values():
+        chaos_settings.write_data(flags.work_dir / f"data/{count}", count)
     wanted = dict(item.split("=") for item in flags.only).items()
     drawn = enumerate(chaos_settings.draw_configs(flags.seed, 40))
     configs = [each for each in drawn if wanted <= each[1].items()][: flags.configs]
     for _, choice in configs:
-        chaos_settings.write_runs(flags.work_dir.resolve() / "data", choice)
+        data = chaos_settings.folder_of(choice, flags.work_dir.resolve() / "data")
+        chaos_settings.write_runs(data, choice)
     with concurrent.futures.ThreadPoolExecutor(flags.jobs) as pool:
         results = list(pool.map(lambda each: trial(flags, *each), configs))
     stops = [stop for made, _ in results for stop in made]

@@ -13,6 +13,7 @@ from PIL import Image
 Choice = dict[str, str]  # the name of a value, for each setting
 
 STEPS, EPOCHS, STAGE_STEPS = 6, 3, 4
+TRAINING_IMAGES = {"few": 60, "enough for int8": 320}
 BASE = [
     "train_dataset={batch_size: 8, image_size: 12}",
     f"train={{epochs: {EPOCHS}, steps: {STEPS}, time_history: {{log_steps: 4}}}}",
@@ -24,7 +25,11 @@ _OPTIMIZERS = ("sgd", "momentum", "rmsprop", "adam", "adamw", "lamb", "lars", "m
 # For each setting, the overrides of each value. {data} is the folder that `write_data` fills.
 SETTINGS: dict[str, dict[str, list[str]]] = {
     "task": {name: [f"task={name}"] for name in ("multiclass", "multilabel", "regression")},
-    "decision": {"off": [], "on": ["decision.unfamiliar=0.2"]},
+    "decision": {
+        "off": [],
+        "on": ["decision.unfamiliar=0.3"],
+        "recall": ["decision.recall={1: 0.3, 2: 0.3}"],
+    },
     "loop": {length: [] for length in ("1", "3", "4", "100")},  # set for each job
     "model": {
         "mlp": ["model.name=mlp", f"{_MODEL}={{hidden_sizes: [8], batch_norm: yes, dropout: 0.2}}"],
@@ -61,6 +66,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "random": [],
         "fitted head": ["model.pretrained={data}/{model}", "model.finetune.fit_head=true"],
     },
+    "images": {name: [] for name in TRAINING_IMAGES},  # which chooses the folder that {data} names
     "resize": {"whole": [], "pad": ["train_dataset.resize=pad"]},
     "validation": {"usual": [], "fold": ["train_dataset.fold=[2, 3]"]},
     "pruning": {
@@ -130,6 +136,7 @@ _CLASHES = [
     {"distillation": "unlabelled", "self-training": "on"},
     {"distillation": "on", "source": "archive"},  # whose classes are renamed
     {"distillation": "unlabelled", "source": "archive"},
+    {"task": "regression", "decision": "recall"},
     {"task": "regression", "classes": "sampled"},
     {"task": "regression", "classes": "weighted"},
     {"task": "regression", "self-training": "on"},
@@ -164,7 +171,11 @@ def overrides(choice: Choice, data: Path) -> list[str]:
         item.replace("{model}", choice["model"]).replace("{task}", choice["task"])
         for item in (*BASE, *chosen)
     )
-    return [item.replace("{data}", str(data)) for item in named]
+    return [item.replace("{data}", str(folder_of(choice, data))) for item in named]
+
+
+def folder_of(choice: Choice, data: Path) -> Path:
+    return data / str(TRAINING_IMAGES[choice["images"]])
 
 
 def boundaries(choice: Choice) -> dict[str, list[int]]:
@@ -188,7 +199,7 @@ def boundaries(choice: Choice) -> dict[str, list[int]]:
     return {kind: steps for kind, steps in found.items() if steps}
 
 
-def write_data(folder: Path) -> None:
+def write_data(folder: Path, training_images: int) -> None:
     """Noisy photos in three uneven classes, as files, records, Parquet and an archive."""
     import pyarrow as pa
     import pyarrow.parquet
@@ -197,7 +208,7 @@ def write_data(folder: Path) -> None:
     generator = np.random.default_rng(0)
     (folder / "records").mkdir(parents=True)
     (folder / "hub").mkdir()
-    for split, count in (("train", 60), ("validation", 21), ("test", 10)):
+    for split, count in (("train", training_images), ("validation", 21), ("test", 10)):
         with tf.io.TFRecordWriter(f"{folder}/records/{split}.tfrecord") as shard:
             for index in range(count):
                 label = min(index % 4, 2)

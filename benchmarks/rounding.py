@@ -9,6 +9,7 @@ with status 1 if a mean is under 0.99, or any cosine under 0.97.
 
 import argparse
 import functools
+import io
 import sys
 import time
 from collections.abc import Callable
@@ -96,6 +97,27 @@ def compare(name: str, precisions: list[str], folder: Path) -> bool:
     return is_good
 
 
+def compare_decoding(name: str, photos: Path) -> bool:
+    """A large JPEG is decoded at a reduced size. A caller who passes pixels may decode it all."""
+    from classifier.evaluation.rounding import Agreement
+
+    paths, files = sorted(photos.rglob("*.jpg")), []
+    for number in range(16):  # mosaics, which have fine detail at 2,560 pixels
+        mosaic = Image.new("RGB", (2557, 2560))
+        for place, path in enumerate(paths[number :: len(paths) // 100][:100]):
+            mosaic.paste(Image.open(path), (place % 10 * 256, place // 10 * 256))
+        mosaic.save(file := io.BytesIO(), "JPEG", quality=90)
+        files.append(file.getvalue())
+    predictor = classifier.Predictor(name)
+    whole = [np.asarray(Image.open(io.BytesIO(file))) for file in files]
+    found = Agreement.between(predictor.embed(files), predictor.embed(whole))
+    print(
+        f"{name}, reduced decoding: mean {found.mean_cosine:.4f}, lowest {found.lowest_cosine:.4f}",
+        flush=True,
+    )
+    return found.mean_cosine >= 0.99 and found.lowest_cosine >= 0.97
+
+
 def seconds_for(features: object, pixels: np.ndarray) -> float:
     began = time.perf_counter()
     features.of_pixels(pixels)
@@ -112,6 +134,7 @@ def main() -> None:
     import_tensorflow()
     write_images(flags.photo_dir, flags.work_dir)
     results = [compare(name, flags.precisions, flags.work_dir) for name in flags.backbones]
+    results += [compare_decoding(name, flags.photo_dir) for name in flags.backbones]
     sys.exit(not all(results))
 
 

@@ -10,7 +10,8 @@ from classifier.evaluation.shipped import describe_scores
 from classifier.runs.spec import RunSpec
 from classifier.serving.served import ServedModel
 
-_OPEN = 'image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")'
+_OPEN = """image = Image.open("photo.jpg"){reduce}
+image = ImageOps.exif_transpose(image).convert("RGB")"""
 _CALLS = {
     "saved_model": """import tensorflow as tf
 
@@ -53,6 +54,9 @@ def model_card(format: str, served: ServedModel, about: dict[str, Any]) -> bytes
     spec, task, preprocessing = served.spec, served.task, served.preprocessing
     shape = [1, *preprocessing.shape[:2], 3]
     facts = {"width": task.width, "shape": shape, "resize": _resizing(served)}
+    side = 2 * max(preprocessing.shape[:2])
+    reduce = f"\nimage.draft(None, ({side}, {side}))  # decodes a large JPEG as training did"
+    facts["reduce"] = "" if preprocessing.is_gardens else reduce
     facts["batch"] = 1 if format == "tflite" else "N"
     facts["hot"] = "[1, 3], with 1 at one of " * (format == "tflite")
     outputs = [name for name in _OUTPUTS if name in about["check"]["outputs"]]

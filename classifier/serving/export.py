@@ -167,14 +167,16 @@ def write_export(
 
 
 def _within(most_bytes: float, conversions: Iterator[Converted]) -> Iterator[Converted]:
-    """Those that fit; or else the last, which is the smallest."""
-    has_fitted = False
+    """Yields those that fit, or else the smallest."""
+    too_large, has_fitted = [], False
     for converted in conversions:
         if converted.size <= most_bytes:
             has_fitted = True
             yield converted
+        else:
+            too_large.append(converted)
     if not has_fitted:
-        yield converted
+        yield min(too_large, key=lambda each: each.size)
 
 
 def _checked(format: str, precision: str) -> Format:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
@@ -16,6 +17,7 @@ from classifier.data.sources.labels import READERS
 from classifier.errors import RunError, UserError
 from classifier.evaluation.decisions import Decisions
 from classifier.planning.plan import make_plan, network_of
+from classifier.serving.exporters import int8_weights
 from classifier.serving.exporters.trial import Converted, Trial
 from classifier.serving.served import ServedModel
 
@@ -112,3 +114,19 @@ def test_a_grey_model_takes_rgb_in_litert_as_mediapipe_requires():
     found = Interpreter(f"{folder}/model.tflite").get_signature_runner()(image=photo[None])
     (expected,) = classifier.Predictor("run").predict(photo)
     assert found["probabilities"].max() == pytest.approx(expected["probability"], abs=0.01)
+
+
+@pytest.mark.slow
+def test_int8_kernels_in_litert_are_the_large_ones_and_compute_in_float32():
+    model = tf_keras.Sequential(
+        [tf_keras.layers.Conv2D(64, 3, input_shape=(6, 6, 3)), tf_keras.layers.Conv2D(32, 3)]
+    )
+    plain = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+    interpreter = Interpreter(model_content=(small := int8_weights.in_litert(plain, 2**12)))
+    image = np.random.default_rng(0).normal(size=(1, 6, 6, 3)).astype("f4")
+    (found,) = interpreter.get_signature_runner()(**{model.input_names[0]: image}).values()
+    kernel = model.layers[1].kernel
+    step = np.abs(kernel).max((0, 1, 2)) / 127
+    kernel.assign(np.round(kernel / step) * step)
+    np.testing.assert_allclose(found, model(image), atol=1e-5)
+    assert len(plain) - len(small) == pytest.approx(3 * 9 * 64 * 32, rel=0.03)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 from scipy.special import softmax
+from sklearn.datasets import load_sample_image
 
 import classifier
 import support
@@ -142,6 +143,16 @@ def test_onnx_gives_the_answers_of_predict(decided, expected, precision, monkeyp
         ["probabilities"], {"images": np.zeros((5, 3, 99, 3), "u1")}
     )
     assert answers.shape == (5, 3)
+
+
+def test_the_card_decodes_a_large_jpeg_as_training_did(decided, monkeypatch):
+    classifier.export(decided[1] / "run", None, "out", format="onnx")
+    Image.fromarray(load_sample_image("china.jpg")).save("large.jpg")
+    (expected,) = classifier.Predictor(decided[1] / "run").predict("large.jpg", 3)
+    found = by_the_card("out", "large.jpg", monkeypatch)["probabilities"][0]
+    assert sorted(found) == pytest.approx(
+        sorted(each["probability"] for each in expected["top_k"]), abs=1e-4
+    )
 
 
 def test_litert_has_the_decisions_and_mediapipes_labels(decided, expected, monkeypatch):

@@ -11,7 +11,7 @@ from classifier.errors import UserError
 from classifier.evaluation.decisions import VERDICTS
 from classifier.runtime.hardware import usable_cpus
 from classifier.serving.destination import LITERT
-from classifier.serving.exporters import trial
+from classifier.serving.exporters import int8_weights, trial
 from classifier.serving.exporters.litert_metadata import with_metadata
 from classifier.serving.exporters.trial import Answers, Converted
 from classifier.serving.served import ServedModel
@@ -19,7 +19,7 @@ from classifier.tasks.base import Task
 
 
 def conversions(served: ServedModel, precision: str, train: Examples | None) -> Iterator[Converted]:
-    """In the order of preference. With `train`, the first has int8 activations too."""
+    """Yields the most quantized first. With `train`, that one has int8 activations too."""
     task, resize = served.task, tf.function(served.preprocessing.from_bytes)
     labels = {task.answer_name: task.class_names}
     labels |= {"answer": task.class_names} if task.needs_rule or task.rule.recall_thresholds else {}
@@ -43,7 +43,8 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
 
     holder = tf.Module()
     holder.weights, holder.classify = served.network.model.weights, classify
-    for calibration in [train] * bool(train) + [None]:
+
+    def convert(precision: str, calibration: Examples | None = None) -> bytes:
         converter = tf.lite.TFLiteConverter.from_concrete_functions(
             [classify.get_concrete_function()], holder
         )
@@ -58,19 +59,25 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
             ].__iter__
         try:
             with trial.quietly():
-                model = converter.convert()
+                return converter.convert()
         except Exception as error:  # the converter's own kind is private
             reason = " ".join(str(error).split())[-300:]
             raise UserError(f"model.name: LiteRT cannot express this model: {reason}") from None
-        model = with_metadata(model, labels)
-        how = (" weights" + " and activations" * bool(calibration)) * (precision == "int8")
-        yield Converted(
-            {LITERT.marker: model},
-            prepare,
-            _runner(model, task),
-            1e-3 if precision == "float32" else None,
-            how,
-        )
+
+    def converted(model: bytes, how: str = "") -> Converted:
+        model, tolerance = with_metadata(model, labels), 1e-3 if precision == "float32" else None
+        return Converted({LITERT.marker: model}, prepare, _runner(model, task), tolerance, how)
+
+    if precision != "int8":
+        yield converted(convert(precision))
+        return
+    if train:
+        yield converted(convert("int8", train), " weights and activations")
+    yield converted(convert("int8"), " weights and products")
+    in_float32 = convert("float32")
+    for smallest in int8_weights.SMALLEST_KERNELS:
+        model = int8_weights.in_litert(in_float32, smallest)
+        yield converted(model, int8_weights.described(smallest))
 
 
 def _runner(model: bytes, task: Task) -> Callable[[np.ndarray], Answers]:

@@ -18,13 +18,12 @@ from classifier.data.images.decode import FULL_SIZE, decode_to_depth
 from classifier.errors import UserError, listing
 from classifier.models.inference.session import onnx_runtime
 from classifier.serving.destination import ONNX
-from classifier.serving.exporters import trial
+from classifier.serving.exporters import int8_weights, trial
 from classifier.serving.exporters.trial import Answers, Converted
 from classifier.serving.served import ServedModel
 
 _OPSET = 18  # the first whose Resize antialiases
 _TOLERANCE = 0.02  # its resizing rounds a few pixels the other way
-_FEWEST_QUANTISED = 1024  # values of a weight
 
 
 @tf_op("Erfc")
@@ -80,10 +79,10 @@ class _AntialiasedResize:
 def conversions(served: ServedModel, precision: str, train: Examples | None) -> Iterator[Converted]:
     """In the order of preference. With `train`, the first has int8 activations too."""
     preprocessing = served.preprocessing
+    needed = FULL_SIZE if preprocessing.is_gardens else preprocessing.shape[:2]
 
     def prepare(file: bytes) -> np.ndarray:
-        """Decodes at full size, as a caller does, though training reduces large JPEGs."""
-        return decode_to_depth(file, FULL_SIZE, preprocessing.bit_depth).numpy()[None]
+        return decode_to_depth(file, needed, preprocessing.bit_depth).numpy()[None]
 
     def converted(model: onnx.ModelProto, tolerance: float | None, how: str = "") -> Converted:
         model = _with_texts(model, served)
@@ -106,11 +105,14 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
             file for batch in trial.files_of(train, trial.CALIBRATION_IMAGES) for file in batch
         )
         yield converted(
-            _with_int8_weights(_calibrated(model, map(prepare, files))),
+            _with_int8_weights(
+                _calibrated(model, map(prepare, files)), int8_weights.SMALLEST_KERNELS[0]
+            ),
             None,
             " weights and activations",
         )
-    yield converted(_with_int8_weights(model), None, " weights")
+    for smallest in int8_weights.SMALLEST_KERNELS:
+        yield converted(_with_int8_weights(model, smallest), None, int8_weights.described(smallest))
 
 
 def _graph(served: ServedModel) -> onnx.ModelProto:
@@ -199,8 +201,9 @@ def _outside_convolutions(model: onnx.ModelProto) -> list[str]:
     return [node.name for node in nodes[: inner[0]] + nodes[inner[-1] + 1 :]]
 
 
-def _with_int8_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Each kernel that is still float, with a scale for each output. Loading undoes it."""
+def _with_int8_weights(plain: onnx.ModelProto, smallest: int) -> onnx.ModelProto:
+    """Returns a copy whose float kernels of at least that size are int8. Loading undoes that."""
+    (model := onnx.ModelProto()).CopyFrom(plain)
     graph = model.graph
     axes = {
         node.input[1]: 0
@@ -211,12 +214,9 @@ def _with_int8_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     }
     for weight in list(graph.initializer):
         values, name = numpy_helper.to_array(weight), weight.name
-        if name in axes and values.dtype == np.float32 and values.size >= _FEWEST_QUANTISED:
-            others = tuple(np.delete(np.arange(values.ndim), axes[name]))
-            scales = np.maximum(np.abs(values).max(others, keepdims=True), 1e-30) / 127
-            weight.CopyFrom(
-                numpy_helper.from_array((values / scales).round().astype(np.int8), f"{name}/int8")
-            )
+        if name in axes and values.dtype == np.float32 and values.size >= smallest:
+            rounded, scales = int8_weights.quantized(values, axes[name])
+            weight.CopyFrom(numpy_helper.from_array(rounded, f"{name}/int8"))
             graph.initializer.append(numpy_helper.from_array(scales, f"{name}/scales"))
             graph.node.insert(
                 0, helper.make_node("Mul", [f"{name}/float", f"{name}/scales"], [name])

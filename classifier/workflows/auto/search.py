@@ -5,6 +5,7 @@ import functools
 import html
 import logging
 import os
+import shlex
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from classifier.runtime import hardware, settings, signals
 from classifier.runtime.console import once_each, show_logs
 from classifier.serving.destination import LITERT, Destination
 from classifier.serving.export import export
+from classifier.serving.exporters.trial import TooLossy
 from classifier.serving.predictor import Predictor
 from classifier.training.loop import OUT_OF_TIME
 from classifier.training.state import Diverged
@@ -307,7 +309,14 @@ class Search:
         wanted |= {"decision": summary["decision"]} if "decision" in summary else {}
         if not (place.has_model and all(place.about().get(k) == x for k, x in wanted.items())):
             signals.end_run()
-            export(self.home.path, format="tflite", precision="int8", _most_bytes=1e6 * most)
+            try:
+                export(self.home.path, format="tflite", precision="int8", _most_bytes=1e6 * most)
+            except TooLossy:
+                raise UserError(
+                    f"--max_megabytes: no int8 export of at most {most:g} MB keeps this model's "
+                    f"answers. For a larger one: classifier export {shlex.quote(self.home.shown)} "
+                    "--format tflite --precision int8"
+                ) from None
         if (size := place.about()["check"]["bytes"] / 1e6) > most:
             raise UserError(
                 f"--max_megabytes: the int8 export of {self.winner.title} has {size:.2f} MB. Raise "
