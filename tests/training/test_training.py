@@ -47,6 +47,7 @@ def test_evaluation_scores_every_example_once_with_the_averaged_weights(monkeypa
         "examples": 103,
         "step": 12,
     }
+    assert done["validation"].pop("warnings") == classifier.evaluate("run", "latest")["warnings"]
     assert done["validation"] == pytest.approx(
         expected | {"epoch": 2, "baseline_accuracy": 13 / 103}, rel=1e-5
     )

@@ -66,6 +66,9 @@ class Workers:
         worker, error, self._failure = int(votes.argmax()), self._failure, None
         report = json.dumps([isinstance(error, UserError), str(error) or repr(error)]).encode()
         is_users, message = json.loads(self._send(report, worker))
+        # Nobody exits until all have the message. The first to exit may break this last exchange.
+        with contextlib.suppress(tf.errors.OpError):
+            self._each(0)
         raise error or (UserError if is_users else RunError)(f"worker {worker}: {message}")
 
     def from_chief(self, decide: Callable[[], T]) -> T:
