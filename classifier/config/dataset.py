@@ -70,7 +70,9 @@ class Source(Section):
         None, "A regular expression whose first group is the label, in a file's name or path."
     )
     group_pattern: v.Pattern | None = option(None, "The same for the group.")
-    encoding: str | None = option(None, "A table's, such as `cp1250`. Default: found.", free=True)
+    encoding: str | None = option(
+        None, "That of a table, or of a zip's names, such as `gbk`. Default: found.", free=True
+    )
     filenames: v.Paths | None = option(
         None, "`records`: the shards, or patterns such as `a-*`, within `data_dir`.", free=True
     )

@@ -61,7 +61,7 @@ def read(place: Location, split: str, context: ReadContext, is_inherited: bool =
 
 
 def _root(place: Location, context: ReadContext) -> str:
-    home = archives.unpacked(place.source.folder, context.cache_dir)
+    home = archives.unpacked(place.source.folder, context.cache_dir, place.source.encoding)
     return f"{home}/{place.split}" if place.split else home
 
 

@@ -2,15 +2,17 @@ import concurrent.futures
 import gzip
 import io
 import shutil
+import struct
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
 
 import forms
 import support
-from classifier import cli
+from classifier import cli, text
 from classifier.data import cache, unpacked
 from classifier.data.sources import archives
 from classifier.errors import UserError
@@ -91,12 +93,52 @@ def test_a_cut_off_archive_gives_no_part_of_its_images(kind):
             load(data_dir=path)
 
 
-@pytest.mark.parametrize(("name", "encoding"), [("café", "utf-8"), ("собаки и кошки", "cp866")])
-def test_names_in_a_zip_that_does_not_state_their_encoding(name, encoding):
+def zipped_in(encoding, name, extra=b""):
+    """As Windows writes it: in a code page, and without the flag for UTF-8."""
     stand_in = b"Q" * len(name.encode(encoding))
-    data = Path(zipped((stand_in.decode(), b"x"))).read_bytes()
+    member = zipfile.ZipInfo(stand_in.decode())
+    member.extra = extra
+    data = Path(zipped((member, b"x"))).read_bytes()
     Path("a.zip").write_bytes(data.replace(stand_in, name.encode(encoding)))
-    assert list(snapshot(archives.unpacked("a.zip", "cache"))) == [name]
+    return "a.zip"
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("café", "utf-8"),
+        ("café", "cp850"),
+        ("собаки и кошки", "cp866"),
+        ("正常的产品", "gbk"),
+        ("フクロウの写真①", "cp932"),
+    ],
+)
+def test_names_in_a_zip_that_does_not_state_their_encoding(name, encoding, caplog):
+    assert list(snapshot(archives.unpacked(zipped_in(encoding, name), "cache"))) == [name]
+    assert (name in caplog.text) == (encoding != "utf-8")
+
+
+def test_a_wrong_guess_at_a_zips_names_is_shown_by_every_job_and_can_be_put_right(caplog):
+    zipped_in("gbk", "狗")
+    for _ in range(2):
+        caplog.clear(), text.warn_once.cache_clear()
+        (garbled,) = snapshot(archives.unpacked("a.zip", "cache"))
+        assert repr(garbled) in caplog.text
+    assert list(snapshot(archives.unpacked("a.zip", "cache", "gbk"))) == ["狗"]
+
+
+def test_a_zips_unicode_path_field_gives_the_name():
+    value = struct.pack("<BI", 1, zlib.crc32("猫".encode("gbk"))) + "猫".encode()
+    path = zipped_in("gbk", "猫", struct.pack("<HH", 0x7075, len(value)) + value)
+    assert list(snapshot(archives.unpacked(path, "cache"))) == ["猫"]
+
+
+def test_deflate64_is_named():
+    data = Path(zipped(("a", b"x"))).read_bytes()
+    at = data.index(b"PK\1\2") + 10
+    Path("a.zip").write_bytes(data[:at] + b"\x09" + data[at + 1 :])
+    with pytest.raises(UserError, match=r"Deflate64.*Unpack it"):
+        archives.unpacked("a.zip", "cache")
 
 
 def test_unused_archives_are_evicted_and_cleared_and_those_in_use_are_kept(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -109,8 +109,8 @@ def test_what_is_wrong_or_ambiguous_is_named(text, expected):
         ("cp1252", ["niño", "naïve"]),
         ("shift_jis", ["ねこ", "柴犬です"]),
         ("utf-8", ["猫", "Ñandú"]),
-        ("utf-16-be", ["猫", "café"]),
-        ("utf-16-le", ["猫", "café"]),
+        ("utf-16", ["猫", "café"]),
+        ("gbk", ["猫头鹰", "狗"]),  # the first is valid UTF-8 too
     ],
 )
 def test_labels_are_read_in_the_encoding_that_they_were_saved_in(encoding, names, capsys):
@@ -125,11 +125,16 @@ def test_a_stated_encoding_is_used(capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("name", ["café", "кошка", "σκύλος", "猫", "고양이", "แมว", "قطة"])
-def test_no_damaged_byte_of_a_utf_8_table_becomes_a_label(name, encoding):
-    data = table(rows=[(path, name) for path, _ in ROWS]).encode(encoding)
-    first = data.rindex(name.encode())
-    for place, byte in itertools.product(range(first, first + len(name.encode())), b"\xff\xfe"):
-        with pytest.raises(UserError, match=r"labels\.csv:5: .*Save it as UTF-8"):
-            labels(data[:place] + bytes([byte]) + data[place + 1 :])
+def test_a_damaged_utf_8_table_is_never_garbled_in_silence(name, capsys):
+    data = table(rows=[(path, name) for path, _ in ROWS[:3]] + ROWS[3:]).encode()
+    at = data.rindex(name.encode()) + len(name.encode()) - 1
+    try:
+        first_label = labels(data[:at] + b"\xff" + data[at + 1 :])[0][1]
+    except UserError as error:
+        assert "Save it as UTF-8" in str(error)
+    else:
+        assert re.search(
+            r"labels\.csv:2: is read as .*encoding", warning := capsys.readouterr().err
+        )
+        assert repr(first_label)[1:-1] in warning

@@ -5,9 +5,12 @@ import fcntl
 import logging
 import os
 import shutil
+import struct
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from classifier.data import cache
@@ -15,7 +18,7 @@ from classifier.data import unpacked as entries
 from classifier.data.sources.tables.formats import library_errors
 from classifier.errors import UserError
 from classifier.runtime.files import files_at, is_remote
-from classifier.text import encoding_of
+from classifier.text import doubt_about, encoding_of, warn_once
 
 log = logging.getLogger(__name__)
 MAX_FILES = 1_000_000
@@ -23,6 +26,13 @@ MAX_BYTES = 200 * 2**30
 MAX_RATIO = 100  # of unpacked to packed bytes, once there are more than `_ANY_RATIO_BYTES`
 _ANY_RATIO_BYTES = 2**28
 _BLOCK_BYTES = 4096  # what even an empty file takes
+_UTF_8_FLAG = 0x800
+_UNICODE_PATH_FIELD = 0x7075
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+# Windows writes a zip's names in the DOS code page of a language, and not in that of its text.
+_DOS_CODE_PAGES = {"windows-1252": "cp850", "windows-1250": "cp852", "shift_jis": "cp932"}
+_DOUBT = ".doubt"  # beside the unpacked folder, so that every job shows it
+_NAMES_FIX = "State the dataset's `encoding`, such as gbk, cp932 or cp850."
 _ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 
 
@@ -44,12 +54,21 @@ def unpacked(path: str, cache_dir: str, encoding: str | None = None) -> str:
         return path
     if is_remote(cache_dir):
         raise UserError(f"train_dataset.cache_dir: has to be on a disk, to unpack {path} into.")
-    home = cache.entry_path(cache_dir, cache.stamp(path, entry), entries.ENDING)
-    folder, partial = f"{home}/{os.path.basename(path)}", f"{home}/.partial"
+    key = cache.stamp(f"{path}:names in {encoding}" if _is_zip(path) else path, entry)
+    home = cache.entry_path(cache_dir, key, entries.ENDING)
+    folder = f"{home}/{os.path.basename(path)}"
     with contextlib.suppress(OSError):  # a read-only cache may have it already
         entries.hold(home)
-    if os.path.isdir(folder):
-        return folder
+    if not os.path.isdir(folder):
+        _unpack_once(path, entry.size, folder, cache_dir, encoding)
+    with contextlib.suppress(FileNotFoundError):
+        warn_once(f"{path}: {Path(home, _DOUBT).read_text('utf-8')} {_NAMES_FIX}")
+    return folder
+
+
+def _unpack_once(path: str, size: int, folder: str, cache_dir: str, encoding: str | None) -> None:
+    home = os.path.dirname(folder)
+    partial = f"{home}/.partial"
     with cache.writing(home):
         entries.hold(home)
         lock = os.open(home, os.O_RDONLY)
@@ -58,10 +77,12 @@ def unpacked(path: str, cache_dir: str, encoding: str | None = None) -> str:
         if not os.path.isdir(folder):
             log.info(f"Unpacking {path} into {home}.")
             shutil.rmtree(partial, ignore_errors=True)
-            entries.make_room(cache_dir, needed_bytes=2 * entry.size)
+            entries.make_room(cache_dir, needed_bytes=2 * size)
             with library_errors(path), files_at(path).open(path) as file:
-                limits = _Limits(path, entry.size, shutil.disk_usage(home).free)
-                _unpack(path, _members(file, limits, encoding), partial)
+                limits = _Limits(path, size, shutil.disk_usage(home).free)
+                is_zip = _is_zip(path)
+                members = _of_zip(file, limits, encoding, home) if is_zip else _of_tar(file, limits)
+                _unpack(path, members, partial)
             os.sync()
             os.rename(partial, folder)
     finally:
@@ -70,7 +91,6 @@ def unpacked(path: str, cache_dir: str, encoding: str | None = None) -> str:
         if not os.path.isdir(folder):
             entries.release(home)
             entries.delete(home)
-    return folder
 
 
 class _Limits:
@@ -94,10 +114,7 @@ class _Limits:
         raise UserError(f"{self.path}: {problem}. If you trust it, unpack it, and name the folder.")
 
 
-def _members(file: BinaryIO, limits: _Limits, encoding: str | None) -> Iterator[_Member]:
-    if limits.path.lower().endswith(".zip"):
-        yield from _of_zip(file, limits, encoding)
-        return
+def _of_tar(file: BinaryIO, limits: _Limits) -> Iterator[_Member]:
     size = 0
     with tarfile.open(fileobj=file) as archive:
         for count, member in enumerate(iter(archive.next, None), 1):
@@ -117,7 +134,7 @@ def _members(file: BinaryIO, limits: _Limits, encoding: str | None) -> Iterator[
             pass  # to the checksum of a compressed one
 
 
-def _of_zip(file: BinaryIO, limits: _Limits, encoding: str | None) -> Iterator[_Member]:
+def _of_zip(file: BinaryIO, limits: _Limits, encoding: str | None, home: str) -> Iterator[_Member]:
     if end := cast(Any, zipfile)._EndRecData(file):  # listing millions of members takes a minute
         limits.check(end[cast(Any, zipfile)._ECD_ENTRIES_TOTAL], 0)
     with zipfile.ZipFile(file) as archive:
@@ -125,14 +142,53 @@ def _of_zip(file: BinaryIO, limits: _Limits, encoding: str | None) -> Iterator[_
         limits.check(len(members), sum(member.file_size for member in members))
         if any(member.flag_bits & 1 for member in members):
             raise UserError(f"{limits.path}: has a password. Unpack it, and name the folder.")
-        # Without a flag, `zipfile` takes names for cp437. Those of macOS and Linux are UTF-8.
-        bare = {m: m.filename.encode("cp437") for m in members if not m.flag_bits & 0x800}
-        guess = encoding_of(b"\n".join(bare.values()))
-        encoding = encoding or ("cp437" if guess == "windows-1252" else guess)
-        for member in members:
-            name = bare[member].decode(encoding) if member in bare else member.filename
+        if any(member.compress_type not in _ZIP_METHODS for member in members):
+            raise UserError(
+                f"{limits.path}: is compressed in a way that Python cannot read, such as the "
+                "Deflate64 of Windows. Unpack it with Explorer or 7-Zip, and name the folder."
+            )
+        names, doubt = _names(members, limits.path, encoding)
+        if doubt:
+            Path(home, _DOUBT).write_text(doubt, "utf-8")
+        for member, name in zip(members, names, strict=True):
             with archive.open(member) as content:
                 yield _Member(name.replace("\\", "/"), content)
+
+
+def _is_zip(path: str) -> bool:
+    return path.lower().endswith(".zip")
+
+
+def _names(
+    members: list[zipfile.ZipInfo], path: str, stated: str | None
+) -> tuple[list[str], str | None]:
+    """Returns the members' names, and a doubt if their encoding had to be guessed."""
+    names = list(map(_name_in_unicode, members))
+    # `zipfile` has decoded those as cp437, which has a character for every byte.
+    bare = {at: members[at].orig_filename.encode("cp437") for at, x in enumerate(names) if not x}
+    guess = encoding_of(b"\n".join(bare.values()))
+    encoding = stated or _DOS_CODE_PAGES.get(guess, guess)
+    try:
+        decoded = {at: name.decode(encoding) for at, name in bare.items()}
+    except (UnicodeError, LookupError):
+        raise UserError(f"{path}: its names are not in {encoding}. {_NAMES_FIX}") from None
+    doubt = None if stated else doubt_about("\n".join(decoded.values()), encoding)
+    return [name or decoded[at] for at, name in enumerate(names)], doubt
+
+
+def _name_in_unicode(member: zipfile.ZipInfo) -> str | None:
+    """Python 3.11 ignores the Unicode Path field, which WinRAR and Info-ZIP write."""
+    if member.flag_bits & _UTF_8_FLAG:
+        return member.filename
+    extra = member.extra
+    while len(extra) >= 4:
+        field, length = struct.unpack_from("<HH", extra)
+        value, extra = extra[4 : 4 + length], extra[4 + length :]
+        if field == _UNICODE_PATH_FIELD:
+            # The field is stale if the file has been renamed since.
+            checksum = zlib.crc32(member.orig_filename.encode("cp437"))
+            return value[5:].decode() if value[1:5] == struct.pack("<I", checksum) else None
+    return None
 
 
 def _unpack(path: str, members: Iterator[_Member], folder: str) -> None:

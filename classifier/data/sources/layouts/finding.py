@@ -42,8 +42,9 @@ def find(source: Source, key: str, path: str, context: ReadContext) -> Layout:
 
 
 def image_folder(source: Source, context: ReadContext) -> str | None:
-    folder = source.image_dir and archives.unpacked(absolute(source.image_dir), context.cache_dir)
-    return folder or None
+    if not source.image_dir:
+        return None
+    return archives.unpacked(absolute(source.image_dir), context.cache_dir, source.encoding)
 
 
 def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext) -> Layout:

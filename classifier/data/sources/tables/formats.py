@@ -37,8 +37,8 @@ def read(path: str, encoding: str | None, only_start: bool = False) -> list[Grid
             return [read_parquet(path, _GLANCE_ROWS if only_start else None)]
         if only_start and name.endswith((*_TEXT, *_JSON[1:])):
             data = files.read_range(path, 0, _GLANCE_BYTES)
+            data = data.rpartition(b"\n")[0] if len(data) == _GLANCE_BYTES else data
             text = data.decode(encoding or encoding_of(data), "replace")
-            text = text.rpartition("\n")[0] if len(data) == _GLANCE_BYTES else text
         else:
             _check_size(path, entry.size if (entry := files.entry(path)) else 0)
             data = files.read(path)
