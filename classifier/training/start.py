@@ -134,15 +134,15 @@ def _start_from(learner: Learner, borrowed: Pretrained) -> None:
 
     One that was trained for numbers never is, since we learn those standardised.
     """
-    is_of_this_task = borrowed.task in {None, learner.plan.config.task} - {"regression"}
+    config = learner.plan.config
+    is_of_this_task = borrowed.task in {None, config.task} - {"regression"}
     has_our_classes = borrowed.class_names in (None, learner.plan.spec.class_names)
     is_kept = weights.load_pretrained(
         learner.network,
         borrowed.weights,
         f"model.pretrained: {borrowed.path}",
-        may_keep_head=is_of_this_task and has_our_classes,
+        may_keep_head=config.model.finetune.fit_head or (is_of_this_task and has_our_classes),
     )
-    config = learner.plan.config
     # A random head's first gradients are noise, which harms the features. But pruning would take
     # all of a head of zeros, and a trust ratio would hardly move it.
     goes_by_size = config.train.pruning.rate or config.model.optimizer.name in ("lamb", "lars")

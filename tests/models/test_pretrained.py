@@ -254,6 +254,31 @@ def test_a_published_model_answers_as_its_problem_type_says(problem_type, output
         np.testing.assert_allclose(found["value"], logits.squeeze(), atol=1e-5)
 
 
+@pytest.mark.parametrize("task", ["multiclass", "multilabel", "regression"])
+def test_a_fitted_head_ships_whatever_task_the_published_one_had(task):
+    write_vit()
+    random, rows = np.random.default_rng(0), ["path,label"]
+    for number in range(40):
+        pixels = random.integers(0, 40, (8, 8, 3), np.uint8) + np.uint8(200 * (number % 2))
+        Image.fromarray(pixels).save(f"{number}.png")
+        rows.append(f"{number}.png,{['3', '7'][number % 2]}")
+    Path("labels.csv").write_text("\n".join(rows))
+    keys = {"pretrained": "vit", "finetune": {"fit_head": True}}
+    classifier.train_and_eval(
+        {
+            "task": task,
+            "model_dir": "run",
+            "model": keys,
+            "train_dataset": {"data_dir": "labels.csv"},
+        }
+    )
+    found = classifier.Predictor("run/export").predict(["0.png", "1.png"])
+    if task == "regression":
+        assert [each["value"] for each in found] == pytest.approx([3, 7], abs=1)
+    else:
+        assert [x.get("class_names") or [x["class_name"]] for x in found] == [["3"], ["7"]]
+
+
 @pytest.mark.parametrize("architecture", ["resnet18", "mobilenetv3_small_100", "convnext_tiny"])
 @pytest.mark.parametrize("stated", [{"global_pool": "max"}, {"model_args": {"act_layer": "silu"}}])
 def test_a_timm_argument_that_would_change_the_outputs_is_refused(architecture, stated):
