@@ -1,6 +1,6 @@
 """The `train_dataset`, `validation_dataset` and `test_dataset` sections."""
 
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Final, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -17,6 +17,8 @@ _COLUMNS = ("label_column", "split_column", "environment_column", "group_column"
 _PATTERNS = ("label_pattern", "group_pattern")
 TABLE_KEYS = ("image_dir", "path_column", *_COLUMNS)
 CROPS = ("center_crop", "squeezed_crop")  # the ways to resize that take a `crop_fraction`
+AS_SHOWN: Final = "as_shown"  # the `bands` of files that are taken as a picture viewer shows them
+PIXEL_KEYS = ("bit_depth", "bands", "value_range")
 PREPROCESSING_KEYS = (
     "image_size",
     "resize",
@@ -269,6 +271,16 @@ class TrainDataset(Dataset):
     bit_depth: Annotated[v.Count, Field(ge=8, le=16)] | None = option(
         None, "How many bits the values of 16-bit images use, as 12 in many X-rays. Default: 16."
     )
+    bands: v.Counts | Literal["as_shown"] | None = option(
+        None,
+        "Which bands of an image the model sees, from 1: one, or three. `as_shown` takes a fourth "
+        "band for transparency, and a stack for its first page. Default: the file's colours.",
+    )
+    value_range: tuple[v.Real, ...] | None = option(
+        None,
+        "The values that become [black, white] in DICOM, TIFF and 16-bit images. Default: a "
+        "DICOM file's window, or all of 8 or 16 bits.",
+    )
     on_bad_image: Literal["error", "skip"] = option(
         "error", "Whether unreadable images stop the start, or are left out.", free=True
     )
@@ -289,6 +301,12 @@ class TrainDataset(Dataset):
         self.check_source(self.builder)
         if self.num_channels not in (None, 1, 3):
             raise ConfigError("num_channels", f"should be 1 or 3, not {self.num_channels}.")
+        if isinstance(self.bands, tuple) and len(self.bands) not in (1, 3):
+            raise ConfigError("bands", "should list one band or three, as in [4, 3, 2].")
+        if (ends := self.value_range) is not None and (len(ends) != 2 or ends[0] == ends[1]):
+            raise ConfigError("value_range", "should be [black, white], as in [-1000, 400].")
+        if self.value_range and self.bit_depth:
+            raise ConfigError("value_range", "contradicts bit_depth. Remove one.", "bit_depth")
         if self.crop_fraction and self.resize not in (None, *CROPS):
             raise ConfigError("crop_fraction", "has no effect. Set resize: center_crop.", "resize")
         if self.resize == "model_garden" and self.interpolation:

@@ -146,7 +146,7 @@ def _rotated(examples: Examples, angles: np.ndarray, context: ReadContext) -> Ex
         return dataclasses.replace(
             examples, facts=facts, images=pixels.reshape(examples.images.shape)
         )
-    ending = f".{depth}.png" if depth else ".png"
+    ending = f"{context.pixels.cache_key}.png"
     paths = [cache.entry_path(context.cache_dir, key, ending) for key in facts["digest"].tolist()]
     for index, path in enumerate(paths):
         if not files_at(path).exists(path):

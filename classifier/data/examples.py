@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -30,8 +31,22 @@ FACTS = np.dtype(
         ("checksum", "i8"),  # for the pipeline to verify what it reads; 0 where it need not
         ("bits", "u1"),  # that the values of a 16-bit image use; 0 for other images
         ("is_turned", "?"),  # the file stores its height and width the other way round
+        ("traits", "u1"),
+        ("patient", "u8"),  # a hash of a DICOM file's patient id; 0 where there is none
     ]
 )
+
+
+class Trait(enum.IntFlag):
+    """Says how an image's pixels were made, where that is more than decoding a picture."""
+
+    NONE = 0
+    DICOM = 1
+    TIFF_VALUES = 2  # read by `tifffile`, and scaled from a range
+    PICTURE_VALUES = 4  # the same for a deep image of another format
+    SEVERAL_BANDS = 8  # and some of them were chosen
+    DATA_IN_ALPHA = 16  # what is marked as its transparency looks like a measurement
+    SCALED = DICOM | TIFF_VALUES | PICTURE_VALUES
 
 
 def digest(data: bytes) -> int:
@@ -100,6 +115,10 @@ class Examples:
     @property
     def is_encoded(self) -> bool:
         return self.images.dtype != np.uint8
+
+    def have(self, traits: Trait) -> np.ndarray:
+        """Returns whether each image has any of those traits."""
+        return self.facts["traits"] & int(traits) != 0
 
     def local_file(self) -> str | None:
         """One that the pipeline would read from this machine's disk, if there is any."""

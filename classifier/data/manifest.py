@@ -1,17 +1,30 @@
 """A record of which examples a run has, to tell whether and how they have changed."""
 
-import functools
 import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from classifier.data.examples import FACTS, Examples
 from classifier.data.labels import kind_of
 from classifier.errors import listing
+
+
+class Manifest(NamedTuple):
+    """Holds the classes, and each example's name, label and FACTS."""
+
+    class_names: list[str]
+    names: list[str]
+    labels: np.ndarray
+    facts: np.ndarray
+
+    def label_texts(self) -> list[str]:
+        kind = kind_of(self.labels)
+        return [kind.text(label, self.class_names) for label in self.labels]
 
 
 def fingerprint(examples: Examples) -> str:
@@ -35,17 +48,18 @@ def encode(examples: Examples) -> bytes:
 
 
 def known_facts(manifests: Sequence[bytes]) -> np.ndarray:
-    return np.concatenate([np.zeros(0, FACTS), *(_decode(data)[2] for data in manifests)])
+    return np.concatenate([np.zeros(0, FACTS), *(decode(data).facts for data in manifests)])
 
 
 def labelled_digests(manifest: bytes) -> set[tuple[int, str]]:
     """Returns each image's digest and label, which stay the same under any names and order."""
-    _, labels, facts = _decode(manifest)
-    return set(zip(facts["digest"].tolist(), labels, strict=True))
+    recorded = decode(manifest)
+    return set(zip(recorded.facts["digest"].tolist(), recorded.label_texts(), strict=True))
 
 
 def describe_change(manifest: bytes, examples: Examples) -> str:
-    names, classes, facts = _decode(manifest)
+    recorded = decode(manifest)
+    names, classes, facts = recorded.names, recorded.label_texts(), recorded.facts
     if not names:
         return "it is not what the run began with"
     before = dict(zip(names, zip(classes, facts["digest"].tolist(), strict=True), strict=True))
@@ -63,8 +77,8 @@ def describe_change(manifest: bytes, examples: Examples) -> str:
     return ", ".join(changes) or "its classes or environments differ"
 
 
-def _decode(manifest: bytes) -> tuple[list[str], Iterable[str], np.ndarray]:
-    """Each example's name, label and facts. A damaged manifest has none: it only saves time."""
+def decode(manifest: bytes) -> Manifest:
+    """A damaged manifest has no examples: the fingerprint is what a resume depends on."""
     try:
         with np.load(io.BytesIO(manifest)) as arrays:
             class_names, names = json.loads(arrays["text"].tobytes())
@@ -73,7 +87,6 @@ def _decode(manifest: bytes) -> tuple[list[str], Iterable[str], np.ndarray]:
                 facts[field] = stored[field]
             if stored.dtype != FACTS:  # the files are read again, for the facts that it lacks
                 facts["stamp"] = 0
-            text = functools.partial(kind_of(arrays["labels"]).text, names=class_names)
-            return names, map(text, arrays["labels"]), facts
+            return Manifest(class_names, names, arrays["labels"], facts)
     except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile):
-        return [], [], np.zeros(0, FACTS)
+        return Manifest([], [], np.zeros(0, np.int32), np.zeros(0, FACTS))

@@ -9,8 +9,8 @@ from classifier.config.dataset import Datasets, TrainDataset
 from classifier.data import manifest
 from classifier.data.batching.pipeline import Decoded, Pipeline
 from classifier.data.examples import Examples
-from classifier.data.sources.context import Stored
 from classifier.data.splits import Splits, load_splits
+from classifier.data.stored import Stored
 
 
 class PreparedData:
@@ -19,6 +19,7 @@ class PreparedData:
     def __init__(self) -> None:
         self._known = manifest.known_facts([])
         self._decoded: Decoded = {}
+        self.stored: Stored | None = None  # for new runs that have to read as an earlier one did
 
     def read(
         self,
@@ -29,7 +30,7 @@ class PreparedData:
     ) -> Splits:
         """`manifests` are a run's, which know the facts of its files too."""
         known = np.concatenate([self._known, manifest.known_facts(manifests)])
-        splits = load_splits(datasets, known, stored, given)
+        splits = load_splits(datasets, known, stored or self.stored, given)
         self._known = np.concatenate([examples.facts for examples in splits.values()])
         return splits
 

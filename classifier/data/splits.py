@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from classifier.config.dataset import Datasets
-from classifier.data import environments
+from classifier.data import environments, recovery
 from classifier.data.account import EXPECTED, OtherKind, by_reason
 from classifier.data.examples import Examples
 from classifier.data.holdout import folds_of, held_out, with_linked
+from classifier.data.images import settling
 from classifier.data.sources import items
-from classifier.data.sources.context import BadImages, ReadContext, Stored
+from classifier.data.sources.context import BadImages, ReadContext
 from classifier.data.sources.layouts.layout import is_many
 from classifier.data.sources.locating import Location, locate
 from classifier.data.sources.tfds import Unlabelled
 from classifier.data.split_names import SPLIT_NAMES
+from classifier.data.stored import Stored
 from classifier.errors import UserError, listing
 
 
@@ -32,7 +34,8 @@ class Splits(dict[str, Examples]):
         self.account, self.given = context.account, context.given
         self.corrections = context.rules.in_force()
         found = sorted({os.path.basename(path) for path in context.account.tables})
-        self.stored = context.stored or Stored(found)  # for reading the same data again
+        # This is for reading the same data again.
+        self.stored = context.stored or Stored(found, splits["train"].class_names)
 
 
 def load_splits(
@@ -46,7 +49,8 @@ def load_splits(
         datasets.train, known, stored=stored, given=given, labels=datasets.labels
     )
     try:
-        return _load(datasets, context)
+        found = recovery.as_recorded(lambda: _load(datasets, context), datasets, context)
+        return found if isinstance(found, Splits) else Splits(found, context, is_held_out=False)
     except UserError as error:
         if not context.account.hint or isinstance(error, BadImages | OtherKind):
             raise
@@ -88,6 +92,7 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     context.rules.check()
     context.account.notes += context.rules.notes()
     context.account.close()
+    settling.check_options(splits, context.pixels)
     examples = splits["train"]
     # A stored run's `num_classes` is ours, and its fingerprint tells better what has changed.
     _check_classes(examples, None if context.stored else train.num_classes)

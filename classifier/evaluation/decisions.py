@@ -73,7 +73,9 @@ class Decisions:
     def require_targets(self) -> None:
         """Refuses to ship a model that cannot meet its targets."""
         if refusal := self.task.rule.refusal:
-            raise UserError(f"{refusal} Nothing is exported, and the training is kept.")
+            raise UserError(
+                f"{refusal} Nothing is exported. The training, and any earlier export, are kept."
+            )
 
     @property
     def texts(self) -> dict[str, tuple[str, Any]]:

@@ -76,8 +76,9 @@ class Shelf:
     def _keep_in_memory(self, digests: np.ndarray, rows: np.ndarray) -> None:
         if not any(folder.startswith(f"{self.home}/") for folder in _unsaved):
             log.warning(
-                f"the feature cache in {self.home} is full or read-only, so the next job will "
-                "compute these features again. To keep them, set train_dataset.cache_dir."
+                f"the feature cache in {self.home} is full, read-only or no folder, so the next "
+                "job will compute these features again. To keep them, change "
+                "train_dataset.cache_dir."
             )
         held_bytes = sum(each.nbytes for pairs in _unsaved.values() for _, each in pairs)
         if held_bytes < _MOST_UNSAVED_BYTES:

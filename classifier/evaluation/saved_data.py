@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from classifier.config.dataset import Builder, EvalDataset, TrainDataset
-from classifier.data import environments, findings, manifest, splits
+from classifier.data import environments, findings, manifest, recovery, splits
 from classifier.data.examples import Examples
 from classifier.data.labels import spelt_as
-from classifier.data.sources.context import BadImages, ReadContext, Stored
+from classifier.data.sources.context import BadImages, ReadContext
 from classifier.data.sources.layouts.layout import OTHER_SPLIT
 from classifier.data.sources.locating import Location, locate
 from classifier.data.sources.tables.table import NoSuchColumn
+from classifier.data.stored import Stored
 from classifier.errors import UserError, listing
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -51,11 +52,16 @@ def own_data(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) ->
 def _read_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
     config, context = (
         spec.config,
-        _reading(run, spec, spec.config.train_dataset, Stored(spec.found_tables), given),
+        _reading(run, spec, spec.config.train_dataset, Stored.of(run, spec), given),
     )
     train, section = config.train_dataset, getattr(config, f"{split}_dataset")
     if split != "train" and section.is_stated:  # the training data need not be there any more
-        examples = environments.read(locate(section, split, context), split, context)
+        examples = recovery.as_recorded(
+            lambda: {split: environments.read(locate(section, split, context), split, context)},
+            config.datasets,
+            context,
+            only=split,
+        )[split]
     else:
         labelled = config.datasets._replace(unlabelled=EvalDataset())
         if split not in (
@@ -165,9 +171,12 @@ def _other_data(
         else place
     )
     try:
-        examples = environments.read(place, "test", context).labelled_as(spec.class_names)
+        examples = environments.read(place, "test", context)
     except BadImages as bad:
         raise BadImages(bad.problems, can_skip=False) from None
+    if place.source.data_dir == spec.config.train_dataset.data_dir:
+        examples = _without_new_classes(examples, spec)
+    examples = examples.labelled_as(spec.class_names)
     context.account.close()
     for line in context.account.lines():
         log.info(line)

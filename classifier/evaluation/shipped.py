@@ -46,13 +46,14 @@ def shipped_scores(
     is_leak = is_trained | np.isin(digests, seen.near_copies)
     validated = count if split == "validation" else int(np.isin(digests, seen.validated).sum())
     scores = score(task, outputs, examples, metrics)
-    scores |= decisions.scores(outputs.labels, decided, was_fitted_to_these=2 * validated > count)
+    are_mostly_seen = 2 * (validated + is_trained.sum()) > count
+    scores |= decisions.scores(outputs.labels, decided, was_fitted_to_these=bool(are_mostly_seen))
     if is_leak.any():
         clean, rest = np.flatnonzero(~is_leak), {"examples": 0}
         if len(clean):
             rest = score(task, outputs.subset(clean), examples.subset(clean), metrics)
         scores |= {"trained_on": int(is_trained.sum()), "without_leaks": rest}
-    warnings = [*model_warnings(spec, task), *_leak_warnings(task, scores)]
+    warnings = [*model_warnings(spec, task), *_leak_warnings(task, split, scores)]
     if validated and split != "validation":
         warnings.append(
             f"{validated:,} of these {count:,} images are in the run's validation data, by which "
@@ -94,7 +95,7 @@ def describe_scores(task: Task, scores: Scores) -> Iterator[str]:
 def _describe_target(name: str, outcome: Scores) -> str:
     text, value = f"The target of {outcome['target']:g} for {name}", f"{outcome['value']:.2%}"
     if outcome["held"] is None:
-        text += f" was fitted to these images, so its {value} here is no test of it."
+        text += f" was fitted with these images' help, so its {value} here is no test of it."
     else:
         text += f" {'held' if outcome['held'] else 'did not hold'}: {value}."
     if (rate := outcome.get("false_positive_rate")) is None:
@@ -110,15 +111,15 @@ def model_warnings(spec: RunSpec, task: Task) -> list[str]:
     return [*spec.warnings, *task.rule.warnings, *filter(None, [task.rule.refusal])]
 
 
-def _leak_warnings(task: Task, scores: Scores) -> Iterator[str]:
+def _leak_warnings(task: Task, split: str, scores: Scores) -> Iterator[str]:
     if not (rest := scores.get("without_leaks")):
         return
     count, trained = scores["examples"], scores["trained_on"]
     kinds = [f"{trained:,} of these {count:,} were trained on"] if trained else []
     if near := count - rest["examples"] - trained:
         kinds.append(
-            f"{near:,} of these {count:,} are near-duplicates of training images, or share a "
-            "group with them"
+            f"{near:,} of these {count:,} {split} images are near-duplicates of training images, "
+            "or share a group with them"
         )
     text = f"{', and '.join(kinds)}, which flatters the score."
     if rest["examples"]:
@@ -129,7 +130,7 @@ def _leak_warnings(task: Task, scores: Scores) -> Iterator[str]:
 def _correction_warnings(changed: int, left_out: int) -> Iterator[str]:
     effects = [f"changed the labels of {changed:,} of these test images"] if changed else []
     if left_out:
-        effects.append(f"left {left_out:,} test images out")
+        effects.append(f"left out {left_out:,} of the test images")
     if effects:
         yield (
             f"train_dataset.corrections {', and '.join(effects)}. The score cannot be compared "

@@ -16,6 +16,7 @@ from classifier.config.user_code import search_also
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.images.preprocess import Preprocessing
+from classifier.data.stored import Stored
 from classifier.errors import UserError, listing
 from classifier.models.factory import build_network
 from classifier.models.network import Network
@@ -72,11 +73,12 @@ def make_plan(
     replicas: int,
     earlier: RunSpec | None,
     pretrained: Origin | None = None,
-    found_tables: Sequence[str] | None = (),
+    stored: Stored | None = None,
 ) -> Plan:
     """`earlier` is the spec of the run that is being resumed, whose global batch is kept."""
-    examples = splits["train"]
+    examples, stored = splits["train"], stored or Stored(())
     dataset = resolve_dataset(config, examples, earlier.config.train_dataset if earlier else None)
+    dataset = stored.applied_to(dataset)
     batch = _global_batch(dataset, replicas, earlier)
     accumulation = _accumulation(config, batch, replicas, earlier)
     count = len(examples) + (0 if config.self_trains else len(splits.get("unlabelled", ())))
@@ -114,7 +116,9 @@ def make_plan(
         saved_step=earlier.saved_step if earlier else None,
         pretrained=pretrained,
         resumed_at=earlier.resumed_at if earlier else [],
-        found_tables=None if found_tables is None else list(found_tables),
+        found_tables=list(stored.tables),
+        reading_rules=stored.rules,
+        image_traits=int(np.bitwise_or.reduce(examples.facts["traits"])),
         examples={name: len(split) for name, split in splits.items()},
         teacher=teacher.encode().decode() if teacher else None,
         label_statistics=earlier.label_statistics if earlier else statistics,

@@ -5,11 +5,19 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from classifier.config.dataset import AS_SHOWN, TrainDataset
 from classifier.config.experiment import ExperimentConfig
 from classifier.errors import UserError
 from classifier.runs.checkpoints import FORMAT, check_format
 
 UNCHECKED_INT8 = "unchecked int8"  # a `feature_precision` that only runs of earlier releases have
+# Rises whenever the same folder would give other examples or pixels. See `data/recovery.py`.
+READING_RULES = 2
+
+
+def as_read_under(rules: int, train: TrainDataset) -> TrainDataset:
+    """The first rules took every file as a viewer shows it, and had no key to say so."""
+    return train.replace(bands=train.bands or AS_SHOWN) if rules == 1 else train
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +46,9 @@ class RunSpec:
     saved_step: int | None = None  # of the newest checkpoint that was ever committed
     pretrained: Origin | None = None
     resumed_at: list[int] = dataclasses.field(default_factory=list)
-    # The names of the tables that were found in its folders. None in a run that looked for none.
-    found_tables: Sequence[str] | None = None
+    found_tables: Sequence[str] | None = None  # the names of those that were found in its folders
+    reading_rules: int = READING_RULES
+    image_traits: int = 0  # the `Trait`s that any training image has
     examples: dict[str, int] = dataclasses.field(default_factory=dict)  # in each split
     teacher: str | None = None  # the `run.json` of `model.distill.teacher`
     label_statistics: dict[str, list[float]] | None = None  # which are part of the model
@@ -84,7 +93,9 @@ class RunSpec:
         check_format(values.pop("format", None), path)
         try:
             config = ExperimentConfig.parse(values["config"])
-            values["config"] = config.replace(model=config.model.with_every_option())
+            dataset = as_read_under(values.setdefault("reading_rules", 1), config.train_dataset)
+            model = config.model.with_every_option()
+            values["config"] = config.replace(model=model, train_dataset=dataset)
             values["pretrained"] = values.get("pretrained") and Origin(**values["pretrained"])
             return cls(microbatch_size=values.pop("part_size"), **values)
         except (ValueError, TypeError, KeyError):

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import FAMILIES
+from classifier.data.images.rasters import PixelOptions
 from classifier.errors import UserError
 from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.evaluate import decisions_of
@@ -73,7 +74,7 @@ def of_export(export: Destination, shown: str) -> Opened:
     served = functools.cache(lambda: rebuilt(about, getattr(model, "weights", {}), shown))
     return Opened(
         make_task(about.get("task", "multiclass"), about["class_names"]),
-        about.get("preprocessing", {}).get("bit_depth"),
+        PixelOptions.stored(about.get("preprocessing", {})),
         _in_numpy(lambda files: model.signatures["serving_default"](image_bytes=files)),
         lambda: _of(served()).features(),
         served,
@@ -111,7 +112,9 @@ def _of(served: ServedModel) -> Opened:
         return direct.features if direct else _in_numpy(served.serve_features)
 
     outputs = direct.outputs if direct else _in_numpy(served.serve_bytes)
-    return Opened(served.task, served.preprocessing.bit_depth, outputs, features, lambda: served)
+    return Opened(
+        served.task, served.preprocessing.pixel_options, outputs, features, lambda: served
+    )
 
 
 def _in_numpy(function: Callable[[tf.Tensor], Any]) -> Callable[[list[bytes]], Any]:

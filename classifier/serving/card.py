@@ -5,35 +5,42 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from classifier.data.examples import Trait
+from classifier.data.images.preprocess import Preprocessing
 from classifier.errors import listing
 from classifier.evaluation.shipped import describe_scores
 from classifier.runs.spec import RunSpec
+from classifier.serving.card_decoding import decoding_lines
 from classifier.serving.served import ServedModel
 
-_OPEN = """image = Image.open("photo.jpg"){reduce}
+_OPEN = """from PIL import Image, ImageOps
+
+image = Image.open("photo.jpg"){reduce}
 image = ImageOps.exif_transpose(image).convert("RGB")"""
-_CALLS = {
-    "saved_model": """import tensorflow as tf
+_CALL_ON_BYTES = """import tensorflow as tf
 
 model = tf.saved_model.load(".").signatures["serving_default"]
-outputs = model(image_bytes=tf.constant([open("photo.jpg", "rb").read()]))""",
-    "onnx": f"""import numpy as np
+outputs = model(image_bytes=tf.constant([open("photo.jpg", "rb").read()]))"""
+_CALLS = {
+    "saved_model": """import numpy as np
+import tensorflow as tf
+{open}
+model = tf.saved_model.load(".").signatures["serve_pixels"]
+outputs = model(images=tf.constant(np.asarray(image)[None]))""",
+    "onnx": """import numpy as np
 import onnxruntime
-from PIL import Image, ImageOps
-
+{open}
 session = onnxruntime.InferenceSession("model.onnx")
 names = [output.name for output in session.get_outputs()]
-{_OPEN}
-outputs = dict(zip(names, session.run(None, {{{{"images": np.asarray(image)[None]}}}})))""",
-    "tflite": f"""import numpy as np
+outputs = dict(zip(names, session.run(None, {{"images": np.asarray(image)[None]}})))""",
+    "tflite": """import numpy as np
 from ai_edge_litert.interpreter import Interpreter  # pip install ai-edge-litert
-from PIL import Image, ImageOps
-
+{open}
+{resize}
 run = Interpreter("model.tflite").get_signature_runner()
-{_OPEN}
-{{resize}}
-outputs = run(image=np.asarray(image).reshape({{shape}}))""",
+outputs = run(image=np.asarray(image).reshape({shape}))""",
 }
+_PIXELS_INPUT = "`images` of `serve_pixels`: uint8 [N, H, W, 3], decoded as below"
 _INPUTS = {
     "saved_model": "`image_bytes`: string [N], image files of any size",
     "onnx": "`images`: uint8 [N, H, W, 3], upright RGB of any size",
@@ -53,13 +60,19 @@ _OUTPUTS = {
 def model_card(format: str, served: ServedModel, about: dict[str, Any]) -> bytes:
     spec, task, preprocessing = served.spec, served.task, served.preprocessing
     shape = [1, *preprocessing.shape[:2], 3]
-    facts = {"width": task.width, "shape": shape, "resize": _resizing(served)}
+    facts = {"width": task.width, "shape": shape, "resize": _resizing(preprocessing)}
     side = 2 * max(preprocessing.shape[:2])
     reduce = f"\nimage.draft(None, ({side}, {side}))  # decodes a large JPEG as training did"
-    facts["reduce"] = "" if preprocessing.is_gardens else reduce
+    decoding = decoding_lines(Trait(spec.image_traits), preprocessing.pixel_options)
+    facts["open"] = decoding or _OPEN.format(reduce="" if preprocessing.is_gardens else reduce)
+    call, takes = _CALLS[format].format(**facts), _INPUTS[format].format(**facts)
+    if format == "saved_model":
+        call, takes = (call, _PIXELS_INPUT) if decoding else (_CALL_ON_BYTES, takes)
     facts["batch"] = 1 if format == "tflite" else "N"
     facts["hot"] = "[1, 3], with 1 at one of " * (format == "tflite")
     outputs = [name for name in _OUTPUTS if name in about["check"]["outputs"]]
+    if format == "tflite":  # its check derives these from `answer`
+        outputs = [name for name in outputs if name not in ("class_id", "is_present")]
     shown = "class_name" if "class_name" in outputs else task.answer_name
     counts = ", ".join(f"{count:,} {split}" for split, count in spec.examples.items())
     lines = [
@@ -71,13 +84,13 @@ def model_card(format: str, served: ServedModel, about: dict[str, Any]) -> bytes
         *(f"- Warning: {_escaped(warning)}" for warning in about["warnings"]),
         *(f"- {_escaped(line)}" for line in served.decisions.in_words()),
         *_scores(served, about),
-        f"- Input {_INPUTS[format].format(**facts)}.",
+        f"- Input {takes}.",
         *(f"- Output `{name}`: {_OUTPUTS[name].format(**facts)}." for name in outputs),
         "",
         "The scores hold for images like those of that data. In this folder:",
         "",
         "```python",
-        _CALLS[format].format(**facts),
+        call,
         f'print(outputs["{shown}"][0])',
         "```\n",
     ]
@@ -118,9 +131,9 @@ def _origin(spec: RunSpec) -> str:
     return text + (f"; distilled from a model {_origin(spec.teacher_spec)}" if spec.teacher else "")
 
 
-def _resizing(served: ServedModel) -> str:
+def _resizing(found: Preprocessing) -> str:
     """Pillow's lines for the preprocessing, to within rounding."""
-    found, (height, width, _) = served.preprocessing, served.preprocessing.shape
+    height, width, _ = found.shape
     kernel = "BICUBIC" if found.interpolation == "bicubic" else "BILINEAR"
     how = f"({width}, {height}), Image.Resampling.{kernel}"
     if found.is_padded:
@@ -128,12 +141,16 @@ def _resizing(served: ServedModel) -> str:
         return f"image = ImageOps.pad(image, {how}, {colour})"
     if not (share := height / (height + 32) if found.is_gardens else found.crop_fraction):
         return f"image = image.resize({how})"
-    if not found.is_squeezed:
-        return f"image = ImageOps.fit(image, {how}, bleed={(1 - share) / 2:.4f})"
-    margins = (
-        f"(round(image.width * {(1 - share) / 2:.4f}), round(image.height * {(1 - share) / 2:.4f}))"
+    # At whole pixels, as in training.
+    if found.is_squeezed:
+        kept = f"kept = np.rint({share:.6g} * np.array(image.size))"
+    else:
+        scale = f"min(image.width / {width}, image.height / {height})"
+        kept = f"kept = np.rint({share:.6g} * {scale} * np.array([{width}, {height}]))"
+    return (
+        f"{kept}\ncorner = (image.size - kept) // 2\n"
+        f"image = image.crop((*corner, *(corner + kept))).resize({how})"
     )
-    return f"image = ImageOps.crop(image, {margins}).resize({how})"
 
 
 def _text(name: object) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from classifier.config.dataset import PREPROCESSING_KEYS
+from classifier.config.dataset import PIXEL_KEYS, PREPROCESSING_KEYS
 from classifier.data import samples
 from classifier.data.examples import Examples
 from classifier.data.sources import embedded
@@ -216,7 +216,7 @@ def _about(
         "model_params": spec.config.model.model_params,
         "dataset": {
             key: getattr(spec.config.train_dataset, key)
-            for key in (*PREPROCESSING_KEYS, "bit_depth")
+            for key in (*PREPROCESSING_KEYS, *PIXEL_KEYS)
         },
         "average_flips": spec.config.model.average_flips,
         "class_names": spec.class_names,

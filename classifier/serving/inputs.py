@@ -13,6 +13,7 @@ from PIL import Image
 from classifier.config.dataset import Source
 from classifier.data import cache
 from classifier.data.images import formats
+from classifier.data.images.rasters import PixelOptions
 from classifier.data.sources import archives, given, parquet, probe
 from classifier.data.sources.layouts import listed
 from classifier.data.sources.layouts.paths import Endings
@@ -31,6 +32,7 @@ class Input(NamedTuple):
     read: Callable[[], bytes]
     may_be_litter: bool = False  # found in a folder, and not named as an image
     id: str | None = None  # in its table
+    is_decoded: bool = False  # whether it holds the pixels that the model is to see
 
 
 class Loaded(NamedTuple):
@@ -42,7 +44,7 @@ class Loaded(NamedTuple):
     id: str | None = None
 
 
-def expand(inputs: Any, image_dir: str | None, bit_depth: int | None) -> Iterator[Input]:
+def expand(inputs: Any, image_dir: str | None, options: PixelOptions) -> Iterator[Input]:
     if isinstance(inputs, str | os.PathLike):
         yield from _at_path(os.fsdecode(inputs), image_dir)
     elif given.is_frame(inputs):
@@ -50,25 +52,24 @@ def expand(inputs: Any, image_dir: str | None, bit_depth: int | None) -> Iterato
     elif isinstance(inputs, bytes | bytearray | memoryview):
         yield Input(None, lambda: bytes(inputs))
     elif isinstance(inputs, Image.Image):
-        yield Input(
-            None, lambda: formats.as_png(inputs, bit_depth if inputs.mode[0] == "I" else None)
-        )
+        yield Input(None, lambda: formats.convert(inputs, options), is_decoded=True)
     elif hasattr(inputs, "__array__") and 2 <= np.ndim(inputs) <= 3:
         pixels = _checked_pixels(np.asarray(inputs))
-        yield Input(None, lambda: _png(pixels))
+        yield Input(None, lambda: _png(pixels), is_decoded=pixels.shape[2:] != (4,))
     elif isinstance(inputs, Iterable):
         for item in inputs:
-            yield from expand(item, image_dir, bit_depth)
+            yield from expand(item, image_dir, options)
     else:
         kind = type(inputs).__name__
         raise UserError(f"predict takes paths, bytes and uint8 arrays [H, W, C], not {kind}.")
 
 
-def load(item: Input, bit_depth: int | None) -> Loaded:
-    """Call it under `formats.pillow_prepared`."""
+def load(item: Input, options: PixelOptions) -> Loaded:
+    """Call it under `formats.decoders_prepared`."""
     try:
         data = item.read()
-        converted = formats.check(data, bit_depth, item.may_be_litter).converted
+        options = PixelOptions() if item.is_decoded else options
+        converted = formats.check(data, options, item.may_be_litter).converted
         return Loaded(item.path, converted or data, None, item.id)
     except Exception as error:  # Pillow's readers raise errors of many kinds
         if item.may_be_litter and isinstance(error, formats.NoImage | FileNotFoundError):

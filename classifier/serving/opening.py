@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from classifier.data.images.rasters import PixelOptions
 from classifier.errors import RunError, UserError
 from classifier.runs.checkpoints import check_format
 from classifier.runs.directory import RunDirectory
@@ -33,7 +34,7 @@ class Opened(NamedTuple):
     """Holds the ways to use one model."""
 
     task: Task
-    bit_depth: int | None
+    pixels: PixelOptions
     outputs: Callable[[list[bytes]], dict[str, np.ndarray]]  # those of the SavedModel
     features: Callable[[], Callable[[list[bytes]], np.ndarray]]  # raises if it has none
     served: Callable[[], ServedModel]  # with its Keras network, for heatmaps
@@ -79,7 +80,7 @@ def _directly(export: Destination, place: RunDirectory) -> Opened | None:
     model = direct.unpacked(files)
     return Opened(
         make_task(about.get("task", "multiclass"), about["class_names"]),
-        model.resize.options["bit_depth"],
+        PixelOptions.stored(model.resize.options),
         model.outputs,
         lambda: model.features,
         functools.cache(lambda: building.rebuilt(about, model.written.weights, place.shown)),

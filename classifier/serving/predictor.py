@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from classifier.data.images import formats
+from classifier.data.images.rasters import PixelOptions
 from classifier.errors import UserError
 from classifier.evaluation.answers import answers_of
 from classifier.runtime.console import show_logs
@@ -106,9 +107,9 @@ class Predictor:
         return explain.Explainer(self._model.served(), self._model.run)
 
     def _each(self, images: Any, image_dir: PathLike | None, work: Work) -> Iterator[Result]:
-        depth = self._model.bit_depth
-        found = inputs.expand(images, os.path.expanduser(image_dir) if image_dir else None, depth)
-        for batch in _read_ahead(found, depth):
+        options = self._model.pixels
+        found = inputs.expand(images, os.path.expanduser(image_dir) if image_dir else None, options)
+        for batch in _read_ahead(found, options):
             results = iter(isolate_failures(work, [item.data for item in batch if item.data]))
             for item in batch:
                 which = {"path": item.path} | ({} if item.id is None else {"id": item.id})
@@ -135,14 +136,14 @@ def isolate_failures(work: Work, files: list[bytes]) -> list[Result]:
 
 
 def _read_ahead(
-    items: Iterator[inputs.Input], bit_depth: int | None
+    items: Iterator[inputs.Input], options: PixelOptions
 ) -> Iterator[list[inputs.Loaded]]:
     """One batch is read while the one before is classified."""
 
     def read() -> list[inputs.Loaded]:
         batch, size = [], 0
-        with formats.pillow_prepared():
-            for item in (inputs.load(each, bit_depth) for each in itertools.islice(items, BATCH)):
+        with formats.decoders_prepared():
+            for item in (inputs.load(each, options) for each in itertools.islice(items, BATCH)):
                 batch.append(item)
                 if (size := size + len(item.data or b"")) > _BATCH_BYTES:
                     break

@@ -5,6 +5,7 @@ import functools
 
 import tensorflow as tf
 
+from classifier.data.images.decode import only_8_bits
 from classifier.data.images.preprocess import Preprocessing
 from classifier.data.images.resizer import Resizer
 from classifier.evaluation.decisions import Decisions
@@ -70,8 +71,12 @@ class ServedModel:
         return self.decisions.with_texts({k: x[:count] for k, x in self.outputs(images).items()})
 
     def _resized(self, image_bytes: tf.Tensor) -> tf.Tensor:
+        def resized(file: tf.Tensor) -> tf.Tensor:
+            is_scaled_before = bool(self.preprocessing.value_range)
+            return self.preprocessing.from_bytes(only_8_bits(file) if is_scaled_before else file)
+
         image = tf.TensorSpec(self.preprocessing.shape, self.preprocessing.dtype)
-        return tf.map_fn(self.preprocessing.from_bytes, image_bytes, fn_output_signature=image)
+        return tf.map_fn(resized, image_bytes, fn_output_signature=image)
 
     def _serve_bytes(self, image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
         return self._signature(self._resized(image_bytes))

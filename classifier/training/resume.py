@@ -11,9 +11,10 @@ from classifier.config.user_code import search_also
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.prepared import PreparedData
-from classifier.data.sources.context import BadImages, Stored
-from classifier.data.sources.parquet import ParquetShards
+from classifier.data.sources.context import BadImages
+from classifier.data.sources.packed import PackedShards
 from classifier.data.splits import Splits, load_splits
+from classifier.data.stored import Stored
 from classifier.errors import UserError, listing
 from classifier.planning import pretrained
 from classifier.planning.plan import Plan, make_plan
@@ -41,6 +42,7 @@ def plan_run(
     )
     if earlier and earlier.import_root:
         search_also(earlier.import_root, is_last_resort=True)
+    stored = workers.from_chief(lambda: Stored.of(run, earlier)) if earlier else None
     borrowed = origin = None
     if name := config.model.pretrained:
         if earlier and earlier.config.model.pretrained == name:
@@ -50,15 +52,15 @@ def plan_run(
             origin = borrowed.origin
     with workers.together():
         config = pretrained.adopt(config, origin) if origin else config
-        stored = Stored(earlier.found_tables) if earlier else None
         manifests = run.manifests() if workers.is_chief else []
         splits = data.read(config.datasets, manifests, stored, given)
         replicas = job.strategy.num_replicas_in_sync
-        plan = make_plan(config, splits, replicas, earlier, origin, splits.stored.tables)
+        plan = make_plan(config, splits, replicas, earlier, origin, splits.stored)
         for examples in splits.values() if job.tpu_name else ():
-            if isinstance(examples.shards, ParquetShards) and job.tpu_name != "local":
+            if isinstance(examples.shards, PackedShards) and job.tpu_name != "local":
                 raise UserError(
-                    f"{examples.origin}: a TPU pod cannot read Parquet. Use files or records."
+                    f"{examples.origin}: a TPU pod cannot read Parquet or WebDataset. Use files or "
+                    "records."
                 )
             tpu.check_reachable(str(job.tpu_name), "train_dataset.cache_dir", examples.local_file())
         if earlier and workers.is_chief:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from classifier.config.dataset import PIXEL_KEYS
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples
 from classifier.data.images.preprocess import Preprocessing
@@ -60,7 +61,7 @@ def teachers_logits(
     """Of each whole image. The feature cache may have most of the work already."""
     theirs, ours = spec.teacher_spec, spec.config.train_dataset
     dataset = theirs.config.train_dataset.replace(
-        cache=False, cache_dir=ours.cache_dir, bit_depth=ours.bit_depth
+        cache=False, cache_dir=ours.cache_dir, **{key: getattr(ours, key) for key in PIXEL_KEYS}
     )
     theirs = dataclasses.replace(theirs, config=theirs.config.replace(train_dataset=dataset))
     evaluator = Evaluator(strategy, theirs, {"train": Pipeline(examples, dataset)})

@@ -11,6 +11,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+import support
 from classifier import ExperimentConfig, load_config
 from classifier.config import changes
 from classifier.config.files import reading, yaml_text
@@ -280,3 +281,8 @@ def test_a_guessed_encoding_is_shown(capsys):
     show_logs()
     load("train_dataset: {class_names: [кошка, собака]}".encode("cp1251"))
     assert "windows-1251: 'train_dataset: {class_names: [кошка" in capsys.readouterr().err
+
+
+def test_a_recall_target_replaces_the_inherited_one_that_its_class_was_in():
+    targets = ["decision.recall={a|b: 0.9, c: 0.8}", "decision.recall={a: 0.7}"]
+    assert support.config(*targets).decision.recall == {"c": 0.8, "a": 0.7}

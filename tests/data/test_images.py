@@ -54,7 +54,7 @@ def test_a_photo_is_turned_upright(orientation, endian):
 @pytest.mark.parametrize("orientation", [1, 3, 6, 7])
 def test_an_images_recorded_shape_is_the_upright_one(orientation, kind):
     (exif := Image.Exif())[0x0112] = orientation
-    with formats.pillow_prepared():
+    with formats.decoders_prepared():
         data = encoded(Image.new("RGB", (48, 16)), kind, exif=exif.tobytes())
         assert formats.check(data)[:2] == ((48, 16) if orientation > 4 else (16, 48))
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import forms
 from classifier.data.findings import findings
-from classifier.data.sources.context import Stored
+from classifier.data.stored import Stored
 from classifier.errors import UserError
 from forms import flat, png, put, save, table
 from support import load
@@ -239,16 +239,6 @@ def test_one_hot_rows_without_one_label():
     with pytest.raises(UserError, match=r"t\.csv:2: has several labels: a, blurred"):
         read(data_dir="t.csv")
     assert read(data_dir="t.csv", label_column=["a", "b"])["train"].class_names == ("a", "b")
-
-
-def test_a_run_of_format_1_keeps_its_reading():
-    forms.roboflow(PHOTOS)
-    save(TRAIN[:1], lambda p: "data/train/new.ppm")
-    examples = read(data_dir="data", stored=Stored(None))["train"]
-    assert (examples.class_names, examples.class_counts()) == (
-        ("test", "train", "valid"),
-        [3, 9, 3],
-    )
 
 
 @pytest.mark.parametrize(("column", "other"), [("is_valid", "validation"), ("isTest", "test")])

@@ -10,6 +10,7 @@ import forms
 from classifier.config.dataset import TrainDataset
 from classifier.data import manifest, samples
 from classifier.data.batching.pipeline import Pipeline
+from classifier.data.images import formats
 from classifier.data.sources import parquet
 from classifier.errors import UserError
 from support import load
@@ -59,7 +60,7 @@ def test_streamed_batches_hold_each_rows_own_image_and_a_resume_is_a_seek(
 def test_a_resume_reads_no_image_again(monkeypatch):
     forms.parquet("a.parquet", PHOTOS, NAMES)
     first = load(data_dir="a.parquet", ignore_labels="ant")
-    monkeypatch.setattr(parquet.formats, "check", None)
+    monkeypatch.setattr(formats, "check", None)
     again = load(
         known=list(map(manifest.encode, first.values())), data_dir="a.parquet", ignore_labels="ant"
     )

@@ -116,7 +116,7 @@ def test_without_a_writable_cache_features_are_still_computed_only_once(fault, m
     for _ in range(2):
         np.testing.assert_array_equal(features_of()[0].of(examples, "train"), expected)
     said = capsys.readouterr().err
-    assert said.count("Computed the features") == said.count("full or read-only") == 1
+    assert said.count("Computed the features") == said.count("full, read-only") == 1
     assert not list(Path().rglob("*.rows*"))
 
 

@@ -21,7 +21,9 @@ from sklearn.datasets import load_sample_image
 import classifier
 import support
 from classifier import cli
+from classifier.data.images.preprocess import Preprocessing
 from classifier.errors import UserError
+from classifier.serving import card
 
 pytestmark = pytest.mark.slow
 
@@ -155,6 +157,18 @@ def test_the_card_decodes_a_large_jpeg_as_training_did(decided, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    "framing", [{"crop_fraction": 0.875}, {"crop_fraction": 0.8, "is_squeezed": True}]
+)
+def test_the_cards_crop_is_that_of_training(framing):
+    preprocessing = Preprocessing((48, 64, 3), (0,), (1,), **framing)
+    noise = np.random.default_rng(0).integers(0, 256, (200, 150, 3), np.uint8)
+    names = {"np": np, "Image": Image, "image": Image.fromarray(noise)}
+    exec(card._resizing(preprocessing), names)
+    expected = preprocessing.from_pixels(tf.constant(noise[None]))[0].numpy()
+    assert np.abs(np.asarray(names["image"], int) - expected).max() <= 1
+
+
 def test_litert_has_the_decisions_and_mediapipes_labels(decided, expected, monkeypatch):
     classifier.export(decided[1] / "run", None, "out", format="tflite")
     with zipfile.ZipFile("out/model.tflite") as files:
@@ -166,6 +180,8 @@ def test_litert_has_the_decisions_and_mediapipes_labels(decided, expected, monke
     interpreter = Interpreter("out/model.tflite")
     first = interpreter.get_signature_runner().get_output_details()["probabilities"]["index"]
     assert interpreter.get_output_details()[0]["index"] == first
+    listed = re.findall(r"- Output `(\w+)`", Path("out/model_card.md").read_text())
+    assert set(listed) == set(found[0])
     assert b"TFLITE_METADATA" in Path("out/model.tflite").read_bytes()
     assert (
         by_the_card(

@@ -104,6 +104,7 @@ def test_it_answers_as_predict_refuses_by_name_and_finishes_on_sigterm(decided):
         with browser(address) as tab:
             tab.set_viewport_size({"width": 360, "height": 640})
             with tab.expect_file_chooser() as choosing:
+                tab.wait_for_selector("input:focus", state="attached")
                 tab.keyboard.press("Space")
             choosing.value.set_files(
                 {"name": "<i>x.png", "mimeType": "image/png", "buffer": files[0]}
@@ -222,6 +223,12 @@ def check_other_sites(port, files):
         assert (
             ask(port, files[0], **headers)[0] == ask(port, None, "/health", **headers)[0] == status
         )
+    for origin, may_read in (("https://proxy.example", True), ("https://other.example", False)):
+        preflight = {"origin": origin, "access-control-request-method": "POST"}
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+        connection.request("OPTIONS", "/predict", headers=preflight)
+        allowed = connection.getresponse().getheader("access-control-allow-origin")
+        assert allowed == (origin if may_read else None)
 
 
 def test_on_a_network_any_host_is_answered_until_some_are_named():

@@ -64,14 +64,14 @@ def test_pillows_limit_and_the_warning_filters_survive_threads_that_overlap():
     )
 
     def first():
-        with formats.pillow_prepared():
+        with formats.decoders_prepared():
             steps.wait(), steps.wait()
         steps.wait()
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(first)
         steps.wait()
-        with formats.pillow_prepared():
+        with formats.decoders_prepared():
             steps.wait(), steps.wait()
             assert Image.MAX_IMAGE_PIXELS is None
     assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == before

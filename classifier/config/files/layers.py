@@ -63,6 +63,10 @@ class Layer:
             is_amended = new.keys() <= {*SteppedRate.fields(), *CubicRate.fields()}
             name = new.get("name", old.get("name") if is_amended else None)
             old = old if name == old.get("name") else {}
+        if key == ("decision", "recall") and isinstance(old, dict):
+            # A class has one target, so a new one replaces the old one that it was part of.
+            named = {name for classes in new for name in str(classes).split("|")}
+            old = {k: x for k, x in old.items() if named.isdisjoint(str(k).split("|"))}
         merged = dict(old) if isinstance(old, dict) else {}
         if key == ("model",):
             old_name = merged.get("name") or (None if merged.get("pretrained") else USUAL_MODEL)

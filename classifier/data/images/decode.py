@@ -40,9 +40,19 @@ def decode_to_depth(
         pixels = tf.minimum(values // ([2 ** (bit_depth - 8)] * 3 + [256]), 255)
         return upright(_on_white(pixels), orientation_of(data))
 
-    is_deep = _is_png_of_whole_bytes(data) & (_header(data, 25)[24] == 16)
-    image = tf.cond(is_deep, deep, lambda: decode(data, needed_size))
+    image = tf.cond(_is_16_bit_png(data), deep, lambda: decode(data, needed_size))
     return tf.ensure_shape(image, [None, None, 3])
+
+
+def only_8_bits(data: tf.Tensor) -> tf.Tensor:
+    """Fails on a 16-bit PNG, whose values the graph would scale otherwise than `value_range`."""
+    advice = "this model takes a 16-bit image as decoded pixels: see model_card.md"
+    with tf.control_dependencies([tf.debugging.Assert(~_is_16_bit_png(data), [advice])]):
+        return tf.identity(data)
+
+
+def _is_16_bit_png(data: tf.Tensor) -> tf.Tensor:
+    return _is_png_of_whole_bytes(data) & (_header(data, 25)[24] == 16)
 
 
 def decode_crop(

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 from scipy import sparse
 
-from classifier.data.images.formats import pillow_prepared
+from classifier.data.images.formats import decoders_prepared
 
 LUMA = (0.299, 0.587, 0.114)
 RATIOS = (1, 2, 4, 8)  # by which a JPEG can be reduced as it is decoded
@@ -65,7 +65,7 @@ def _decoded(data: bytes, needed: int) -> np.ndarray | None:
         return None
     reader = JpegImagePlugin.JpegImageFile if is_jpeg else PngImagePlugin.PngImageFile
     try:
-        with pillow_prepared():
+        with decoders_prepared():
             image = reader(io.BytesIO(data))
             ratio = max(r for r in RATIOS if r == 1 or min(image.size) // needed >= 2 * r)
             image.draft(image.mode, (image.width // ratio, image.height // ratio))

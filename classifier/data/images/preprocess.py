@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Literal
 
 import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
 from classifier.data.images.decode import cropped, decode_crop, decode_to_depth
 from classifier.data.images.direct import LUMA
+from classifier.data.images.rasters import PixelOptions
 
 _GARDEN_PADDING = 32
 
@@ -24,6 +26,9 @@ class Preprocessing:
     is_squeezed: bool = False  # whether the crop has the image's aspect, and not that of `shape`
     bit_depth: int | None = None  # of the values in 16-bit files
     is_padded: bool = False
+    # These two are applied as a file is checked, which gives the 8-bit PNG that is decoded here.
+    bands: tuple[int, ...] | Literal["as_shown"] | None = None
+    value_range: tuple[float, ...] | None = None
 
     @classmethod
     def of(cls, resolved: TrainDataset) -> "Preprocessing":
@@ -42,7 +47,13 @@ class Preprocessing:
             resolved.resize == "squeezed_crop",
             resolved.bit_depth,
             resolved.resize == "pad",
+            resolved.bands,
+            resolved.value_range,
         )
+
+    @property
+    def pixel_options(self) -> PixelOptions:
+        return PixelOptions(self.bit_depth, self.bands, self.value_range)
 
     @property
     def is_gardens(self) -> bool:

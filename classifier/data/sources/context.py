@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from classifier.config.tasks import LabelKind
 from classifier.data import cache
 from classifier.data.account import UNREADABLE, Account
 from classifier.data.examples import FACTS
+from classifier.data.images import settling
+from classifier.data.images.rasters import PixelOptions, Unsettled
 from classifier.data.rules import Rules
 from classifier.data.sources.layouts.tree import Tree
+from classifier.data.stored import Stored
 from classifier.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,12 +33,6 @@ class BadImages(UserError):
             f"{len(problems):,} of the images cannot be read. Replace or remove them{other_fix}."
             f"{_as_lines(problems)}"
         )
-
-
-class Stored(NamedTuple):
-    """Says how a stored run has read its folders, so that it goes on reading them so."""
-
-    tables: Sequence[str] | None  # the names of those that it found; None if it looked for none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +55,7 @@ class ReadContext:
     @classmethod
     def of(cls, train: TrainDataset, known: np.ndarray | None = None, **more: Any) -> "ReadContext":
         is_for_a_run = bool(more.get("stored") or more.get("class_names"))
+        train = more["stored"].applied_to(train) if more.get("stored") else train
         rules = Rules(train, is_accepted=is_for_a_run)
         return cls(train, np.zeros(0, FACTS) if known is None else known, rules, **more)
 
@@ -66,17 +64,27 @@ class ReadContext:
         return cache.folder(self.train.cache_dir)
 
     @property
-    def is_format_1(self) -> bool:
-        return self.stored is not None and self.stored.tables is None
+    def pixels(self) -> PixelOptions:
+        return PixelOptions.of(self.train)
 
-    def report(self, problems: dict[str, str]) -> None:
-        """What is wrong with each of these images."""
+    def report(self, problems: Mapping[str, str | Unsettled], total: int = 0) -> None:
+        """Stops at these bad images, of `total`, or leaves them out if `on_bad_image` says so."""
+        unsettled = {image: why for image, why in problems.items() if isinstance(why, Unsettled)}
+        if unsettled and (self.train.on_bad_image != "skip" or 5 * len(unsettled) > total):
+            raise settling.proposal(unsettled)
         lines = [f"{image}: {problem}" for image, problem in problems.items()]
         if lines and self.train.on_bad_image != "skip":
             raise BadImages(lines)
         if lines:
             self.account.leave_out(problems, UNREADABLE)
             log.warning(f"{len(lines):,} of the images are left out:{_as_lines(lines)}")
+
+
+def problem_of(error: Exception) -> str | Unsettled:
+    """Returns what to report of an image that could not be read, without its decoded values."""
+    if isinstance(error, Unsettled):
+        return error.with_traceback(None)
+    return str(getattr(error, "strerror", None) or error)
 
 
 def _as_lines(problems: list[str]) -> str:

@@ -205,6 +205,6 @@ def recognise(path: str, key: str, context: ReadContext, wants_table: bool = Fal
             return "records"
         if idx.files_by_split(path):
             return "idx"
-    if not context.is_format_1 and parquet.is_the_data(context.tree, path, key):
+    if parquet.is_the_data(context.tree, path, key):
         return "parquet"
     return "csv" if not is_folder and (wants_table or is_table_name(path)) else "folder"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import dataclasses
 import io
 import itertools
@@ -15,9 +14,9 @@ import numpy as np
 
 from classifier.config.dataset import Source
 from classifier.data import cache
-from classifier.data.examples import FACTS, checksum, digest
+from classifier.data.examples import Shards
 from classifier.data.images import formats
-from classifier.data.sources import records
+from classifier.data.sources import packed, records
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts import folders, splitting
 from classifier.data.sources.layouts.layout import Item, Layout, Subset, is_many, two_fit
@@ -26,15 +25,11 @@ from classifier.data.sources.tables import formats as tables
 from classifier.data.sources.tables.table import Table, parse
 from classifier.data.split_names import spelt_once
 from classifier.errors import UserError, listing
-from classifier.runtime.console import progress
 from classifier.runtime.files import files_at
-from classifier.runtime.hardware import usable_cpus
-from classifier.runtime.startup import tf
 
 # A seek goes to a row group. Past both of these, reading a few of its rows would waste too much.
 _MOST_GROUP_ROWS, _MOST_GROUP_BYTES = 256, 2**24
 _BATCH_ROWS = 32
-_PARALLEL_READS = 8
 
 
 def shards_in(tree: Tree, path: str) -> list[str]:
@@ -126,48 +121,19 @@ def _split_of(name: str) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class ParquetShards:
-    """Reads rows, in Python. Their `Examples.images` hold (shard, row, whether to convert, 0)."""
+class _Column:
+    """Is the `packed.Container` of one column of images. A span is a row."""
 
-    paths: tuple[str, ...]
-    column: str
-    bit_depth: int | None = None
+    name: str
 
-    def over(self, paths: tuple[str, ...]) -> ParquetShards:
-        return dataclasses.replace(self, paths=paths)
+    def span_of(self, item: Item) -> tuple[int, int]:
+        return item.row, 1
 
-    def image_at(self, place: np.ndarray) -> bytes:
-        return self._fetch(place[None])[0]
+    def seekable(self, path: str, stamp: int, cache_dir: str) -> str:
+        return _seekable(path, self.name, stamp, cache_dir)
 
-    def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        wanted, at = tf.unique(tf.reshape(tf.cast(ids, tf.int64), [-1]))
-        files = tf.numpy_function(
-            self._fetch, [tf.gather(places, wanted)], tf.string, stateful=False
-        )
-        return tf.ensure_shape(files, [None]), tf.reshape(at, tf.shape(ids))
-
-    def images(self, stored: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        return tf.gather(stored, rows)
-
-    def _fetch(self, places: np.ndarray) -> np.ndarray:
-        found = np.empty(len(places), object)
-
-        def of_shard(shard: int) -> None:
-            at = np.flatnonzero(places[:, 0] == shard)
-            at = at[np.argsort(places[at, 1], kind="stable")]
-            for index, data in zip(
-                at, images_at(self.paths[shard], self.column, places[at, 1]), strict=True
-            ):
-                found[index] = (
-                    formats.check(data, self.bit_depth).converted if places[index, 2] else data
-                )
-
-        with (
-            formats.pillow_prepared(),
-            concurrent.futures.ThreadPoolExecutor(_PARALLEL_READS) as pool,
-        ):
-            list(pool.map(of_shard, np.unique(places[:, 0])))
-        return found
+    def images_at(self, path: str, spans: np.ndarray) -> Iterator[bytes]:
+        return images_at(path, self.name, spans[:, 0])
 
 
 def images_at(path: str, column: str, rows: Sequence[int] | np.ndarray) -> Iterator[bytes]:
@@ -190,55 +156,9 @@ def images_at(path: str, column: str, rows: Sequence[int] | np.ndarray) -> Itera
                 yield (value.get("bytes") if isinstance(value, dict) else value) or b""
 
 
-def index(items: list[Item], context: ReadContext) -> tuple[np.ndarray, np.ndarray, ParquetShards]:
-    """The items come in the order of their shards and rows."""
-    by_table = collections.defaultdict(list)
-    for at, item in enumerate(items):
-        by_table[item.table].append(at)
-    facts, places = np.zeros(len(items), FACTS), np.zeros((len(items), 4), np.int64)
-    places[:, 1] = [item.row for item in items]
-    shards = [
-        (table.grid.path, str(table.grid.image_column), np.array(at))
-        for table, at in by_table.items()
-        if table
-    ]
-    stamps = [
-        cache.stamp(f"{path}:{column}:{context.train.bit_depth}", files_at(path).entry(path))
-        for path, column, _ in shards
-    ]
-    for number, (*_, rows) in enumerate(shards):
-        places[rows, 0] = number
-        facts["stamp"][rows] = np.uint64(stamps[number]) + places[rows, 1].astype(np.uint64)
-    _, here, there = np.intersect1d(facts["stamp"], context.known["stamp"], return_indices=True)
-    facts[here] = context.known[there]
-    problems, show = dict[str, str](), progress("Indexing", len(shards), "shards")
-
-    def inspect(number: int) -> str:
-        path, column, at = shards[number]
-        seekable = _seekable(path, column, stamps[number], context.cache_dir)
-        unread = at[facts["channels"][at] == 0]
-        for row, data in zip(unread, images_at(seekable, column, places[unread, 1]), strict=False):
-            try:
-                facts[row] = _facts(facts["stamp"][row], data, context.train.bit_depth)
-            except Exception as error:  # Pillow's readers raise errors of many kinds
-                problems[items[row].path] = str(error)
-        show(number + 1)
-        return seekable
-
-    with (
-        formats.pillow_prepared(),
-        concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), 8)) as pool,
-    ):
-        paths = tuple(pool.map(inspect, range(len(shards))))
-    context.report(dict(sorted(problems.items())))
-    places[:, 2] = facts["is_converted"]
-    return facts, places, ParquetShards(paths, shards[0][1], context.train.bit_depth)
-
-
-def _facts(stamp: int, data: bytes, bit_depth: int | None) -> tuple[Any, ...]:
-    *shape, converted, bits, is_turned = formats.check(data, bit_depth)
-    verified = 0 if converted else int(checksum(data))
-    return (stamp, digest(data), *shape, bool(converted), 0, 0, 0, verified, bits, is_turned)
+def index(items: list[Item], context: ReadContext) -> tuple[np.ndarray, np.ndarray, Shards]:
+    assert items[0].table
+    return packed.index(_Column(str(items[0].table.grid.image_column)), items, context)
 
 
 def _seekable(path: str, column: str, stamp: int, cache_dir: str) -> str:

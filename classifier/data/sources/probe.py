@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from classifier.data import cache
-from classifier.data.examples import FACTS, checksum, digest
+from classifier.data.examples import FACTS, digest
 from classifier.data.images import formats
-from classifier.data.sources.context import ReadContext
+from classifier.data.images.rasters import Unsettled
+from classifier.data.sources.context import ReadContext, problem_of
 from classifier.errors import RunError, UserError
 from classifier.runtime.console import progress
 from classifier.runtime.files import files_at, is_remote
@@ -29,7 +30,8 @@ def read_files(
     for start in range(0, len(paths), 2**16):
         some = paths[start : start + 2**16]
         try:
-            stamps = list(map(cache.stamp, some, files.entries(some)))
+            keys = (path + context.pixels.cache_key for path in some)
+            stamps = list(map(cache.stamp, keys, files.entries(some)))
         except OSError as error:
             raise UserError(f"{error.filename}: cannot be read: {error.strerror}.") from None
         facts["stamp"][start : start + 2**16] = np.array(stamps, np.uint64)
@@ -41,7 +43,7 @@ def read_files(
 
     for index in np.flatnonzero(facts["is_converted"]).tolist():
         facts["channels"][index] *= files_at(context.cache_dir).exists(converted_path(index))
-    context.report(_inspect_all(paths, may_be_litter, facts, context))
+    context.report(_inspect_all(paths, may_be_litter, facts, context), len(paths))
     decoded = np.array(list(map(os.fsencode, paths)), object)
     for index in np.flatnonzero(facts["is_converted"]).tolist():
         decoded[index] = os.fsencode(converted_path(index))
@@ -49,35 +51,35 @@ def read_files(
 
 
 def _converted_path(key: int, bits: int, context: ReadContext) -> str:
-    depth = context.train.bit_depth
-    return cache.entry_path(context.cache_dir, key, f".{depth}.png" if bits and depth else ".png")
+    options = context.pixels if bits else context.pixels._replace(bit_depth=None)
+    return cache.entry_path(context.cache_dir, key, f"{options.cache_key}.png")
 
 
 def _inspect_all(
     paths: Sequence[str], may_be_litter: Sequence[bool], facts: np.ndarray, context: ReadContext
-) -> dict[str, str]:
+) -> dict[str, str | Unsettled]:
     """Fills in the facts that aren't known, and returns what is wrong."""
     unread = np.flatnonzero(facts["channels"] == 0)
     show = progress("Indexing", len(unread), "files")
 
     threads, chunk = _threads_and_chunk([paths[i] for i in unread[:: len(unread) // 32 + 1]])
 
-    def inspect_chunk(start: int) -> dict[str, str]:
+    def inspect_chunk(start: int) -> dict[str, str | Unsettled]:
         problems = {}
         for index in unread[start : start + chunk]:
             path = paths[index]
             is_unsure = may_be_litter[index] and not formats.is_image_name(path)
             try:
-                facts[index] = (facts["stamp"][index], *_inspect(path, is_unsure, context))
+                facts[index] = _inspect(path, facts["stamp"][index], is_unsure, context)
             except (UserError, RunError):  # of the cache or the store, not of this image
                 raise
             except Exception as error:
                 if not (is_unsure and isinstance(error, formats.NoImage | FileNotFoundError)):
-                    problems[path] = str(getattr(error, "strerror", None) or error)
+                    problems[path] = problem_of(error)
         show(start)
         return problems
 
-    with formats.pillow_prepared(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
+    with formats.decoders_prepared(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
         chunks = pool.map(inspect_chunk, range(0, len(unread), chunk))
         return {path: problem for problems in chunks for path, problem in problems.items()}
 
@@ -99,11 +101,10 @@ def read_limited(path: str) -> bytes:
     return files.read(path) if entry.size else b""  # a pipe has no size, and would never end
 
 
-def _inspect(path: str, may_be_litter: bool, context: ReadContext) -> tuple[int, ...]:
-    """The FACTS after the stamp. The cache names a file by its content, so needs no checksum."""
+def _inspect(path: str, stamp: int, may_be_litter: bool, context: ReadContext) -> tuple[int, ...]:
+    """Returns the file's FACTS, and puts its converted form into the cache if it needs one."""
     data = read_limited(path)
-    *shape, converted, bits, is_turned = formats.check(data, context.train.bit_depth, may_be_litter)
-    if converted:
-        cache.put(_converted_path(digest(data), bits, context), [converted])
-    verified = 0 if converted else int(checksum(data))
-    return digest(data), *shape, converted is not None, 0, 0, 0, verified, bits, is_turned
+    checked = formats.check(data, context.pixels, may_be_litter)
+    if checked.converted:
+        cache.put(_converted_path(digest(data), checked.bits, context), [checked.converted])
+    return checked.facts(stamp, data)

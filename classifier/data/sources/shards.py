@@ -16,10 +16,12 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from tensorboard.summary.writer.record_writer import masked_crc32c
 
+from classifier.config.dataset import AS_SHOWN
 from classifier.data import cache
 from classifier.data.account import Hint, OtherKind
-from classifier.data.examples import FACTS, checksum, digest
+from classifier.data.examples import FACTS
 from classifier.data.images import formats
+from classifier.data.images.rasters import PixelOptions, Unsettled
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.labels import hints
 from classifier.errors import UserError, listing
@@ -32,6 +34,7 @@ BLOCK = 32  # examples that are read in one go
 _FRAME_BYTES = 16  # a length and two checksums
 _PARALLEL_READS = 16
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+_NOT_DECODED = "is in a form that TensorFlow cannot decode; store it as JPEG or PNG"
 _MOST_READ_BYTES = 16 * 2**20
 
 
@@ -110,7 +113,7 @@ def index(
     """The FACTS of every record of each shard, and what is wrong with the images."""
     known, show = KnownShards(context.known), progress("Indexing", len(paths), "shards")
     seekable, facts, problems = [], [], dict[str, str]()
-    with formats.pillow_prepared():
+    with formats.decoders_prepared():
         for done, path in enumerate(paths):
             entry = files_at(path).entry(path)
             stamp = cache.stamp(f"{path}:{image_key}:{label_key}", entry)
@@ -206,17 +209,16 @@ def _inspect(
     for number, (offset, record) in enumerate(_records(path, seekable)):
         data, label = _image_and_label(record, keys, f"{path}: record {number}")
         try:
-            height, width, channels, converted, bits, is_turned = formats.check(data)
-            if converted and not data.startswith(b"\x89PNG"):
-                raise ValueError(
-                    "is in a form that TensorFlow cannot decode; store it as JPEG or PNG"
-                )
+            checked = formats.check(data, PixelOptions(bands=AS_SHOWN))
+            if checked.converted and not data.startswith(b"\x89PNG"):
+                raise ValueError(_NOT_DECODED)
         except Exception as error:
-            problems[f"{path}: record {number}"] = str(error)
-            height = width = channels = bits = 0
-            is_turned = False
-        shape, verified = (height, width, channels), int(checksum(data))
-        rows.append((0, digest(data), *shape, False, offset, label, 0, verified, bits, is_turned))
+            is_unsettled = isinstance(error, Unsettled)
+            problems[f"{path}: record {number}"] = _NOT_DECODED if is_unsettled else str(error)
+            checked = formats.Checked(0, 0, 0, None)
+        row = np.array(checked._replace(converted=None).facts(0, data), FACTS)
+        row["offset"], row["label"] = offset, label
+        rows.append(row.item())
     return np.array(rows, FACTS)
 
 

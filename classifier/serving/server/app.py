@@ -18,10 +18,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException as AnyHTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from classifier.data.images import formats
+from classifier.data.images.rasters import PixelOptions
 from classifier.errors import RunError, UserError
 from classifier.evaluation.answers import answers_of
 from classifier.evaluation.pictures import data_url
@@ -45,7 +47,7 @@ class Service:
         self.predictor, self.model, self.batcher = predictor, predictor._model, Batcher()
         self._readers = concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), 4), "reading")
         self._under_way = 0
-        blank = next(inputs.expand(np.zeros((8, 8, 3), np.uint8), None, None)).read()
+        blank = next(inputs.expand(np.zeros((8, 8, 3), np.uint8), None, PixelOptions())).read()
         predictor._answering(1)  # which refuses a model that has no answers
         self.example_outputs = self.model.outputs([blank])  # and the first call is slow
 
@@ -57,7 +59,7 @@ class Service:
             uploads = await requests.uploads_of(request)
             rows = await self._results(self._explained if explain else self._outputs, uploads)
         results = []
-        for (name, _), row in zip(uploads, rows, strict=True):
+        for (name, *_), row in zip(uploads, rows, strict=True):
             more = {"heatmap": row.pop("heatmap")} if explain else {}
             (answer,) = answers_of(self.model.task, {key: [x] for key, x in row.items()}, top_k)
             more |= {"text": self.model.task.line(answer).strip()} if explain else {}
@@ -97,9 +99,9 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
 
     async def _results(self, work: Work, uploads: list[Upload]) -> list[Result]:
-        files = await self._aside(requests.checked, uploads, self.model.bit_depth)
+        files = await self._aside(requests.checked, uploads, self.model.pixels)
         results = await self.batcher.results(work, files)
-        for (name, _), result in zip(uploads, results, strict=True):
+        for (name, *_), result in zip(uploads, results, strict=True):
             shown = name or "the body"
             if "error" in result:
                 raise HTTPException(400, f"{shown}: {result['error']}")
@@ -144,9 +146,14 @@ def make_app(predictor: Predictor, page: str, hosts: Hosts, version: int) -> ASG
     for kind in (AnyHTTPException, UserError, Full, RequestValidationError, ClientDisconnect):
         app.exception_handler(kind)(_refusal)
 
+    # `guarded` lets only the allowed origins through, and their pages may read the answers.
+    readable = CORSMiddleware(
+        app, allow_origin_regex=".*", allow_methods=["GET", "POST"], allow_headers=["*"]
+    )
+
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         refusal = hosts.refusal(Headers(scope=scope))
-        await (_json({"error": refusal}, 403) if refusal else app)(scope, receive, send)
+        await (_json({"error": refusal}, 403) if refusal else readable)(scope, receive, send)
 
     return guarded
 
@@ -159,7 +166,7 @@ def serve(app: ASGIApp, listener: socket.socket, on_ready: Callable[[], None]) -
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again at its end
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     on_ready()
-    with formats.pillow_prepared():
+    with formats.decoders_prepared():
         server.run([listener])
 
 

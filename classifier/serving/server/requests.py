@@ -2,21 +2,19 @@
 
 import asyncio
 import base64
-import contextlib
 import gzip
 import io
 import json
-import math
 import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from fastapi import HTTPException, Request
-from PIL import Image
 from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.types import Message
 
 from classifier.data.images import formats
+from classifier.data.images.rasters import PixelOptions, TooLarge
 from classifier.serving import inputs
 
 MOST_BYTES = 32 * 2**20
@@ -30,6 +28,7 @@ class Upload(NamedTuple):
 
     name: str | None
     data: bytes
+    is_decoded: bool = False  # whether it was sent as the pixels that the model is to see
 
 
 async def body_of(request: Request) -> bytes:
@@ -89,12 +88,12 @@ def instances_of(body: bytes) -> tuple[list[Upload], bool]:
         values = list(_named(asked[key], name))
         if len(values) > MOST_FILES:
             raise _too_many()
-        files = [_file_of(_named(value, name), name) for value in values]
+        files = [_upload(f"instance {n}", _named(x, name), name) for n, x in enumerate(values)]
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         files = []
     if not files:
         raise HTTPException(400, f"the body should be {_FORMS}.")
-    return [Upload(f"instance {n}", file) for n, file in enumerate(files)], key == "instances"
+    return files, key == "instances"
 
 
 _FORMS = '{"instances": [{"b64": "..."}]}, or have pixels and "signature_name": "serve_pixels"'
@@ -105,28 +104,27 @@ def _named(value: Any, name: str) -> Any:
     return value[name] if isinstance(value, dict) and name in value else value
 
 
-def _file_of(value: Any, name: str) -> bytes:
-    if name == "image_bytes":
-        return base64.b64decode(value["b64"], "-_")
+def _upload(name: str, value: Any, input_name: str) -> Upload:
+    if input_name == "image_bytes":
+        return Upload(name, base64.b64decode(value["b64"], "-_"))
     pixels = np.array(value)
     if pixels.ndim != 3 or pixels.dtype.kind != "i" or not 0 <= pixels.min() <= pixels.max() < 256:
         raise HTTPException(400, "an image should be [H, W, C] of whole numbers from 0 to 255.")
-    return next(inputs.expand(pixels.astype(np.uint8), None, None)).read()
+    image = next(inputs.expand(pixels.astype(np.uint8), None, PixelOptions()))
+    return Upload(name, image.read(), image.is_decoded)
 
 
-def checked(uploads: list[Upload], bit_depth: int | None) -> list[bytes]:
-    """As the model can decode them. Call it under `formats.pillow_prepared`."""
+def checked(uploads: list[Upload], options: PixelOptions) -> list[bytes]:
+    """As the model can decode them. Call it under `formats.decoders_prepared`."""
     files = []
-    for name, data in uploads:
-        shown, pixels = name or "the body", 0.0
-        with contextlib.suppress(Exception):  # `check` says what is wrong
-            pixels = math.prod(Image.open(io.BytesIO(data)).size)
-        if pixels > MOST_PIXELS:
-            raise HTTPException(413, f"{shown}: is over the limit of {MOST_PIXELS:,} pixels.")
+    for name, data, is_decoded in uploads:
+        its_options = PixelOptions() if is_decoded else options
         try:
-            files.append(formats.check(data, bit_depth).converted or data)
-        except Exception as error:  # Pillow's readers raise errors of many kinds
-            raise HTTPException(400, f"{shown}: {error}") from None
+            converted = formats.check(data, its_options, most_pixels=MOST_PIXELS).converted
+        except Exception as error:  # the decoders raise errors of many kinds
+            status = 413 if isinstance(error, TooLarge) else 400
+            raise HTTPException(status, f"{name or 'the body'}: {error}") from None
+        files.append(converted or data)
     return files
 
 

@@ -63,16 +63,18 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
         f"Of {count:,} images, {found.counts()}{lost}.",
         f"All are in {destination}/findings.csv. Open {destination}/audit.html, tick what is "
         "really wrong, and save. Then:",
-        f"  {_next_command(data, overrides)}",
+        f"  {_next_command(data, overrides, request.model_dir)}",
     ]
 
 
-def _next_command(data: str, overrides: list[str]) -> str:
+def _next_command(data: str, overrides: list[str], model_dir: str) -> str:
     """The saved file has the earlier corrections too, so it takes the place of theirs."""
     key = "train_dataset.corrections="
     kept = [each for each in overrides if not each.startswith(key)]
     flags = (word for each in (*kept, f"{key}corrections.csv") for word in ("--set", each))
-    return shlex.join(["classifier", "auto", data, *flags])
+    is_taken = files_at(model_dir).exists(model_dir)  # by a run without these corrections
+    place = ["--model_dir", f"{model_dir}-corrected"] if is_taken else []
+    return shlex.join(["classifier", "auto", data, *place, *flags])
 
 
 def _check_keys(overrides: list[str]) -> None:

@@ -17,7 +17,6 @@ from classifier.config.tasks import TASKS, task_for
 from classifier.data import manifest
 from classifier.data.account import OtherKind
 from classifier.data.prepared import PreparedData
-from classifier.data.sources.context import Stored
 from classifier.data.splits import Splits
 from classifier.errors import UserError
 from classifier.loading import as_config, load
@@ -87,12 +86,10 @@ class Request:
         self.model_dir = model_dir or self.base.model_dir or f"{self.base.run_path}-auto"
         self.training_keys = [key for key in _TRAINING_KEYS if key in self._stated]
 
-    def read(
-        self, prepared: PreparedData, manifests: Sequence[bytes] = (), stored: Stored | None = None
-    ) -> Splits:
+    def read(self, prepared: PreparedData, manifests: Sequence[bytes] = ()) -> Splits:
         """Under the task that the labels clearly call for, unless the user has named one."""
         try:
-            splits = prepared.read(self.base.datasets, manifests, stored, self.given)
+            splits = prepared.read(self.base.datasets, manifests, given=self.given)
             if not (hint := splits.account.hint) or not hint.is_clear or self.states("task"):
                 return splits
         except OtherKind as error:
@@ -100,7 +97,7 @@ class Request:
                 raise
         self.take({"task": task_for(hint.kind)})
         log.info(f"The task is {self.base.task}, since the labels are {hint.kind}: {hint.why}.")
-        return prepared.read(self.base.datasets, manifests, stored, self.given)
+        return prepared.read(self.base.datasets, manifests, given=self.given)
 
     def take(self, keys: dict[str, Any]) -> None:
         """Adds dotted keys to every stage's. The user's own still apply last."""

@@ -15,8 +15,8 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.config.suggesting import command_for
 from classifier.data.holdout import NothingToHoldOut
 from classifier.data.prepared import PreparedData
-from classifier.data.sources.context import Stored
 from classifier.data.splits import Splits
+from classifier.data.stored import Stored
 from classifier.errors import Stopped, UserError, listing
 from classifier.runs.directory import AUTO, RunDirectory
 from classifier.runs.lock import Lock
@@ -100,7 +100,8 @@ class Search:
         self.strategy = local_strategy(request.base.runtime, "auto")
         # A job that goes on reads the data as its first stage did.
         first = self._place("1-scratch" if self._place("1-scratch").is_run else "1-head")
-        self._stored = Stored(first.spec().found_tables) if first.is_run and not restart else None
+        if first.is_run and not restart:
+            self.prepared.stored = Stored.of(first, first.spec())
         self._restart, self.splits = restart, self._read(first.manifests())
         device = hardware.device_type(self.strategy)
         precision = hardware.choose_precision(request.base.runtime.precision, device)
@@ -157,7 +158,7 @@ class Search:
         """Reads the data, which has to have a validation split."""
         request, splits = self.request, None
         with contextlib.suppress(NothingToHoldOut):
-            splits = request.read(self.prepared, manifests, self._stored)
+            splits = request.read(self.prepared, manifests)
         if splits and "validation" in splits:
             request.guard_against_unfamiliar(len(splits["validation"]))
             return splits
@@ -241,14 +242,15 @@ class Search:
                 else x
                 for x in audit.findings
             ]
-        log.info(f"Audit: {audit.counts()}. To see them: {command_for('audit', self.request.base)}")
+        command = command_for("audit", self.request.base)
+        log.info(f"A quick audit: {audit.counts()}. For a closer one, with pictures: {command}")
         self._keep_duplicates_together()
         self.record.leaks = audit.leaks_into(self.splits)
         first.took = time.monotonic() - began
 
     def _keep_duplicates_together(self) -> None:
         if sets := self.record.duplicates:
-            log.info(f"{len(sets):,} sets of duplicates are each kept on one side of the split.")
+            log.info(f"Each set of duplicates ({len(sets):,}) is kept on one side of the split.")
             self.request.take({"train_dataset.duplicates": sets})
             self.splits.update(self._read())
 
@@ -298,6 +300,13 @@ class Search:
                 self.home.write_leaks(self.record.leaks)
                 self.home.copy_from(place)
         config = self._config(stage).replace(model_dir=self.home.shown)
+        if self.home.spec().config.decision != config.decision and self.home.summary().get(
+            "export"
+        ):
+            log.warning(
+                f"{self.home.shown} was last exported with other `decision` keys, which this "
+                "command's now replace. To keep them, give them to it with --set."
+            )
         summary = self._run(config, finishes=True)
         if most := self.request.max_megabytes:
             self._export_within(most, summary)

@@ -31,11 +31,11 @@ def find(source: Source, key: str, path: str, context: ReadContext) -> Layout:
     """`key` is the source's section, for messages, and `path` its `data_dir`, unpacked."""
     if files_at(path).is_folder(path):
         is_divided = getattr(source, "environments", None) or context.is_unlabelled
-        if not source.wants_table and (context.is_format_1 or is_divided):
+        if not source.wants_table and is_divided:
             return plain.read(source, path, context)
         names = context.tree.contents(path).files
         tables = [name for name in names if name.lower().endswith((".csv", ".tsv"))]
-        if len(tables) != 1 or not (context.is_format_1 or is_divided or source.image_dir):
+        if len(tables) != 1 or not (is_divided or source.image_dir):
             return _of_folder(source, key, path, context)
         path = f"{path}/{tables[0]}"
     return of_table(formats.read(path, source.encoding), os.path.dirname(path), source, context)
@@ -50,7 +50,7 @@ def image_folder(source: Source, context: ReadContext) -> str | None:
 def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext) -> Layout:
     """Whoever names a table means its rows, however many other images there are."""
     tree, path, image_dir = context.tree, grids[0].path, image_folder(source, context)
-    endings = None if context.is_format_1 else Endings(tree, image_dir or home)
+    endings = Endings(tree, image_dir or home)
     place, split = listed.place_of(tree, home, endings, image_dir), listed.split_of_table(path)
     needs_labels = not context.is_unlabelled or bool(source.environment_column)
     items = listed.items_of(grids, source, place, split, context.class_names or (), needs_labels)
@@ -109,7 +109,7 @@ def _tables(
 ) -> list[Listed]:
     if source.layout in ("class_folders", "file_names") and not source.wants_table:
         return []
-    beside, only = os.path.dirname(source.folder), context.stored and context.stored.tables
+    beside, only = os.path.dirname(source.folder), context.stored.tables if context.stored else None
     tables = listed.found_for(context.tree, root, beside, source, image_dir, only)
     if source.wants_table and not tables:
         stated = next(filter(source.states, (*TABLE_KEYS, "layout")), "builder")

@@ -1,7 +1,7 @@
-"""Folders as they stand, with nothing weighed: for environments, unlabelled data and format 1."""
+"""Folders as they stand, with nothing weighed: for environments and unlabelled data."""
 
 from classifier.config.dataset import Source
-from classifier.data.images.formats import is_image_name, was_read_in_format_1
+from classifier.data.images.formats import is_image_name
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts import folders
 from classifier.data.sources.layouts.layout import LOOSE, Item, Layout, Split
@@ -19,8 +19,6 @@ def read(source: Source, root: str, context: ReadContext) -> Layout:
         items = folders.by_class(tree, folder)
         if context.is_unlabelled:
             items = [Item(p, within(p, folder), "", may_be_litter=True) for p in tree.files(folder)]
-        if context.is_format_1:
-            items = [item for item in items if was_read_in_format_1(item.name)]
         splits[name] = Split(folder, items)
     images = dict.fromkeys(filter(is_image_name, tree.files(root)), LOOSE)
     return Layout(source.folder, "folders", splits, images)
