@@ -5,6 +5,7 @@ A form writes under the working folder, and returns the `train_dataset` keys tha
 
 import csv
 import io
+import itertools
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import urllib.parse
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 import openpyxl
@@ -407,3 +409,171 @@ def table_beside_a_zip(photos):
     shutil.make_archive("data/train", "zip", "data", "images")
     shutil.rmtree("data/images")
     return os.path.join("data", "train.zip")
+
+
+def mask(path, side=6):
+    pixels = np.zeros((side, side), np.uint8)
+    pixels[1:4, 2 : 3 + len(path) % 3] = 255
+    Image.fromarray(pixels).save(put(path, b""), "PNG")
+
+
+def shard(path, files):
+    with tarfile.open(put(path, b""), "w") as archive:
+        for name, data in files:
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+
+
+@form()
+def masks_beside_the_photos(photos):
+    for photo in photos:
+        mask(f"data/{photo.label}/{photo.stem}_mask.png")
+    mask(f"data/{photos[0].label}/{photos[0].stem}_mask_1.png")
+    return class_folders(photos)
+
+
+@form(*SPLITS)
+def masks_in_a_folder_of_their_own(photos):
+    for photo in photos:
+        put(f"data/{photo.split}/{photo.label}/images/{photo.name}", photo.data)
+        mask(f"data/{photo.split}/{photo.label}/Ground Truth/{photo.name}")
+    return "data"
+
+
+@form()
+def ids_that_fit_masks_too(photos):
+    flat(photos, "data/images")
+    for photo in photos:
+        mask(f"data/masks/{photo.name}")
+    table("data/labels.csv", ["id", "label"], ([p.stem, p.label] for p in photos))
+    return "data"
+
+
+@form()
+def folder_without_labels(photos):
+    unlabelled("data/No Label")
+    return class_folders(photos)
+
+
+def coco(path, photos, names):
+    labels = labels_of(photos)
+    content = {
+        "images": [{"id": f"i{n}", "file_name": name, "width": 6} for n, name in enumerate(names)],
+        "categories": [{"id": 5 + n, "name": name} for n, name in enumerate([*labels, "unseen"])],
+        "annotations": [
+            {"id": n, "image_id": f"i{n}", "category_id": 5 + labels.index(photo.label)}
+            for n, photo in enumerate(photos)
+        ],
+    }
+    return put(path, json.dumps(content))
+
+
+@form()
+def coco_over_camera_sites(photos):
+    names = [f"{('north', 'south')[n // 2 % 2]}/{p.name}" for n, p in enumerate(photos)]
+    for name, photo in zip(names, photos, strict=True):
+        put(f"data/{name}", photo.data)
+    coco("data/annotations.json", photos, names)
+    return "data"
+
+
+@form("train", "validation")
+def coco_for_each_split(photos):
+    for split, short in (("train", "train2017"), ("validation", "val2017")):
+        flat(mine := of(photos, split), f"data/{short}")
+        coco(f"data/annotations/instances_{short}.json", mine, [p.name for p in mine])
+    return "data"
+
+
+@form()
+def cvat(photos):
+    flat(photos, "data/images")
+    root = ElementTree.Element("annotations")
+    for photo in photos:
+        image = ElementTree.SubElement(root, "image", name=photo.name, subset="default")
+        ElementTree.SubElement(image, "tag", label=photo.label)
+        ElementTree.SubElement(image, "box", label="something in it")
+    put("data/annotations.xml", ElementTree.tostring(root, "utf-8"))
+    return "data"
+
+
+@form()
+def fiftyone(photos):
+    flat(photos, "export/data")
+    put("export/data/later.png", png(999))
+    names = labels_of(photos)[::-1]
+    labels = {p.stem: names.index(p.label) for p in photos} | {"later": None}
+    put("export/labels.json", json.dumps({"classes": names, "labels": labels}))
+    return "export"
+
+
+@form()
+def label_studio_json_min(photos):
+    flat(photos)
+    tasks = [
+        {"id": n, "annotator": 1, "annotation_id": n, "image": f"/data/upload/1/{p.name}"}
+        | {"kind": {"choices": [p.label]} if n % 2 else p.label}
+        for n, p in enumerate(photos)
+    ]
+    return put("export.json", json.dumps(tasks))
+
+
+@form()
+def class_files(photos):
+    flat(photos, "data")
+    for photo in photos:
+        put(f"data/{photo.stem}.cls", photo.label + "\n")
+    return "data"
+
+
+@form("train", "test")
+def webdataset(photos):
+    names = labels_of(photos)
+    put("data/classnames.txt", "\n".join(names))
+    for split in ("train", "test"):
+        for number in range(2):
+            samples = enumerate(of(photos, split)[number::2])
+            files = (
+                ((f"{n}.cls", b"%d" % names.index(p.label)), (f"{n}.png", p.data))
+                for n, p in samples
+            )
+            shard(f"data/{split}/{number}.tar", itertools.chain(*files))
+    return "data"
+
+
+@form()
+def one_shard_with_json(photos):
+    about = [
+        json.dumps({"label": p.label, "caption": str(n)}).encode() for n, p in enumerate(photos)
+    ]
+    files = (((f"{n}.png", p.data), (f"{n}.json", about[n])) for n, p in enumerate(photos))
+    shard("all.tar", itertools.chain(*files))
+    return "all.tar"
+
+
+@form()
+def workbook_with_a_hidden_sheet(photos):
+    unlabelled("images")
+    book = openpyxl.load_workbook(workbook(photos))
+    for name in ("validation", "test"):
+        book[name].append(["1.png", "rejected"])
+        book[name].sheet_state = "hidden"
+    book.save("labels.xlsx")
+    return "labels.xlsx"
+
+
+@form()
+def table_with_our_columns(photos):
+    flat(photos, "data/images")
+    rows = ([p.name, "sitting", p.label] for p in photos)
+    table("data/labels.csv", ["path", "action", "label"], rows)
+    return "data"
+
+
+@form()
+def table_with_confidences(photos):
+    flat(photos, "data/images")
+    rows = ([p.name, p.label, 0.9, "x"] for p in photos)
+    table("data/labels.csv", ["path", "class_name", "probability", "rater"], rows)
+    return "data"

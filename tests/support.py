@@ -56,10 +56,12 @@ def config(*overrides):
     return loading.load(None, *(reading.override_layer([item]) for item in (*TINY, *overrides)))
 
 
-def load(validation=None, known=(), stored=None, **train):
+def load(validation=None, known=(), stored=None, task="multiclass", **train):
     """The splits of a `train_dataset` section."""
     show_logs()
-    config = classifier.ExperimentConfig(train_dataset=train, validation_dataset=validation)
+    config = classifier.ExperimentConfig(
+        task=task, train_dataset=train, validation_dataset=validation
+    )
     return load_splits(config.datasets, manifest.known_facts(known), stored)
 
 

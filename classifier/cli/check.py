@@ -6,7 +6,7 @@ from typing import Any
 
 from classifier.cli.flags import add_config_flags, config_from
 from classifier.garden import flags as garden_flags
-from classifier.runtime.console import printable
+from classifier.runtime.console import printable, recorded_warnings
 from classifier.runtime.startup import import_tensorflow
 
 
@@ -30,6 +30,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    with recorded_warnings() as warnings:
+        _check(flags, warnings)
+
+
+def _check(flags: argparse.Namespace, warnings: list[str]) -> None:
     config = config_from(flags)
     import_tensorflow()
     from classifier.runtime.failures import explained_errors
@@ -44,6 +49,6 @@ def run(flags: argparse.Namespace) -> None:
     with explained_errors():
         if flags.output_format == "json":
             said = list(lines)
-            print(json.dumps(figures | {"lines": said}))
+            print(json.dumps(figures | {"warnings": warnings, "lines": said}))
         for line in lines:
             print(printable(line), flush=True)

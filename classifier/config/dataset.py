@@ -10,7 +10,19 @@ from classifier.config.section import ConfigError, Section, option, subsection
 from classifier.config.tasks import LabelKind
 
 Builder = Literal[
-    "auto", "folder", "csv", "parquet", "records", "tfds", "idx", "python", "digits", "synthetic"
+    "auto",
+    "folder",
+    "csv",
+    "parquet",
+    "webdataset",
+    "npz",
+    "pixels",
+    "records",
+    "tfds",
+    "idx",
+    "python",
+    "digits",
+    "synthetic",
 ]
 GENERATED = ("digits", "synthetic")  # the builders that read no files
 _COLUMNS = ("label_column", "split_column", "environment_column", "group_column")
@@ -37,6 +49,8 @@ class Source(Section):
         "folder": ("layout", *TABLE_KEYS, *_PATTERNS, "encoding"),
         "csv": ("layout", *TABLE_KEYS, *_PATTERNS, "encoding"),
         "parquet": ("image_key", *_COLUMNS, *_PATTERNS),
+        "webdataset": (*_COLUMNS, *_PATTERNS, "encoding"),
+        "pixels": ("label_column", "split_column", "encoding"),
         "python": (*TABLE_KEYS, *_PATTERNS),
         "records": ("filenames", "image_key", "label_key", "first_label", "class_names"),
         "tfds": ("name", "download", "image_key", "label_key"),
@@ -253,7 +267,10 @@ class TrainDataset(Dataset):
         None, "Old names to new ones. Classes that get the same name are merged."
     )
     exclude: v.Path | tuple[v.Path, ...] | None = option(
-        None, "Images to leave out: a file with a path on each line, or a list of paths.", free=True
+        None,
+        "Images to leave out: a list of paths and patterns such as `*_mask.png`, or a file with "
+        "one on each line.",
+        free=True,
     )
     corrections: v.Path | None = option(
         None,

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from classifier.config.experiment import ExperimentConfig
@@ -23,10 +23,13 @@ TRAINING_KEYS = (
 
 def command_for(name: str, config: ExperimentConfig, without: Collection[str] = ()) -> str:
     """Returns `classifier NAME DATA --set ...`. `without` lists other dataset keys to leave out."""
-    words = ["classifier", name, config.train_dataset.data_dir or "DATA"]
-    for key, value in _stated(config, {*TRAINING_KEYS, *without}):
-        words += ["--set", f"{key}={_as_yaml(value)}"]
-    return shlex.join(words)
+    command = shlex.join(["classifier", name, config.train_dataset.data_dir or "DATA"])
+    return f"{command} {as_flags(dict(_stated(config, {*TRAINING_KEYS, *without})))}".rstrip()
+
+
+def as_flags(keys: Mapping[str, Any]) -> str:
+    """Returns `--set KEY=VALUE` for each dotted key, quoted for a shell."""
+    return " ".join(f"--set {shlex.quote(f'{key}={_as_yaml(x)}')}" for key, x in keys.items())
 
 
 def _stated(config: ExperimentConfig, without: set[str]) -> Iterator[tuple[str, Any]]:
@@ -48,4 +51,6 @@ def _as_yaml(value: Any) -> str:
     is_plain = isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value)
     if is_plain and value.lower() not in ("null", "none"):
         return str(value)
+    if isinstance(value, str) and re.fullmatch(r"[(^][^\s#:'\"]*", value):  # a regular expression
+        return value
     return json.dumps(value, ensure_ascii=False)

@@ -12,7 +12,10 @@ UNLABELLED_TEST = "test images without labels"
 IGNORED = "in ignore_labels"
 EXCLUDED = "in exclude"  # or in corrections
 UNREADABLE = "unreadable"
-EXPECTED = (UNLABELLED_TEST, IGNORED, EXCLUDED, UNREADABLE)  # these need no warning of their own
+MASKS = "masks of other images"
+MARKED_UNLABELLED = "marked as unlabelled"
+# These need no warning of their own.
+EXPECTED = (UNLABELLED_TEST, IGNORED, EXCLUDED, UNREADABLE, MASKS, MARKED_UNLABELLED)
 
 
 class Hint(NamedTuple):

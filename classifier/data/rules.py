@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import fnmatch
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -17,6 +19,7 @@ from classifier.data.examples import Examples
 from classifier.data.images.formats import is_image_name
 from classifier.data.labels import spelt_as
 from classifier.data.sources.layouts.paths import composed, steps_of
+from classifier.data.sources.layouts.tree import is_under, within
 from classifier.errors import UserError, listing
 from classifier.runtime.files import absolute, files_at
 from classifier.text import decode_text
@@ -44,7 +47,10 @@ class Rules:
         self._rows = collections.defaultdict[str, list[Correction]](list)  # by line
         for row in sorted(_corrections(train.corrections), key=lambda row: row.label is None):
             self._rows[_as_line(row.image)].append(row)
-        self._exclude = dict.fromkeys(_excluded(train.exclude))
+        excluded = list(_excluded(train))
+        self._exclude = dict.fromkeys(line for line in excluded if not _is_pattern(line))
+        self._patterns = {x: re.compile(fnmatch.translate(x)) for x in excluded if _is_pattern(x)}
+        self._matched_patterns = set[str]()
         # None leaves the image out.
         self._changes = {line: rows[-1].label for line, rows in self._rows.items()} | self._exclude
         self._usual_labels = set[str]()  # of the training data, before the corrections
@@ -63,7 +69,28 @@ class Rules:
         return None if renamed in self.new_names and not self.new_names[renamed] else renamed
 
     def is_excluded(self, path: str, root: str) -> bool:
-        return any(self._changes[line] is None for line in self._lines_of(path, root))
+        lines = self._lines_of(path, root)
+        return self.matches_pattern(path, root) or any(self._changes[x] is None for x in lines)
+
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self._patterns)
+
+    def matches_pattern(self, path: str, root: str) -> bool:
+        """A pattern fits the end of the path within the data, so no folder above can match it."""
+        if not self._patterns:
+            return False
+        steps, inner = _as_line(path).split("/"), _as_line(_within_data(path, root)).split("/")
+        endings = ["/" + "/".join(inner), *("/".join(inner[at:]) for at in range(len(inner)))]
+        longer = ["/".join(steps[at:]) for at in range(len(steps) - len(inner))]
+        matched = {
+            pattern
+            for pattern, regex in self._patterns.items()
+            if any(map(regex.match, endings))
+            or (_starts_with_folder(pattern) and any(map(regex.match, longer)))
+        }
+        self._matched_patterns |= matched
+        return bool(matched)
 
     def count_left_out(self, paths: Iterable[str], root: str) -> int:
         """Counts those of the images that `corrections` leaves out, and `exclude` does not."""
@@ -139,7 +166,7 @@ class Rules:
         self, examples: Examples, class_names: Collection[str] | None, account: Account
     ) -> Examples:
         """For a source whose images have numbers, and no paths."""
-        if not (self.new_names or self._matches):
+        if not (self.new_names or self._matches or self._patterns):
             return examples
         self.names_before = self.names_before or examples.class_names
         new = [self.label(name, class_names) for name in examples.class_names]
@@ -175,6 +202,8 @@ class Rules:
             log.warning(
                 f"{self._key_of(unmatched[0])}: these name no image: {listing(unmatched, 3)}."
             )
+        if idle := [each for each in self._patterns if each not in self._matched_patterns]:
+            log.warning(f"train_dataset.exclude: these match no image: {listing(idle, 3)}.")
         made = set(self.new_names.values())
         for label in [name for name in self.new_names if name not in self._labels | made]:
             key = "rename_labels" if self.new_names[label] else "ignore_labels"
@@ -209,6 +238,34 @@ def nothing_left(origin: str) -> UserError:
     return UserError(f"{origin}: ignore_labels and exclude leave none of its images. Check them.")
 
 
+def exclude_file(train: TrainDataset) -> str | None:
+    """Returns the file that `exclude` names, unless it is a list, an image or a pattern."""
+    stated = train.exclude
+    is_file = isinstance(stated, str) and not (is_image_name(stated) or _is_pattern(stated))
+    return str(stated) if is_file else None
+
+
+def _is_pattern(line: str) -> bool:
+    """Brackets alone make none: they are common in the names of photos."""
+    return "*" in line or "?" in line
+
+
+def _starts_with_folder(pattern: str) -> bool:
+    first, slash, _ = pattern.partition("/")
+    return bool(slash) and not _is_pattern(first)
+
+
+def _within_data(path: str, root: str) -> str:
+    """`root` is a folder, an archive that is unpacked under its own name, or a table."""
+    if is_under(path, root):
+        return within(path, root)
+    _, name, inner = path.partition(f"/{os.path.basename(root)}/")
+    if name:
+        return inner
+    home = os.path.dirname(root)
+    return within(path, home) if is_under(path, home) else "/".join(path.split("/")[-2:])
+
+
 def _as_line(path: str) -> str:
     """A name that is not UTF-8 is matched as our own files spell it."""
     return "/".join(steps_of(composed(path.encode(errors="backslashreplace").decode())))
@@ -224,11 +281,9 @@ def _text_of(key: str, path: str, fix: str) -> str:
     return decode_text(data, path, "Save it as UTF-8.").lstrip("\ufeff")
 
 
-def _excluded(stated: str | tuple[str, ...] | None) -> Iterator[str]:
-    lines = stated or ()
-    if isinstance(stated, str) and is_image_name(stated):
-        lines = (stated,)
-    elif isinstance(stated, str):
+def _excluded(train: TrainDataset) -> Iterator[str]:
+    lines = (train.exclude,) if isinstance(train.exclude, str) else train.exclude or ()
+    if stated := exclude_file(train):
         lines = tuple(
             _text_of("exclude", stated, "Name a file with a path on each line.").splitlines()
         )

@@ -5,8 +5,8 @@ import re
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
-    "validation": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing", "t10k"),
+    "validation": ("val", "valid", "validation", "dev", "publictest"),
+    "test": ("test", "testing", "t10k", "privatetest"),
 }
 # What people call a folder that merely holds images.
 _HOLDERS = (

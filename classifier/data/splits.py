@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from classifier.config.dataset import Datasets
-from classifier.data import environments, recovery
-from classifier.data.account import EXPECTED, OtherKind, by_reason
+from classifier.data import environments, grouping, recovery
+from classifier.data.account import OtherKind
 from classifier.data.examples import Examples
 from classifier.data.holdout import folds_of, held_out, with_linked
 from classifier.data.images import settling
-from classifier.data.sources import items
+from classifier.data.sources import evidence, items
+from classifier.data.sources.arrays import Unlabelled
 from classifier.data.sources.context import BadImages, ReadContext
-from classifier.data.sources.layouts.layout import is_many
 from classifier.data.sources.locating import Location, locate
-from classifier.data.sources.tfds import Unlabelled
 from classifier.data.split_names import SPLIT_NAMES
 from classifier.data.stored import Stored
 from classifier.errors import UserError, listing
@@ -74,7 +73,7 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
         if beside and not any(beside.is_same(place) for place in places.values()):
             places[split] = beside
             found_beside.append(split)
-    _check_few_unused(places, context)
+    evidence.weigh(places, context)
     if train.fold:  # which takes the place of a validation split
         places.pop("validation", None)
 
@@ -93,6 +92,8 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     context.account.notes += context.rules.notes()
     context.account.close()
     settling.check_options(splits, context.pixels)
+    if not (context.stored and context.stored.has_earlier_rules):
+        splits = grouping.with_found_groups(splits, context.account)
     examples = splits["train"]
     # A stored run's `num_classes` is ours, and its fingerprint tells better what has changed.
     _check_classes(examples, None if context.stored else train.num_classes)
@@ -113,31 +114,6 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
             splits["unlabelled"], class_names=names, labels=zeros
         )
     return Splits(labelled, context, is_held_out=bool(held.any()))
-
-
-def _check_few_unused(places: Mapping[str, Location], context: ReadContext) -> None:
-    """A layout that we have worked out, and that leaves many images out, is probably wrong."""
-    listed = (items.of_split(p.layout, p.split).items for p in places.values() if p.layout)
-    used = {item.path for some in listed for item in some}
-    for split, place in places.items():
-        if not (layout := place.layout) or not layout.setting:
-            continue
-        left = ((path, why) for path, why in layout.images.items() if path not in used)
-        odd = (
-            (p, why)
-            for p, why in left
-            if why not in EXPECTED and not context.rules.is_excluded(p, layout.path)
-        )
-        unused = by_reason(odd)
-        if is_many(count := sum(map(len, unused.values())), len(layout.images)):
-            lines = (
-                f"\n  {len(paths):,} {why}: {listing(paths, 2)}" for why, paths in unused.items()
-            )
-            raise UserError(
-                f"{layout.path}: read by {layout.description}, {count:,} of its "
-                f"{len(layout.images):,} images would go unused:{''.join(lines)}\nGive them labels "
-                f"or a dataset, or go on without them: {split}_dataset.layout={layout.setting}"
-            )
 
 
 def _read(

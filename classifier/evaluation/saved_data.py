@@ -11,6 +11,8 @@ from classifier.config.dataset import Builder, EvalDataset, TrainDataset
 from classifier.data import environments, findings, manifest, recovery, splits
 from classifier.data.examples import Examples
 from classifier.data.labels import spelt_as
+from classifier.data.rules import exclude_file
+from classifier.data.sources import evidence
 from classifier.data.sources.context import BadImages, ReadContext
 from classifier.data.sources.layouts.layout import OTHER_SPLIT
 from classifier.data.sources.locating import Location, locate
@@ -134,8 +136,8 @@ def _other_data(
 ) -> Examples:
     """It is read with the training data's columns, keys and patterns, or else as it is found."""
     train = spec.config.train_dataset
-    for key in ("exclude", "corrections"):
-        if isinstance(file := getattr(train, key), str) and not files_at(file).exists(file):
+    for key, file in {"exclude": exclude_file(train), "corrections": train.corrections}.items():
+        if file and not files_at(file).exists(file):
             train = train.replace(**{key: None}, new_labels=None)
     not_its = (
         "filenames",
@@ -170,6 +172,7 @@ def _other_data(
         if spec.config.train_dataset.environments
         else place
     )
+    evidence.weigh_images(place, context)
     try:
         examples = environments.read(place, "test", context)
     except BadImages as bad:

@@ -7,7 +7,7 @@ import numpy as np
 from classifier.config.dataset import CROPS, Source, TrainDataset
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
-from classifier.data.images.formats import is_image_name
+from classifier.data.rules import exclude_file
 from classifier.errors import UserError
 from classifier.models.factory import family_of
 from classifier.models.family import Family
@@ -67,9 +67,8 @@ def with_absolute_paths(section: S) -> S:
         "." if section.filenames and isinstance(section, TrainDataset) else None
     )
     paths = {"data_dir": folder, "image_dir": section.image_dir}
-    if isinstance(exclude := getattr(section, "exclude", None), str) and not is_image_name(exclude):
-        paths["exclude"] = exclude
-    paths["corrections"] = getattr(section, "corrections", None)
+    if isinstance(section, TrainDataset):
+        paths |= {"exclude": exclude_file(section), "corrections": section.corrections}
     changes: dict[str, Any] = {key: absolute(path) for key, path in paths.items() if path}
     if isinstance(stated := getattr(section, "environments", None), dict):
         changes["environments"] = {name: with_absolute_paths(e) for name, e in stated.items()}

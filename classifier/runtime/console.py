@@ -94,6 +94,25 @@ def once_each() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Yields a list that receives each of our warnings, which is shown as usual too."""
+    warnings = list[str]()
+
+    class Recorder(logging.Handler):
+        """Appends to `warnings`."""
+
+        def emit(self, record: logging.LogRecord) -> None:
+            warnings.append(record.getMessage())
+
+    show_logs()
+    logging.getLogger("classifier").addHandler(recorder := Recorder(logging.WARNING))
+    try:
+        yield warnings
+    finally:
+        logging.getLogger("classifier").removeHandler(recorder)
+
+
 def progress(
     work: str, total: int, unit: str, clock: Callable[[], float] = time.monotonic, first: int = 0
 ) -> Callable[[int], None]:

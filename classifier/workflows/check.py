@@ -10,7 +10,6 @@ import tensorflow as tf
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples
-from classifier.data.findings import findings
 from classifier.data.splits import Splits, load_splits
 from classifier.errors import listing
 from classifier.evaluation import pictures
@@ -50,7 +49,6 @@ def check_experiment(config: ExperimentConfig, figures: dict[str, Any]) -> Itera
     }
     figures["unused"] = sum(map(len, unused.values()))
     figures["unused_by_reason"] = {why: len(paths) for why, paths in unused.items()}
-    figures["warnings"] = list(findings(splits, config.train_dataset.bit_depth))
 
 
 def _details(learner: Learner, splits: Splits) -> Iterator[str]:

@@ -304,10 +304,9 @@ def test_empty_cells_are_unknown_and_rules_apply_to_tags():
     assert train.class_names == ("a",) and train.labels[:, 0].tolist() == [1, -1, 1, 0]
 
 
-@pytest.mark.parametrize(("no", "words"), [("", "write 0 where"), ("-1", r"csv:2: person is '-1'")])
-def test_columns_that_never_say_no_are_refused(no, words):
-    in_columns(no, "1")()
-    with pytest.raises(UserError, match=words):
+def test_columns_that_never_say_no_are_refused():
+    in_columns("", "1")()
+    with pytest.raises(UserError, match="write 0 where"):
         load("multilabel", label_column=NAMES)
 
 

@@ -48,7 +48,9 @@ def unused(splits):
 @pytest.mark.parametrize("name", forms.FORMS)
 def test_a_form_gives_its_photos_and_counts_all_others(name):
     keys, photos = forms.write(name, PHOTOS)
-    others = {p.read_bytes() for p in Path().rglob("[!.]*.png")} - {p.data for p in photos}
+    others = [
+        x for x in Path().rglob("[!.]*.png") if x.read_bytes() not in {p.data for p in photos}
+    ]
     splits = read(**keys)
     assert found(splits) == expected(photos)
     assert sum(unused(splits).values()) == len(others)
@@ -251,10 +253,11 @@ def test_a_column_of_true_and_false_is_pointed_to_and_can_give_the_split(column,
     assert (len(splits["train"]), list(splits[other].names)) == (len(TRAIN) - 1, [TRAIN[1].name])
 
 
-def test_a_list_that_only_numbers_the_images_labels_none(capsys):
+def test_a_list_that_only_numbers_the_images_labels_none():
     save(TRAIN, lambda p: f"data/images/{p.label}/{p.name}")
     numbered = list(enumerate(TRAIN, 1))
     put("data/images.txt", "".join(f"{n} {p.label}/{p.name}\n" for n, p in numbered).encode())
     put("data/train_test_split.txt", "".join(f"{n} 1\n" for n, _ in numbered).encode())
-    assert set(read(data_dir="data")["train"].class_names) == {p.label for p in TRAIN}
-    assert "train_test_split.txt gives no splits" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"train_test_split\.txt may hold labels or splits"):
+        read(data_dir="data")
+    assert found(read(data_dir="data", layout="class_folders")) == expected(TRAIN)

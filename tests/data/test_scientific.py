@@ -128,8 +128,9 @@ GREY = {"photometric": "minisblack"}
         tiff(BANDS),
         tiff(FIRST),
         tiff(FIRST, imagej=True),
+        tiff(np.stack([FIRST, FIRST // 2], 1), ome=True, metadata={"axes": "CZYX"}),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bands_are_the_same_however_a_tiff_stores_them(data):
     found = pixels_of(data, bands=(4, 3, 2), value_range=(100, 3000))

@@ -105,11 +105,11 @@ def _unsettled(raster: Raster, bands: tuple[int, ...] | None, has_range: bool) -
     count, problems = raster.values.shape[2], []
     suggested = bands or _usual_bands(count)
     if not bands:
-        problems.append(f"{count} bands, and train_dataset.bands does not choose among them")
+        problems.append(f"{count} bands (train_dataset.bands is not set)")
     if not has_range:
-        problems.append("values of no known range, and train_dataset.value_range gives none")
+        problems.append("values of no known range (train_dataset.value_range is not set)")
     return Unsettled(
-        f"has {'; and '.join(problems)}",
+        f"has {' and '.join(problems)}",
         None if bands else suggested,
         None if has_range else _usual_values(raster, suggested),
     )

@@ -17,10 +17,10 @@ def proposal(unsettled: Mapping[str, Unsettled]) -> UserError:
     (first, why), *others = unsettled.items()
     settings, meanings = [], []
     if bands := collections.Counter(each.bands for each in unsettled.values() if each.bands):
-        settings.append(f'"train_dataset.bands={_as_list(bands.most_common()[0][0])}"')
+        settings.append(f"'train_dataset.bands={_as_list(bands.most_common()[0][0])}'")
         meanings.append("one band, or a red, a green and a blue one")
     if ranges := [each.value_range for each in unsettled.values() if each.value_range]:
-        settings.append(f'"train_dataset.value_range={_as_list(_range_of_most(ranges))}"')
+        settings.append(f"'train_dataset.value_range={_as_list(_range_of_most(ranges))}'")
         meanings.append("the values of black and white")
     more = f" So do {len(others):,} more images." if others else ""
     return UserError(
@@ -50,7 +50,7 @@ def check_options(splits: Mapping[str, Examples], options: PixelOptions) -> None
         raise UserError(
             f"{train.origin}: the last band of {len(odd):,} images is marked as transparency, but "
             f"is hardly ever opaque ({listing(train.names[odd], 2)}). Say what it is:\n"
-            f'  a measurement, as of infrared: --set "train_dataset.bands={_as_list(colours)}"\n'
+            f"  a measurement, as of infrared: --set 'train_dataset.bands={_as_list(colours)}'\n"
             f"  transparency: --set train_dataset.bands={AS_SHOWN}"
         )
 

@@ -126,12 +126,16 @@ def _of_tar(file: BinaryIO, limits: _Limits) -> Iterator[_Member]:
             elif member.islnk() or member.issym():
                 home = os.path.dirname(member.name) if member.issym() else ""
                 yield _Member(member.name, os.path.join(home, member.linkname))
-        # A tar that is cut off between two members ends without an error.
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise EOFError("it is cut off or damaged")
+        check_tar_is_whole(archive)
         while archive.fileobj.tell() < archive.offset + 2**24 and archive.fileobj.read(2**20):
             pass  # to the checksum of a compressed one
+
+
+def check_tar_is_whole(archive: tarfile.TarFile) -> None:
+    """Call it after the last member. A tar that is cut off between two ends without an error."""
+    archive.fileobj.seek(archive.offset)
+    if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise EOFError("it is cut off or damaged")
 
 
 def _of_zip(file: BinaryIO, limits: _Limits, encoding: str | None, home: str) -> Iterator[_Member]:

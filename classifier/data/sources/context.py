@@ -49,6 +49,7 @@ class ReadContext:
     account: Account = dataclasses.field(default_factory=Account)
     class_names: Sequence[str] | None = None  # of the training data, once that has been read
     first_label: int | None = None  # what the training data's records call the first class
+    trained_classes: Sequence[str] = ()  # of the model that this data is for, if there is one
     is_unlabelled: bool = False
     environment: str | None = None  # of a table, only the rows of this one
 
@@ -57,6 +58,7 @@ class ReadContext:
         is_for_a_run = bool(more.get("stored") or more.get("class_names"))
         train = more["stored"].applied_to(train) if more.get("stored") else train
         rules = Rules(train, is_accepted=is_for_a_run)
+        more["trained_classes"] = more.get("class_names") or ()
         return cls(train, np.zeros(0, FACTS) if known is None else known, rules, **more)
 
     @property

@@ -8,9 +8,8 @@ import numpy as np
 
 from classifier.config.dataset import Source
 from classifier.data.examples import Examples
+from classifier.data.sources import arrays
 from classifier.data.sources.context import ReadContext
-from classifier.data.sources.labels import READERS
-from classifier.data.sources.labels.classes import with_labels
 from classifier.data.sources.layouts import finding
 from classifier.data.sources.layouts.layout import Layout
 from classifier.data.sources.tables.grid import Grid, as_text
@@ -79,35 +78,5 @@ def read_arrays(
     if stated := next(filter(source.states, ("data_dir", *source.KEYS_OF["python"])), None):
         raise UserError(f"train_dataset.{stated}: has no meaning for arrays. Remove it.")
     images, labels = pairs[split]
-    pixels = _pixels(images, origin)
-    rows = labels if isinstance(labels, list | tuple) else np.asarray(labels)
-    if (count := len(rows) if np.iterable(rows) else 0) != len(pixels):
-        raise UserError(
-            f"{origin}: has {len(pixels):,} images, and {count:,} labels. Give each image one."
-        )
-    examples = Examples.from_pixels(origin, pixels, np.zeros(len(pixels), int))
     names = list(map(str, labels.columns)) if is_frame(labels) else None
-    return with_labels(examples, READERS[context.labels].of_rows(origin, rows, names, context))
-
-
-def _pixels(images: Any, origin: str) -> np.ndarray:
-    try:
-        pixels = np.asarray(images)
-    except ValueError:
-        raise UserError(
-            f"{origin}: the images differ in size. Resize them, or give their paths."
-        ) from None
-    shaped = pixels[..., None] if pixels.ndim == 3 else pixels
-    if shaped.ndim != 4 or shaped.shape[3] not in (1, 3) or not shaped.size:
-        raise UserError(
-            f"{origin}: the images should be [N, H, W], or [N, H, W, C] with 1 or 3 channels, "
-            f"not {list(pixels.shape)}."
-        )
-    if pixels.dtype != np.uint8 and not (
-        pixels.dtype.kind in "iu" and 0 <= pixels.min() <= pixels.max() <= 255
-    ):
-        raise UserError(
-            f"{origin}: the images should be uint8, not {pixels.dtype}. For those from 0 to 1, use "
-            "(images * 255).round().astype('uint8')."
-        )
-    return np.ascontiguousarray(shaped, np.uint8)
+    return arrays.examples_of(origin, images, labels, names, context)

@@ -20,7 +20,7 @@ _NAME = re.compile(r"(?!\.)(.+)[-_.](images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", r
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4"}
 
 
-def splits(source: Source) -> list[str]:
+def splits(source: Source, context: ReadContext) -> list[str]:
     if names := list(files_by_split(source.folder)):
         return names
     raise UserError(

@@ -19,7 +19,7 @@ from classifier.data.images import formats
 from classifier.data.sources import packed, records
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts import folders, splitting
-from classifier.data.sources.layouts.layout import Item, Layout, Subset, is_many, two_fit
+from classifier.data.sources.layouts.layout import Item, Layout, Subset
 from classifier.data.sources.layouts.tree import Tree, within
 from classifier.data.sources.tables import formats as tables
 from classifier.data.sources.tables.table import Table, parse
@@ -54,7 +54,7 @@ def table_of(path: str, source: Source, needs_labels: bool = True) -> Table:
             f"{path}: which column holds the image? Set image_key to one of {listing(columns)}."
         )
     header = [name if name == column or name not in columns else "" for name in grid.header or ()]
-    grid = dataclasses.replace(grid, header=header, image_column=column)
+    grid = dataclasses.replace(grid, header=header, image_column=column, allows_blank=True)
     return parse(grid, source, lambda _: False, needs_labels=needs_labels)
 
 
@@ -62,7 +62,9 @@ def find(source: Source, key: str, root: str, context: ReadContext) -> Layout:
     """A file's split is in its name, or in that of its folder."""
     if not (paths := shards_in(context.tree, root)):
         raise UserError(f"{key}.data_dir: {source.folder} has no Parquet file with images inside.")
-    split_of = {path: _split_of(within(path, root)) if path != root else None for path in paths}
+    split_of = {
+        path: records.split_in_path(within(path, root)) if path != root else None for path in paths
+    }
     for split in dict.fromkeys(split_of.values()):
         mine = [path for path in paths if split_of[path] == split]
         if len(homes := sorted({os.path.dirname(path) for path in mine})) > 1:
@@ -82,7 +84,9 @@ def find(source: Source, key: str, root: str, context: ReadContext) -> Layout:
     loose = context.tree.images(root) if paths != [root] else []
     images |= dict.fromkeys(filter(formats.is_image_name, loose), "beside the Parquet shards")
     description = f"{len(paths):,} Parquet shard{'s' * (len(paths) > 1)}"
-    layout = Layout(source.folder, description, {}, images)
+    layout = Layout(
+        source.folder, description, {}, images, root=root, is_packed=True, has_coded_labels=True
+    )
     return splitting.assembled(layout, source, subsets, context)
 
 
@@ -100,24 +104,6 @@ def _items(
         own = None if cell is None or split else spelt_once(cell)
         whole = f"{path}#{row}/{name}".rstrip("/")
         yield Item(whole, name or str(first + row), label, own, table, row)
-
-
-def is_the_data(tree: Tree, path: str, key: str) -> bool:
-    """Whether the path holds shards, and hardly any images of its own."""
-    if not (paths := shards_in(tree, path)) or paths == [path]:
-        return bool(paths)
-    loose = sum(map(formats.is_image_name, tree.images(path)))
-    if is_many(loose, loose + sum(tables.open_parquet(file).metadata.num_rows for file in paths)):
-        raise two_fit(
-            path,
-            key,
-            {"by its Parquet shards": "builder=parquet", "by its image files": "builder=folder"},
-        )
-    return True
-
-
-def _split_of(name: str) -> str | None:
-    return next(filter(None, map(records.split_of, reversed(name.split("/")))), None)
 
 
 @dataclasses.dataclass(frozen=True)

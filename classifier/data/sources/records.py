@@ -35,7 +35,7 @@ def shard_names(folder: str) -> list[str]:
     ]
 
 
-def splits(source: Source) -> list[str]:
+def splits(source: Source, context: ReadContext) -> list[str]:
     names = [] if source.filenames else shard_names(source.folder)
     found = [standard for standard in split_names.SPLIT_NAMES if standard in map(split_of, names)]
     if found and (odd := [name for name in names if not split_of(name)]):
@@ -134,6 +134,11 @@ def split_of(name: str) -> str | None:
     return next(
         filter(None, map(split_names.standard_split, re.split(r"[-_.]|\d{2,}", name))), None
     )
+
+
+def split_in_path(name: str) -> str | None:
+    """Returns a shard's split, by its own name or else by that of a folder in its relative path."""
+    return next(filter(None, map(split_of, reversed(name.split("/")))), None)
 
 
 def _paths(source: Source, split: str | None) -> list[str]:

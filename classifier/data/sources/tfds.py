@@ -13,6 +13,7 @@ from classifier.config.dataset import Source
 from classifier.data.account import Hint, OtherKind
 from classifier.data.examples import Examples
 from classifier.data.sources import records
+from classifier.data.sources.arrays import Unlabelled
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts.tree import sub_folders
 from classifier.errors import UserError, listing
@@ -25,7 +26,7 @@ def default_folder() -> str:
     return os.environ.get("TFDS_DATA_DIR") or os.path.expanduser("~/tensorflow_datasets")
 
 
-def splits(source: Source) -> list[str]:
+def splits(source: Source, context: ReadContext) -> list[str]:
     return [str(name) for name in _info(source).splits]
 
 
@@ -57,10 +58,6 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
     if examples.labels.min() < 0:
         raise Unlabelled(f"{origin}: has examples without labels. Use another split.")
     return dataclasses.replace(examples, class_names=tuple(info.features[label].names))
-
-
-class Unlabelled(UserError):
-    """The split has no labels, as ImageNet's test split has none."""
 
 
 def _info(source: Source) -> Any:

@@ -117,12 +117,13 @@ def _has_columns(table: Table | None) -> bool:
 def _marks(table: Table, row: int) -> Values:
     found = table.label_cells(row)
     for name, cell in found.items():
-        if cell.lower() not in MARKS:
+        if cell.lower() not in table.marks:
             raise UserError(
                 f"{table.place(row)}: {name} is {cell[:40]!r}. Write 1 or 0, or leave it empty if "
                 "it is unknown."
             )
-    return Values.of({True: "1", False: "0", None: ""}[MARKS[c.lower()]] for c in found.values())
+    codes = {True: "1", False: "0", None: ""}
+    return Values.of(codes[table.marks[cell.lower()]] for cell in found.values())
 
 
 def _of_columns(items: list[Item], origin: str) -> Labels:

@@ -9,18 +9,17 @@ from collections.abc import Iterator
 from classifier.config.dataset import TABLE_KEYS, Source
 from classifier.data.account import UNLABELLED_TEST
 from classifier.data.images.formats import is_image_name
-from classifier.data.sources import archives
+from classifier.data.sources import archives, unread
 from classifier.data.sources.context import ReadContext
-from classifier.data.sources.layouts import folders, listed, plain, splitting
+from classifier.data.sources.layouts import aside, folders, listed, mentions, plain, splitting
 from classifier.data.sources.layouts.labelling import Labeller, Readings
-from classifier.data.sources.layouts.layout import LOOSE, UNLISTED, Item, Layout, Subset
-from classifier.data.sources.layouts.listed import Listed
+from classifier.data.sources.layouts.layout import LOOSE, UNLISTED, Item, Layout, Listed, Subset
 from classifier.data.sources.layouts.paths import Endings, comparable, split_of
-from classifier.data.sources.layouts.tree import Tree, is_under, within
+from classifier.data.sources.layouts.tree import Tree, is_under, is_visible, within
 from classifier.data.sources.tables import formats
 from classifier.data.sources.tables.grid import Grid
 from classifier.data.sources.tables.table import Table
-from classifier.data.split_names import split_of_folder, words
+from classifier.data.split_names import split_of_folder
 from classifier.errors import UserError, listing
 from classifier.runtime.files import absolute, files_at
 
@@ -50,6 +49,7 @@ def image_folder(source: Source, context: ReadContext) -> str | None:
 def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext) -> Layout:
     """Whoever names a table means its rows, however many other images there are."""
     tree, path, image_dir = context.tree, grids[0].path, image_folder(source, context)
+    excluded = aside.excluded(image_dir or home, path, context)
     endings = Endings(tree, image_dir or home)
     place, split = listed.place_of(tree, home, endings, image_dir), listed.split_of_table(path)
     needs_labels = not context.is_unlabelled or bool(source.environment_column)
@@ -71,36 +71,37 @@ def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext)
         )
     beside = (f"{inner}/{name}" for inner in homes for name in tree.contents(inner).files)
     images = dict.fromkeys(filter(is_image_name, beside), UNLISTED)
-    layout = Layout(path, f"the table {os.path.basename(path)}", {}, images)
+    layout = Layout(path, f"the table {os.path.basename(path)}", {}, images | excluded, root=home)
+    layout.has_coded_labels = path.lower().endswith(formats.PARQUET)
     return splitting.assembled(layout, source, [Subset(None, path, items)], context)
 
 
 def _of_folder(source: Source, key: str, root: str, context: ReadContext) -> Layout:
     tree, image_dir = context.tree, image_folder(source, context)
+    left_out, masks = aside.excluded_and_masks(image_dir or root, source.folder, context)
     tables = _tables(source, key, root, image_dir, context)
     scope, known = image_dir or root, set(map(comparable, context.class_names or ()))
     top = folders.unwrapped(tree, scope, known, keeps_split=True)
     readings = _readings(Labeller(tree, source, key, tables), top, known)
     for table in tables:
-        if table.error and not table.is_beside and listed.split_of_table(table.path):
+        if not table.is_used and not table.is_beside and listed.split_of_table(table.path):
             log.warning(f"{os.path.basename(table.path)} is not used. {table.error}")
-    images = _reasons(tree, scope, top, readings, tables)
+    images = _reasons(tree, scope, top, readings, tables) | left_out
     files = (f"{home}/{name}" for home, c in tree.walk(scope) for name in c.files + c.hidden)
     is_sure = source.layout or source.split or context.stored
     setting = readings[None].setting if None in readings else "split_folders"
-    layout = Layout(source.folder, _description(readings), {}, images)
+    layout = Layout(
+        source.folder, _description(readings), {}, images, root=root, listed=tables, masks=masks
+    )
     layout.others = [path for path in files if path not in images]
-    layout.tables = [table.path for table in tables if not table.error]
+    layout.tables = [table.path for table in tables if table.is_used and table.items]
+    layout.has_coded_labels = any(x.lower().endswith(formats.PARQUET) for x in layout.tables)
+    by_tables = (x for each in readings.values() if each.setting == "tables" for x in each.items)
+    layout.label_tables = {table.grid.path for table in {x.table for x in by_tables} if table}
     layout.setting = None if is_sure else setting
     layout = splitting.assembled(layout, source, _subsets(top, readings, tables), context)
     if not layout.splits:
-        raise _no_labels(tree, source.folder, top, key)
-    for name in map(os.path.basename, layout.others) if len(layout.splits) == 1 else ():
-        if formats.is_table_name(name) and {"split", "partition"} & set(words(name)):
-            log.warning(
-                f"{name} gives no splits here. That takes a column of paths, and one of train, "
-                "validation or test."
-            )
+        raise no_labels(layout, tree, key)
     return layout
 
 
@@ -191,13 +192,25 @@ def _is_for_prediction(folder: str) -> bool:
     return split_of(f"{folder}/") == "test" or folders.is_for_prediction(folder)
 
 
-def _no_labels(tree: Tree, path: str, top: str, key: str) -> UserError:
-    names = tree.with_images(top)
-    packed = [name for name in tree.contents(top).files if archives.is_archive_name(name)]
-    if packed and not tree.images(top):
+def no_labels(layout: Layout, tree: Tree, key: str) -> UserError:
+    """Returns the error for a folder without labels, which names any format that is not read."""
+    path, top = layout.path, folders.unwrapped(tree, layout.root, (), keeps_split=True)
+    images, others = (
+        tree.images(layout.root),
+        [x for x in layout.others if is_visible(os.path.basename(x))],
+    )
+    packed = [within(each, layout.root) for each in others if archives.is_archive_name(each)]
+    if packed and not images:
         return UserError(
             f"{path}: holds no images, but {listing(packed, 3)}. Name one, or unpack them."
         )
+    likely = mentions.likely_labels(images, others)
+    why = unread.describe_labels(images, [*likely, *others])
+    if not why and likely:
+        why = f"{os.path.basename(likely[0])} is in a form that is not read. {unread.WRITE_A_TABLE}"
+    if why:
+        return UserError(f"{path}: has no labelled images that can be read. {why}")
+    names = tree.with_images(top)
     fix = f" If {listing(names, 4)} are classes, set {key}.layout=class_folders." * (len(names) > 1)
     return UserError(
         f"{path}: has no images in class folders, and no table or file names that label any. Give "

@@ -3,15 +3,18 @@
 import collections
 import os
 import re
-from collections.abc import Collection, Iterable
+import statistics
+from collections.abc import Collection, Iterable, Sequence
 
 from classifier.data.sources.layouts.layout import Item
 from classifier.data.sources.layouts.paths import comparable
 from classifier.data.sources.layouts.tree import Tree, within
 from classifier.data.split_names import HOLDER_WORDS, split_of_folder, standard_split, words
 
+# As a `label_pattern` and a `group_pattern`: an image's own folder, and its first two.
+OWN_FOLDER, TWO_FOLDERS = "([^/]+)/[^/]+$", "^([^/]+/[^/]+)/"
 _UNLABELLED = re.compile(
-    r"unlabell?ed|unsup|unknown|unsorted|pred|infer|^new\b|^new_", re.IGNORECASE
+    r"unlabell?ed|no[-_ ]?label|unsup|unknown|unsorted|pred|infer|^new\b|^new_", re.IGNORECASE
 )
 _NUMBERED = re.compile(r"(.*?[^\W\d_])[-_. ]*\(?\d+\)?\.\w+")
 _CAMERAS = {"dsc", "dscn", "dscf", "pxl", "dji", "gopr", "mvimg", "vid", "frame", "screenshot"}
@@ -84,6 +87,18 @@ def are_holders(names: Iterable[str]) -> bool:
     if len(kinds := set(spelt.values())) == 1 and HOLDER_WORDS.intersection(*kinds):
         return True
     return all(split_of_folder(n) or (w and HOLDER_WORDS.issuperset(w)) for n, w in spelt.items())
+
+
+def has_one_for_each_photo(names: Sequence[str], classes: int) -> bool:
+    """Returns whether the images lie in many small, numbered folders, as a photo's copies do."""
+    if not names or any(name.count("/") < 2 for name in names):
+        return False
+    sizes = collections.Counter(name.rpartition("/")[0] for name in names)
+    own = [folder.rpartition("/")[2] for folder in sizes]
+    templates = {re.sub(r"[0-9a-f-]{8,}|\d+", "0", name) for name in own}
+    are_numbered = len(templates) <= max(classes, 3) and all("0" in each for each in templates)
+    are_many = len(sizes) >= 2 * classes and 1 < statistics.median(sizes.values()) < len(sizes)
+    return are_numbered and are_many and not all(map(split_of_folder, own))
 
 
 def is_for_prediction(name: str) -> bool:

@@ -8,8 +8,17 @@ from typing import NamedTuple
 
 from classifier.config.dataset import Source
 from classifier.data.sources.layouts import folders
-from classifier.data.sources.layouts.layout import LOOSE, NO_LABEL, UNLISTED, Item, is_many, two_fit
-from classifier.data.sources.layouts.listed import Listed
+from classifier.data.sources.layouts.layout import (
+    LOOSE,
+    NO_LABEL,
+    UNLISTED,
+    Item,
+    Listed,
+    agree,
+    is_many,
+    two_fit,
+)
+from classifier.data.sources.layouts.mentions import is_harmless
 from classifier.data.sources.layouts.paths import comparable
 from classifier.data.sources.layouts.tree import Tree, is_under, within
 from classifier.errors import UserError, listing
@@ -50,7 +59,8 @@ class Labeller:
             return by_class
         if self.source.label_pattern or stated == "file_names":
             return self._noted(self._by_name(inner))
-        by_table = self._by_table(folder, is_needed=not fits or self.source.wants_table)
+        is_needed = self.source.wants_table or not (fits or self._names_agree_with_a_column(inner))
+        by_table = self._by_table(folder, is_needed)
         if by_table and self._table_wins(folder, by_table, by_class if fits else None):
             return by_table
         if not fits:
@@ -62,6 +72,22 @@ class Labeller:
             ):
                 return Reading("split_folders", "no labels", [], set(), NO_LABEL)
         return self._noted(by_class)
+
+    def _names_agree_with_a_column(self, folder: str) -> bool:
+        """Of a table whose label's column is unclear, one may number the classes of the names."""
+        unclear = [each for each in self.tables if each.error and each.is_whole]
+        named = {item.path: item.label for item in self._by_name(folder).items} if unclear else {}
+        for each in unclear:
+            rows = [
+                (named[i.path], i.table.rows[i.row][1])
+                for i in each.items
+                if i.table and i.path in named
+            ]
+            labels = [label for label, _ in rows]
+            columns = zip(*(cells for _, cells in rows), strict=False)
+            if len(set(labels)) > 1 and any(agree(zip(labels, x, strict=True)) for x in columns):
+                return True
+        return False
 
     def _by_name(self, folder: str) -> Reading:
         items = folders.by_name(self.tree, folder, self.source.label_pattern)
@@ -107,16 +133,27 @@ class Labeller:
         }
         ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
         is_swap = any(a != b and b in ours for a, b in pairs)
-        agrees = len(pairs) == len(ours) == len(theirs) and not is_swap
+        agrees = agree(pairs) and not is_swap
         paths = {item.table.grid.path for item in table.items if item.table}
         used = [each for each in self.tables if each.path in paths]
         is_aside = all(each.is_beside and not each.is_label_marked for each in used)
+        is_aside |= all(is_harmless(each.path) and not each.is_label_marked for each in used)
         if agrees or is_aside or 2 * len(table.items) < len(self.tree.images(folder)):
             return False
         if len(ours) == 1:  # it lists one folder, and the others hold something else
             return True
         if source.layout:
             return False
+        # Such a file exists to give the labels, and these folders have none of their names.
+        are_annotations = all(
+            item.table and item.table.grid.labels_whole_images for item in table.items
+        )
+        if (
+            are_annotations
+            and len(theirs) > 1
+            and set(map(comparable, ours)).isdisjoint(map(comparable, theirs))
+        ):
+            return True
         raise two_fit(
             folder,
             self.key,
@@ -128,7 +165,7 @@ class Labeller:
 
     def _noted(self, reading: Reading) -> Reading:
         """Tables that don't label these images may still give their splits and other columns."""
-        good = [table for table in self.tables if not table.error]
+        good = [table for table in self.tables if table.is_used]
         rows = {item.path: item for table in good for item in table.items}
         if not rows:
             return reading

@@ -1,9 +1,10 @@
 """What working out a layout gives: each split's images, and a reason for every other one."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from classifier.data.sources.layouts.masks import Masks
 from classifier.data.sources.tables.table import Table
 from classifier.errors import UserError
 
@@ -40,6 +41,23 @@ class Split(NamedTuple):
     items: list[Item]
 
 
+class Listed(NamedTuple):
+    """Holds what one table says of the images, or why it gives no labels."""
+
+    path: str
+    items: list[Item]
+    has_labels: bool = False
+    is_label_marked: bool = False
+    is_beside: bool = False  # the folder, and not in it
+    error: UserError | None = None
+    is_whole: bool = True  # if not, the table could not be read, and the items are only a sample
+
+    @property
+    def is_used(self) -> bool:
+        """A table whose label's column is unclear may still give the splits."""
+        return not self.error or (self.is_whole and any(item.split for item in self.items))
+
+
 @dataclasses.dataclass
 class Layout:
     """Holds one reading of a path."""
@@ -51,6 +69,18 @@ class Layout:
     others: Sequence[str] = ()  # hidden, or not named as images
     tables: Sequence[str] = ()  # all that list any of the images
     setting: str | None = None  # the `layout` that states this reading, if it was worked out
+    root: str = ""  # the folder that was searched
+    listed: Sequence[Listed] = ()
+    label_tables: Collection[str] = ()  # those of them that give the labels
+    masks: Sequence[Masks] = ()  # images that look like masks, and are not called so
+    is_packed: bool = False  # whether the images are in shards
+    has_coded_labels: bool = False  # whether they are stored as numbers, with -1 for none
+
+
+def agree(pairs: Iterable[tuple[str, str]]) -> bool:
+    """Returns whether the first values are the second ones under other names."""
+    distinct = set(pairs)
+    return len(distinct) == len({a for a, _ in distinct}) == len({b for _, b in distinct})
 
 
 def is_many(count: int, total: int) -> bool:
@@ -59,5 +89,5 @@ def is_many(count: int, total: int) -> bool:
 
 
 def two_fit(path: str, key: str, readings: dict[str, str]) -> UserError:
-    lines = "".join(f"\n  {what}: {key}.{setting}" for what, setting in readings.items())
+    lines = "".join(f"\n  {what}: --set {key}.{setting}" for what, setting in readings.items())
     return UserError(f"{path}: can be read in more than one way. Say which:{lines}")

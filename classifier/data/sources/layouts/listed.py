@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from classifier.config.dataset import Source
 from classifier.data.images.formats import is_image_name
-from classifier.data.sources.layouts import folders
-from classifier.data.sources.layouts.layout import Item
+from classifier.data.sources.layouts import folders, sidecars
+from classifier.data.sources.layouts.layout import Item, Listed
 from classifier.data.sources.layouts.paths import Endings, Finder, steps_of
 from classifier.data.sources.layouts.tree import Tree, is_under, within
 from classifier.data.sources.tables import formats
@@ -24,24 +24,8 @@ from classifier.runtime.files import files_at
 _MOST_TABLES = 50  # in one folder: more are a file for each image, such as captions or boxes
 _MOST_JSON_BYTES = 2**28  # which has to be parsed whole to see what it is
 _NUMBER = re.compile(r"[-+\d.,eE]+")
-_OUR_COLUMNS = (  # of the tables that we write
-    {"class_name", "probability"},
-    {"class_names", "path"},
-    {"kind", "path", "other", "score"},
-    {"path", "action", "label"},
-)
+_PREDICTED = re.compile(r"(path|id|decision|class_(name|id)(_\d+)?|class_names|probability(_.+)?)")
 _TEMPLATE = re.compile(r"submi(t|ssion)|sample_?sub", re.IGNORECASE)
-
-
-class Listed(NamedTuple):
-    """Holds what one table says of the images, or why it cannot be read."""
-
-    path: str
-    items: list[Item]
-    has_labels: bool = False
-    is_label_marked: bool = False
-    is_beside: bool = False  # the folder, and not in it
-    error: UserError | None = None  # with this, the items are only a sample
 
 
 class Place(NamedTuple):
@@ -64,7 +48,10 @@ def place_of(tree: Tree, home: str, endings: Endings | None, image_dir: str | No
 def split_of_table(path: str, folder: str | None = None) -> str | None:
     """By its name, or that of the folder that it lies in, below `folder`."""
     *above, name = within(path, folder).split("/") if folder else [os.path.basename(path)]
+    stem, ending = os.path.splitext(name)
     own = "test" if _TEMPLATE.search(name) else split_among(name.partition(".")[0])
+    if stem == "trainval" and not files_at(path).exists(f"{os.path.dirname(path)}/train{ending}"):
+        own = "train"
     return own or next(filter(None, map(split_of_folder, reversed(above))), None)
 
 
@@ -148,6 +135,11 @@ def found_for(
         if only is None or os.path.basename(path) in only:
             place = place_of(tree, os.path.dirname(path), endings, image_dir)
             found += filter(None, [_listed(path, folder, image_dir or folder, source, place)])
+    if (only is None or sidecars.CLASS_FILES in only) and (
+        grid := sidecars.class_files(tree, folder)
+    ):
+        items = items_of([grid], source, Place(tree, [folder], None), None)
+        found.append(Listed(grid.path, items, has_labels=True, is_label_marked=True))
     return _with_same_labels(found)
 
 
@@ -163,18 +155,47 @@ def _listed(path: str, folder: str, scope: str, source: Source, place: Place) ->
     split = split_of_table(path, None if is_beside else folder)
     is_template = bool(_TEMPLATE.search(os.path.basename(path)))
     class_names = {name for _, inner in place.tree.walk(folder) for name in inner.folders}
+    sampled, error = [Item(file, file, "") for file in sample if is_under(file, scope)], None
     try:
         grids = formats.read(path, source.encoding)
-        items = _items_or_unlabelled(grids, source, place, split, class_names, is_template)
-    except UserError as error:
-        sampled = [Item(file, file, "") for file in sample if is_under(file, scope)]
-        return None if is_template else Listed(path, sampled, is_beside=is_beside, error=error)
+        if _is_audits(grids[0]):
+            return Listed(path, [], is_beside=is_beside)
+        _check_is_no_prediction(grids[0])
+        try:
+            items = _items_or_unlabelled(grids, source, place, split, class_names, is_template)
+        except NoSuchColumn as unclear:
+            items, error = items_of(grids, source, place, split, needs_labels=False), unclear
+    except UserError as unreadable:
+        if is_template:
+            return None
+        return Listed(path, sampled, is_beside=is_beside, error=unreadable, is_whole=False)
     items = _not_elsewhere(items, scope) if is_beside else items
-    if not (table := items and items[0].table) or _is_no_list(table, items, split):
+    if not (table := items and items[0].table) or _only_numbers_them(table, items, split):
         return None
     if split:
         items = [item._replace(split=split) if item.split is None else item for item in items]
-    return Listed(path, items, any(item.label for item in items), table.is_label_marked, is_beside)
+    has_labels = any(item.label for item in items)
+    return Listed(path, items, has_labels, table.is_label_marked, is_beside, error)
+
+
+def _is_audits(grid: Grid) -> bool:
+    """`audit`'s two files are known by their exact headers, and by what their rows hold."""
+    header, *rows = [tuple(cells) for _, cells in grid.rows] or [()]
+    if header == ("path", "action", "label"):
+        return all(row[1:2] in (("exclude",), ("relabel",)) for row in rows)
+    kinds = ("label", "duplicate", "leak", "outlier", "quality")
+    return header == ("kind", "path", "other", "score") and all(row[0] in kinds for row in rows)
+
+
+def _check_is_no_prediction(grid: Grid) -> None:
+    """Learning from a model's own answers has to be asked for."""
+    header = grid.header or (grid.rows[0][1] if grid.rows else ())
+    has_scores = any(name.startswith("probability") for name in header)
+    if has_scores and all(_PREDICTED.fullmatch(name) or name == "top_k" for name in header):
+        raise UserError(
+            f"{grid.path}: has just the columns that `predict` writes. To learn from those "
+            "answers, set data_dir to it."
+        )
 
 
 def _items_or_unlabelled(
@@ -230,10 +251,8 @@ def _not_elsewhere(items: list[Item], folder: str) -> list[Item]:
     ]
 
 
-def _is_no_list(table: Table, items: list[Item], split: str | None) -> bool:
-    """What we have written, or a list that only numbers the images or the classes."""
-    if any(columns <= set(table.header) for columns in _OUR_COLUMNS):
-        return True
+def _only_numbers_them(table: Table, items: list[Item], split: str | None) -> bool:
+    """Returns whether it is a list that only numbers the images or the classes."""
     is_each_its_own = table.has_labels and len({item.label for item in items}) == len(items)
     is_counted = not table.is_label_marked and [i.label for i in items[:5]] == list("12345")
     is_numbered = (table.cell(0, "path") or "").isdigit() and not _NUMBER.fullmatch(items[0].label)

@@ -56,7 +56,8 @@ class Endings:
                 exact = [
                     path for path in found if _steps(path)[-len(ending) :] == steps[-len(ending) :]
                 ]
-                return exact or found, len(ending)
+                kept = [path for path in exact or found if path not in self.tree.aside]
+                return kept or exact or found, len(ending)
         return [], 0
 
     def split_of(self, path: str) -> str | None:
@@ -69,7 +70,8 @@ class Endings:
     def _by_step_before(self, ending: tuple[str, ...], found: list[str]) -> dict[str, list[str]]:
         if ending not in self._before:
             index = self._before[ending] = {}
-            for path in found if ending else self.tree.images(self.folder):
+            aside = (path for path in sorted(self.tree.aside) if is_under(path, self.folder))
+            for path in found if ending else (*self.tree.images(self.folder), *aside):
                 step = "".join(_steps(path)[-len(ending) - 1 :][:1])
                 for spelt in [step] if ending else _with_stem(step):
                     index.setdefault(comparable(spelt), []).append(path)
@@ -101,7 +103,7 @@ class Finder:
     def find(self, cells: Sequence[str], split: str | None) -> list[Found | None]:
         """`split` is the rows' own, which tells train/1.jpg from test/1.jpg."""
         sample = [cell for cell in cells[:: max(len(cells) // 50, 1)] if cell]
-        hits = {root: sum(bool(self._direct(root, c)) for c in sample) for root in self.roots}
+        hits = {root: sum(self._is_kept(root, c) for c in sample) for root in self.roots}
         best = [root for root in self.roots if hits[root] == max(hits.values())]
         if best[0] != self.roots[0]:
             # The split's own folder may lack an image whose namesake another split has.
@@ -114,6 +116,12 @@ class Finder:
                 )
         root = best[0]
         direct = [self._direct(root, cell) for cell in cells]
+        if self.endings and not hits[root]:  # they lead only to masks, or to nothing
+            direct = (
+                [None] * len(cells)
+                if any(x and x[0] in self.tree.aside for x in direct)
+                else direct
+            )
         if not (endings := self.endings) or all(direct):
             return direct
         # A folder that holds only some of them is no better a guess than any other.
@@ -125,6 +133,10 @@ class Finder:
             (known if is_sure else None) or self._by_ending(endings, cell, split, is_own) or known
             for cell, known in zip(cells, direct, strict=True)
         ]
+
+    def _is_kept(self, root: str, cell: str) -> bool:
+        found = self._direct(root, cell)
+        return found is not None and found[0] not in self.tree.aside
 
     def _by_ending(
         self, endings: Endings, cell: str, split: str | None, only_own: bool
@@ -151,9 +163,11 @@ class Finder:
             folder = os.path.join(root, name) if name else root
             names = self._listing(folder, number == len(steps)).get(comparable(step), [])
             if step != ".." and step not in names:
-                if len(names) > 1:
+                kept = [x for x in names if os.path.join(folder, x) not in self.tree.aside]
+                if len(names := kept or names) > 1:
                     raise UserError(
-                        f"{self.table}: {cell} may be {listing(names)}. Write it in full."
+                        f"{self.table}: {cell} may be {listing(names)}. Write it in full, or leave "
+                        f"one kind out, as with exclude: '*{os.path.splitext(names[-1])[1]}'."
                     )
                 if not names:
                     return None

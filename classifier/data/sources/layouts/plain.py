@@ -3,7 +3,7 @@
 from classifier.config.dataset import Source
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources.context import ReadContext
-from classifier.data.sources.layouts import folders
+from classifier.data.sources.layouts import aside, folders
 from classifier.data.sources.layouts.layout import LOOSE, Item, Layout, Split
 from classifier.data.sources.layouts.tree import Tree, within
 from classifier.data.split_names import standard_split
@@ -11,6 +11,7 @@ from classifier.data.split_names import standard_split
 
 def read(source: Source, root: str, context: ReadContext) -> Layout:
     tree, splits = context.tree, dict[str | None, Split]()
+    left_out, masks = aside.excluded_and_masks(root, source.folder, context)
     names = (
         [] if context.is_unlabelled and not source.split else _splits(tree, root, source, context)
     )
@@ -21,7 +22,7 @@ def read(source: Source, root: str, context: ReadContext) -> Layout:
             items = [Item(p, within(p, folder), "", may_be_litter=True) for p in tree.files(folder)]
         splits[name] = Split(folder, items)
     images = dict.fromkeys(filter(is_image_name, tree.files(root)), LOOSE)
-    return Layout(source.folder, "folders", splits, images)
+    return Layout(source.folder, "folders", splits, images | left_out, root=root, masks=masks)
 
 
 def _splits(tree: Tree, root: str, source: Source, context: ReadContext) -> list[str | None]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from classifier.config.dataset import Source
-from classifier.data.account import UNLABELLED_TEST
+from classifier.data.account import MARKED_UNLABELLED, UNLABELLED_TEST
 from classifier.data.sources.context import ReadContext
-from classifier.data.sources.layouts import folders
+from classifier.data.sources.layouts import folders, unlabelled
 from classifier.data.sources.layouts.labelling import Readings
 from classifier.data.sources.layouts.layout import (
     NO_LABEL,
@@ -60,7 +60,7 @@ def assembled(
     layout: Layout, source: Source, subsets: Iterable[Subset], context: ReadContext
 ) -> Layout:
     """Gives the layout its splits. One without any label is unused."""
-    splits = _by_split(list(subsets), source.split)
+    splits = _by_split(_without_unlabelled(layout, list(subsets), context), source.split)
     for name in sorted(splits, key=lambda name: name or ""):
         items, reason = splits[name].items, OTHER_SPLIT
         is_free, first = context.is_unlabelled or name is None, items[0]
@@ -79,6 +79,22 @@ def assembled(
             layout.splits[name] = splits[name]
         layout.images |= {item.path: reason for item in items if item.path in layout.images}
     return layout
+
+
+def _without_unlabelled(
+    layout: Layout, subsets: list[Subset], context: ReadContext
+) -> list[Subset]:
+    """Leaves out the images whose folder or value says that they have no label."""
+    labels = {item.label for subset in subsets for item in subset.items}
+    marks = unlabelled.among(labels, context, layout.has_coded_labels) & labels
+    if context.is_unlabelled or not marks:
+        return subsets
+    for item in (item for subset in subsets for item in subset.items if item.label in marks):
+        if item.path in layout.images:
+            layout.images[item.path] = MARKED_UNLABELLED
+    return [
+        each._replace(items=[x for x in each.items if x.label not in marks]) for each in subsets
+    ]
 
 
 def _by_split(subsets: list[Subset], stated: str | None) -> dict[str | None, Split]:

@@ -1,5 +1,6 @@
 """What is in a folder, without reading a file."""
 
+import contextlib
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -9,6 +10,7 @@ from classifier.data.images.formats import is_image_name
 from classifier.errors import UserError
 from classifier.runtime.files import files_at
 
+_MOST_NEIGHBOURS, _MOST_ILLUSTRATIONS = 50, 3
 _LITTER = (
     "__MACOSX",
     "__pycache__",
@@ -38,6 +40,12 @@ class Tree:
     def __init__(self) -> None:
         self._contents: dict[str, Contents] = {}
         self._images: dict[str, list[str]] = {}
+        self.aside = set[str]()  # files that count for nothing, unless a table names just them
+
+    def set_aside(self, paths: Collection[str]) -> None:
+        if not self.aside.issuperset(paths):
+            self.aside.update(paths)
+            self._images.clear()
 
     def contents(self, folder: str) -> Contents:
         if folder not in self._contents:
@@ -61,7 +69,20 @@ class Tree:
 
     def files(self, folder: str) -> list[str]:
         walked = ((inner.rstrip("/"), found.files) for inner, found in self.walk(folder))
-        return [f"{inner}/{name}" for inner, names in walked for name in names]
+        found = [f"{inner}/{name}" for inner, names in walked for name in names]
+        return [path for path in found if path not in self.aside] if self.aside else found
+
+    def readable_folders(self, folder: str) -> Iterator[str]:
+        """Yields the first sub-folders, but for those that belong to another user."""
+        with contextlib.suppress(UserError):
+            for name in self.contents(folder).folders[:_MOST_NEIGHBOURS]:
+                with contextlib.suppress(UserError):
+                    self.contents(inner := os.path.join(folder, name))
+                    yield inner
+
+    def has_data_in_images(self, folder: str) -> bool:
+        """Returns whether it has more image files than a README's illustrations would be."""
+        return sum(map(is_image_name, self.images(folder))) > _MOST_ILLUSTRATIONS
 
     def images(self, folder: str) -> list[str]:
         """By their names: those with an image's extension, or if there are none, with none."""

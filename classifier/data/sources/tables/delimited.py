@@ -23,6 +23,8 @@ def grid_of(text: str, table: str) -> Grid:
 def _cells(text: str, table: str) -> tuple[list[Cells], str]:
     """The rows that hold anything, split at the separator that most of the first lines have."""
     text = re.sub(r'^"?sep=."?(?=\r?\n)', "", text.replace("\ufeff", "")).rstrip("\x1a")
+    if comments := re.match(r"(#.*\n){2,}", text):  # a single such line may be the header
+        text = "\n" * comments[0].count("\n") + text[comments.end() :]
     sample = [re.sub(r'"[^"]*"', "", line).strip() for line in text[:50_000].splitlines()[:200]]
     votes = {mark: sum(mark in line for line in sample) for mark in "\t;,|"}
     after_image = "".join(re.findall(rf"{_EXTENSION}([\t;,|])", "\n".join(sample), re.IGNORECASE))

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from classifier.data.sources.tables import delimited
+from classifier.data.sources.tables import annotations, attribute_lists, delimited
 from classifier.data.sources.tables.grid import Cells, Grid, Values, as_text, from_records
 from classifier.errors import RunError, UserError
 from classifier.runtime.files import files_at
@@ -20,7 +20,7 @@ MAX_BYTES = 2**30
 _TEXT = (".csv", ".tsv", ".txt", ".lst")
 _JSON = (".json", ".jsonl", ".ndjson")
 PARQUET = (".parquet", ".pq")
-EXTENSIONS = (*_TEXT, *_JSON, *PARQUET, ".xlsx", ".xlsm", ".xls", ".ods")
+EXTENSIONS = (*_TEXT, *_JSON, *PARQUET, ".xlsx", ".xlsm", ".xls", ".ods", ".xml")
 _GLANCE_BYTES, _GLANCE_ROWS = 2**16, 500
 _FIX = "Save it as UTF-8, or state the dataset's `encoding`, such as cp1251."
 
@@ -40,14 +40,16 @@ def read(path: str, encoding: str | None, only_start: bool = False) -> list[Grid
             data = data.rpartition(b"\n")[0] if len(data) == _GLANCE_BYTES else data
             text = data.decode(encoding or encoding_of(data), "replace")
         else:
-            _check_size(path, entry.size if (entry := files.entry(path)) else 0)
+            check_size(path, entry.size if (entry := files.entry(path)) else 0)
             data = files.read(path)
             if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
                 return _workbook(path, data, _GLANCE_ROWS if only_start else None)
+            if name.endswith(".xml"):
+                return [annotations.of_cvat(path, data)]
             text = decode_text(data, path, _FIX, encoding)
         if name.endswith(_JSON):
             return [_json(path, text.lstrip("\ufeff"))]
-        return [delimited.grid_of(text, path)]
+        return [attribute_lists.grid_of(text, path) or delimited.grid_of(text, path)]
 
 
 @contextlib.contextmanager
@@ -57,12 +59,14 @@ def library_errors(path: str) -> Iterator[None]:
         yield
     except (UserError, RunError):
         raise
+    except KeyError as error:
+        raise UserError(f"{path}: lacks the field {str(error)[:80]}. Save it again.") from None
     except Exception as error:
         reason = str(getattr(error, "strerror", None) or error).partition("\n")[0][:200]
         raise UserError(f"{path}: cannot be read: {reason}. Save or copy it again.") from None
 
 
-def _check_size(path: str, size: int) -> None:
+def check_size(path: str, size: int) -> None:
     if size > MAX_BYTES:
         raise UserError(f"{path}: is over the limit of 1 GiB. Is it the table?")
 
@@ -73,10 +77,12 @@ def _workbook(path: str, data: bytes, most: int | None) -> list[Grid]:
     members = zipfile.ZipFile(io.BytesIO(data)).infolist() if _is_zip(data) else []
     if not any(member.filename.startswith("xl/") for member in members):
         raise UserError(f"{path}: is a spreadsheet that we cannot read. Save it as CSV or .xlsx.")
-    _check_size(path, sum(member.file_size for member in members))
+    check_size(path, sum(member.file_size for member in members))
     grids = []
     with warnings.catch_warnings(action="ignore"):  # of styles and validations that it drops
         for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True):
+            if sheet.sheet_state != "visible":
+                continue
             sheet.reset_dimensions()  # some programs state them wrongly
             rows = list[Cells]()
             for number, values in enumerate(itertools.islice(sheet.values, most), 1):
@@ -85,7 +91,7 @@ def _workbook(path: str, data: bytes, most: int | None) -> list[Grid]:
                     cells.pop()
                 rows += [(number, cells)] * bool(cells)
             grids.append(Grid(path, rows, sheet=sheet.title))
-    return grids
+    return grids or [Grid(path, [])]
 
 
 def _is_zip(data: bytes) -> bool:
@@ -93,7 +99,7 @@ def _is_zip(data: bytes) -> bool:
 
 
 def _json(path: str, text: str) -> Grid:
-    """Records in a list or on a line each; Label Studio's tasks; or a label under each path."""
+    """Reads records in a list or on a line each, a label under each path, or a tool's format."""
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
@@ -102,6 +108,10 @@ def _json(path: str, text: str) -> Grid:
         lines = enumerate(text.split("\n"), 1)
         records = [(n, _json_line(path, n, line)) for n, line in lines if line.strip()]
     else:
+        if annotations.is_coco(whole):
+            return annotations.of_coco(path, whole)
+        if annotations.is_fiftyone(whole):
+            return annotations.of_fiftyone(path, whole)
         if isinstance(whole, dict) and not path.lower().endswith(_JSON[1:]):
             lists = [value for value in whole.values() if isinstance(value, list) and value]
             tables = [value for value in lists if isinstance(value[0], dict)]
@@ -110,16 +120,9 @@ def _json(path: str, text: str) -> Grid:
         records = list(enumerate(whole if isinstance(whole, list) else [whole], 1))
     if odd := [number for number, record in records if not isinstance(record, dict)]:
         raise UserError(f"{path}:{odd[0]}: should be an object, with an image and its label.")
-    if not any(isinstance(r.get("data"), dict) and "annotations" in r for _, r in records):
-        return from_records(path, records)
-    answers = [(n, task, answer) for n, task in records for answer in _choices(task)]
-    names = list(dict.fromkeys(name for *_, answer in answers for name in answer or ()))
-    blank, nothing = dict.fromkeys(names), dict.fromkeys(names, ())
-    flat = (
-        (n, {"id": task.get("id"), **task["data"], **(blank if a is None else nothing | a)})
-        for n, task, a in answers
-    )
-    return from_records(path, flat, label_columns=names, allows_blank=True)
+    if annotations.is_label_studio(records):
+        return annotations.of_label_studio(path, records)
+    return from_records(path, ((n, annotations.with_choices_as_lists(x)) for n, x in records))
 
 
 def _json_line(path: str, number: int, line: str) -> Any:
@@ -127,16 +130,6 @@ def _json_line(path: str, number: int, line: str) -> Any:
         return json.loads(line)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{number}: is not JSON: {error.msg}.") from None
-
-
-def _choices(task: dict[str, Any]) -> list[dict[str, Any] | None]:
-    """Of each annotation that counts: the ground truth, or else all that were not cancelled."""
-    done = [each for each in task.get("annotations") or () if not each.get("was_cancelled")]
-    results = (each["result"] for each in [a for a in done if a.get("ground_truth")] or done)
-    return [
-        {r["from_name"]: r["value"]["choices"] for r in result if r.get("type") == "choices"}
-        for result in results
-    ] or [None]
 
 
 def open_parquet(path: str) -> Any:
@@ -177,7 +170,7 @@ def read_parquet(path: str, most: int | None = None) -> Grid:
     batches = file.iter_batches(most or 2**16, columns=list(wanted.values()))
     rows, size = list[Cells](), 0
     for batch in itertools.islice(batches, 1 if most else None):
-        _check_size(path, size := size + batch.nbytes)
+        check_size(path, size := size + batch.nbytes)
         found = batch.to_pydict()
         columns = [
             map(functools.partial(_cell, classes.get(name)), found.get(name, [None] * len(batch)))

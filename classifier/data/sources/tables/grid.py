@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 Cells = tuple[int, Sequence[str]]  # a row's line or number, and its cells
+SIGNS = {"1": True, "+1": True, "-1": False}  # what a list of attributes has for yes and no
 
 
 class Values(str):
@@ -40,6 +41,8 @@ class Grid:
     allows_blank: bool = False  # whether a row may simply not have been labelled yet
     separator: str = ""  # of a text table's cells
     lines: Sequence[Cells] = ()  # the rows, should what look like separators be parts of paths
+    labels_whole_images: bool = False  # whether its format exists for just that
+    spans: Sequence[tuple[int, int]] = ()  # of each row's image, in a shard's bytes
 
 
 def from_records(path: str, records: Iterable[tuple[int, Mapping[str, Any]]], **known: Any) -> Grid:

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from classifier.config.dataset import Source
 from classifier.data.images.formats import is_image_name
-from classifier.data.sources.tables.grid import Cells, Grid, Values, as_text, is_several
+from classifier.data.sources.tables.grid import SIGNS, Cells, Grid, Values, as_text, is_several
 from classifier.data.split_names import split_among, words
 from classifier.errors import UserError, listing
 
@@ -66,7 +66,11 @@ class Table:
 
     @property
     def allows_blank(self) -> bool:
-        return self.grid.allows_blank or bool(self.label_columns) or _is_label_studios(self.header)
+        return self.grid.allows_blank or bool(self.label_columns) or self.is_label_studios
+
+    @property
+    def is_label_studios(self) -> bool:
+        return {"annotationid", "annotator"} <= set(map(plain, self.header))
 
     @property
     def label_name(self) -> str | None:
@@ -93,33 +97,53 @@ class Table:
             return _choices(cell) if cell.startswith('{"choices"') else cell
         cells = self.label_cells(row)
         if self.is_marks:
-            return Values.of(name for name, cell in cells.items() if MARKS[cell.lower()])
+            return Values.of(name for name, cell in cells.items() if self.marks[cell.lower()])
         return Values.of(cells.values()) if any(cells.values()) else ""
 
     def label_cells(self, row: int) -> dict[str, str]:
         """By column. Roboflow has one that marks an image without any label."""
-        columns = self.label_columns or [self.columns["label"]]
-        cells = {self.header[index]: self.rows[row][1][index] for index in columns}
+        cells = {self.header[index]: self.rows[row][1][index] for index in self._labels_at}
         return {name: cell for name, cell in cells.items() if name != "Unlabeled"}
 
     @functools.cached_property
     def is_marks(self) -> bool:
         """Whether the labels' cells all say yes or no."""
         return self.has_labels and all(
-            _is_binary(self, index) for index in self.label_columns or [self.columns["label"]]
+            cells[at].lower() in self.marks for at in self._labels_at for _, cells in self.rows
+        )
+
+    @functools.cached_property
+    def marks(self) -> Mapping[str, bool | None]:
+        """-1 means no only where all cells are 1 or -1. Beside 0 or a blank, it may mean unsure."""
+        are_signs = all(cells[at] in SIGNS for at in self._labels_at for _, cells in self.rows)
+        return SIGNS if are_signs else MARKS
+
+    @property
+    def _labels_at(self) -> Sequence[int]:
+        return self.label_columns or [self.columns["label"]]
+
+    def is_binary(self, column: int) -> bool:
+        return any(
+            all(cells[column].lower() in marks for _, cells in self.rows)
+            for marks in (MARKS, SIGNS)
         )
 
     def is_unlabelled(self, row: int) -> bool:
         """Whether nobody has labelled it yet, as opposed to having found no tag."""
         if self.label_columns:
             return not any(self.label_cells(row).values())
-        if _is_label_studios(self.header):
+        if self.is_label_studios:
             return not self.rows[row][1][_called(self.header, ["annotationid"])[0]]
         return self.grid.allows_blank and not (isinstance(cell := self.label(row), Values) or cell)
 
     def other_columns(self) -> dict[str, int]:
         taken = {*self.columns.values(), *self.label_columns}
         return {name: i for i, name in enumerate(self.header) if name and i not in taken}
+
+    def spare_columns(self) -> dict[str, int]:
+        """Returns the other columns, without those that Label Studio adds to every export."""
+        its_own = _LABEL_STUDIOS if self.is_label_studios else ()
+        return {k: at for k, at in self.other_columns().items() if plain(k) not in its_own}
 
     def id_of(self, row: int) -> str:
         """What the table's owner knows the image by."""
@@ -157,6 +181,8 @@ def parse(
         raise UserError(f"{grid.path}: has a header but no rows. Give it a row for each image.")
     table = Table(grid, header, rows, {})
     found = {kind: _named(header, kind, source) for kind in ("split", "environment", "group")}
+    if not source.split_column:  # a column of 0 and 1 that is called `set` is a tag
+        found["split"] = [at for at in found["split"] if not _is_tag_among_others(table, at)]
     for kind, columns in {"path": _path_columns(table, source, is_file), **found}.items():
         if columns or kind == "path" or getattr(source, f"{kind}_column"):
             table.columns[kind] = _the_one(table, kind, columns)
@@ -195,8 +221,10 @@ def _choices(cell: str) -> str:
         return cell
 
 
-def _is_label_studios(header: Sequence[str]) -> bool:
-    return {"annotationid", "annotator"} <= set(map(plain, header))
+def _is_tag_among_others(table: Table, column: int) -> bool:
+    is_surely_split = plain(table.header[column]) in _USUAL["split"][0].split()
+    others = (at for at in range(len(table.header)) if at != column)
+    return not is_surely_split and table.is_binary(column) and any(map(table.is_binary, others))
 
 
 def _named(header: Sequence[str], kind: str, source: Source) -> list[int]:
@@ -249,7 +277,7 @@ def _split_header(grid: Grid, source: Source, is_file: IsFile) -> tuple[Sequence
 
 
 def _path_columns(table: Table, source: Source, is_file: IsFile) -> list[int]:
-    if table.grid.image_column:
+    if table.grid.image_column is not None:
         return [table.header.index(table.grid.image_column)]
     named, first = _named(table.header, "path", source), table.rows[0][1]
     if source.path_column:
@@ -261,21 +289,19 @@ def _path_columns(table: Table, source: Source, is_file: IsFile) -> list[int]:
 
 
 def _with_labels(table: Table, source: Source, class_names: Collection[str]) -> Table:
-    header, others = table.header, table.other_columns()
+    header, others = table.header, table.spare_columns()
     if isinstance(stated := source.label_column, tuple):
         columns = [_the_one(table, "label", _stated(header, name)) for name in stated]
         return dataclasses.replace(table, label_columns=columns, is_label_marked=True)
     named = _named(header, "label", source)
     if not stated and (marked := [others[n] for n in table.grid.label_columns if n in others]):
         named = [index for index in marked if index in named] or marked
-    if _is_label_studios(header):
-        others = {name: i for name, i in others.items() if plain(name) not in _LABEL_STUDIOS}
     rest = [
         index
         for name, index in others.items()
-        if not marked_split(name) and (not is_group_name(name) or _is_binary(table, index))
+        if not marked_split(name) and (not is_group_name(name) or table.is_binary(index))
     ]
-    if not stated and len(rest) > 1 + bool(named) and all(_is_binary(table, i) for i in rest):
+    if not stated and len(rest) > 1 + bool(named) and all(table.is_binary(i) for i in rest):
         hot = dataclasses.replace(table, label_columns=rest, is_label_marked=True)
         if not (named and any(is_several(hot.label(r)) for r in range(len(hot.rows)))):
             return hot
@@ -285,9 +311,5 @@ def _with_labels(table: Table, source: Source, class_names: Collection[str]) -> 
     if len(found) > 1 and not stated:
         found = [i for i in found if all(c[i] in class_names for _, c in table.rows)] or found
     columns_now = table.columns | {"label": _the_one(table, "label", found)}
-    is_marked = bool(named) or _is_label_studios(header)
+    is_marked = bool(named) or table.is_label_studios
     return dataclasses.replace(table, columns=columns_now, is_label_marked=is_marked)
-
-
-def _is_binary(table: Table, column: int) -> bool:
-    return all(cells[column].lower() in MARKS for _, cells in table.rows)

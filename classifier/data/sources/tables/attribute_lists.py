@@ -1,0 +1,25 @@
+"""Lists of attributes as CelebA has them: a count, the names, and rows of 1 and -1."""
+
+from classifier.data.sources.tables.grid import SIGNS, Cells, Grid
+
+
+def grid_of(text: str, path: str) -> Grid | None:
+    """Returns None for any other text. The header may lack the column of the files."""
+    start = [line.split() for line in text[:100_000].lstrip("\ufeff").split("\n", 3)[:3]]
+    skipped = 1 if len(start[0]) == 1 and start[0][0].isdecimal() else 0
+    if len(start) < skipped + 2:
+        return None
+    header, first = start[skipped], start[skipped + 1]
+    count = next((n for n, cell in enumerate(reversed(first)) if cell not in SIGNS), 0)
+    has_other_separator = any(mark in "".join(header) for mark in ",;|")
+    if count < 2 or len(header) - count not in (0, 1) or has_other_separator:
+        return None
+    if not SIGNS.keys().isdisjoint(header):
+        return None
+    rows = list[Cells]()
+    for number, line in enumerate(text.split("\n")[skipped + 1 :], skipped + 2):
+        if line.strip():
+            rows.append((number, line.strip().rsplit(None, count)))
+    if any(len(cells) <= count or not SIGNS.keys() >= set(cells[1:]) for _, cells in rows):
+        return None
+    return Grid(path, rows, ["path", *header[-count:]], image_column="path")
