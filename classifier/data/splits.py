@@ -9,7 +9,7 @@ import numpy as np
 
 from classifier.config.dataset import Datasets
 from classifier.data import environments, grouping, recovery
-from classifier.data.account import OtherKind
+from classifier.data.account import Account, OtherKind
 from classifier.data.examples import Examples
 from classifier.data.holdout import folds_of, held_out, with_linked
 from classifier.data.images import settling
@@ -30,6 +30,7 @@ class Splits(dict[str, Examples]):
     ) -> None:
         super().__init__(splits)
         self.is_held_out = is_held_out  # whether the validation split is of our making
+        self.is_recovered = False  # whether these are a stored run's, and not today's reading
         self.account, self.given = context.account, context.given
         self.corrections = context.rules.in_force()
         found = sorted({os.path.basename(path) for path in context.account.tables})
@@ -49,11 +50,17 @@ def load_splits(
     )
     try:
         found = recovery.as_recorded(lambda: _load(datasets, context), datasets, context)
-        return found if isinstance(found, Splits) else Splits(found, context, is_held_out=False)
     except UserError as error:
         if not context.account.hint or isinstance(error, BadImages | OtherKind):
             raise
         raise OtherKind(str(error), context.account.hint) from None
+    if not isinstance(found, Splits):
+        forgetting = dataclasses.replace(
+            context, account=Account()
+        )  # what today's reading left out
+        found = Splits(found, forgetting, is_held_out=False)
+        found.is_recovered = True
+    return found
 
 
 def _load(datasets: Datasets, context: ReadContext) -> Splits:

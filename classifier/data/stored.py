@@ -18,7 +18,7 @@ class Record(NamedTuple):
 class Stored(NamedTuple):
     """Says how a stored run has read its data. The doubts of a first start are settled for it."""
 
-    tables: Sequence[str]  # the names of those that it found
+    tables: Sequence[str] | None  # the names of those that it found; None if it kept no list
     class_names: Sequence[str] = ()
     rules: int = READING_RULES
     records: Mapping[str, Record] = {}  # by split; only of a run with earlier rules
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
     def of(cls, run: RunDirectory, spec: RunSpec) -> "Stored":
         splits = spec.data if spec.reading_rules < READING_RULES else {}
         records = {name: Record(spec.data[name], run.manifest(name)) for name in splits}
-        return cls(spec.found_tables or (), spec.class_names, spec.reading_rules, records)
+        return cls(spec.found_tables, spec.class_names, spec.reading_rules, records)
 
     @property
     def has_earlier_rules(self) -> bool:

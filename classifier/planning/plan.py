@@ -116,7 +116,7 @@ def make_plan(
         saved_step=earlier.saved_step if earlier else None,
         pretrained=pretrained,
         resumed_at=earlier.resumed_at if earlier else [],
-        found_tables=list(stored.tables),
+        found_tables=stored.tables,
         reading_rules=stored.rules,
         image_traits=int(np.bitwise_or.reduce(examples.facts["traits"])),
         examples={name: len(split) for name, split in splits.items()},

@@ -2,7 +2,8 @@
 
 `released.json` has what that release's `evaluate` gave, and `unbroken.npz` the last state of a twin
 that it never stopped. `format1-auto` and `format1-tasks` hold several runs of commit fd71dad, with
-each one's flags and answers in `released.json`.
+each one's flags and answers in `released.json`. So does `format1-readings`, whose data that commit
+read otherwise than today's rules do.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import classifier
+import forms
 import support
 from classifier import cli
 from classifier.config import model
@@ -149,3 +151,24 @@ def test_stored_decisions_answer_as_they_did_and_are_now_scored_so(name):
         assert summary["test"]["decision"]["targets"]["recall/red"]["false_positive_rate"] >= 0
         assert summary["best"]["accuracy"] == classifier.evaluate(name)["accuracy"]
         classifier.export(name, format="tflite")
+
+
+MISREAD = "masks sites no_label sub_folders copies hidden_sheet two_columns infrared zip_names auto"
+
+
+@pytest.mark.parametrize("name", MISREAD.split())
+def test_a_run_keeps_the_examples_and_pixels_that_its_release_read(name, monkeypatch):
+    released = released_as("format1-readings", name)
+    monkeypatch.chdir(name)
+    command = cli.parse([*released["command"], "--model_dir=run"])
+    assert cli.execute(command) == 0
+    spec = json.loads(Path("run/run.json").read_text())
+    assert (spec["class_names"], spec["examples"]) == (
+        released["class_names"],
+        released["examples"],
+    )
+    assert support.summary()["best"]["loss"] == pytest.approx(released["loss"], rel=1e-4)
+    assert classifier.evaluate("run")["examples"] == released["examples"]["validation"]
+    if name == "copies":  # a change by the user is still another experiment
+        forms.put("data/ant/new.png", forms.png(99))
+        assert cli.execute(command) == 2

@@ -182,6 +182,8 @@ class Search:
             home.set_aside()
         record = Record.read(home)
         found = changes.differences(record.request, facts) if record else []
+        if self.splits.is_recovered:  # and so verified against the first stage's own record
+            found = [line for line in found if not line.partition(":")[0].endswith(" data")]
         if found or (home.is_run and not record):
             lines = (f"{f.partition(':')[0]}: changed" if " data:" in f else f for f in found)
             raise UserError(

@@ -57,7 +57,7 @@ def tables_with_other_labels(choice: Choice) -> None:
         if not any(agree(zip(ours, cells, strict=True)) for cells in columns.values()):
             table = choice.setting(data_dir=each.path, label_column=likely[0])
             raise choice.stop(
-                f"{name} lists most of the images, and has what may be other labels, in {listing(likely, 3)}.",
+                f"{name} lists most of the images, and may have labels in {listing(likely, 3)}.",
                 {f"{likely[0]} holds the labels": table, **_as_it_is(choice)},
             )
 

@@ -111,6 +111,8 @@ def _tables(
     if source.layout in ("class_folders", "file_names") and not source.wants_table:
         return []
     beside, only = os.path.dirname(source.folder), context.stored.tables if context.stored else None
+    if context.stored and only is None and not source.wants_table:
+        return []
     tables = listed.found_for(context.tree, root, beside, source, image_dir, only)
     if source.wants_table and not tables:
         stated = next(filter(source.states, (*TABLE_KEYS, "layout")), "builder")
