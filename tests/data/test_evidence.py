@@ -51,6 +51,7 @@ UNUSED_FILES = {
     "export.xml": lambda: "".join(f"<photo file='{p.name}' is='{p.label}'/>" for p in PHOTOS),
     "notes.yaml": lambda: "".join(f"{p.stem}: {p.label}\n" for p in PHOTOS),
     "meta.csv": lambda: "file,dx,sex\n" + "".join(f"{n},{x},m\n" for n, x in LABELS.items()),
+    "annotations.json": lambda: '{"images": [{"file_name": "p000.png"}, {"fi',
     "chosen.txt": lambda: "\n".join(list(LABELS)[:7]),
     "ant.txt": a_list_for_each_class,
     "cars.mat": lambda: savemat(
@@ -68,6 +69,17 @@ def test_an_unused_file_that_names_the_images_stops_the_start(name):
     *as_labels, as_it_is = offers(name)
     assert set(labels(*as_it_is).values()) == {"north", "south"}
     assert [labels(*each) for each in as_labels] == [LABELS] * (name == "meta.csv")
+
+
+def test_a_table_of_other_labels_for_one_folder_stops_the_start():
+    save(PHOTOS, lambda p: f"data/{'leaves' if p.stem < 'p004' else 'spots'}/{p.name}")
+    table(
+        "data/t.csv",
+        ["id", "stress", "age"],
+        ([p.stem, n % 2, n] for n, p in enumerate(PHOTOS[:4])),
+    )
+    by_table, _ = offers("t.csv lists 4 of the images")
+    assert sorted(labels(*by_table).values()) == ["0", "0", "1", "1"]
 
 
 def test_a_file_for_each_image_stops_the_start_unless_it_repeats_the_label():

@@ -12,6 +12,7 @@ from classifier.data.examples import digest
 
 MAX_VALUES = 250_000_000  # pixels x bands
 _SAMPLED_VALUES = 100_000
+_SCALED_AT_ONCE = 2**20  # pixels
 _SENTINEL_2_BAND_COUNTS = (12, 13)
 
 
@@ -90,14 +91,13 @@ def as_pixels(raster: Raster, options: PixelOptions) -> np.ndarray:
         raise _unsettled(raster, bands, has_range=bool(value_range))
     black, white = reversed(value_range) if raster.is_inverted else value_range
     pixels = np.empty((*raster.values.shape[:2], len(bands)), np.uint8)
-    for channel, band in enumerate(bands):
-        values = raster.values[..., band - 1]
+    rows_at_once = _SCALED_AT_ONCE // pixels.shape[1] + 1
+    for top in range(0, len(pixels), rows_at_once):
+        rows = slice(top, top + rows_at_once)
         with np.errstate(all="ignore"):
-            scaled = values.astype(np.float64)
-            scaled -= black
-            scaled *= 255 / (white - black)
-        scaled[np.isnan(scaled)] = 0
-        pixels[..., channel] = np.rint(scaled.clip(0, 255, out=scaled), out=scaled)
+            values = raster.values[rows][..., np.array(bands) - 1].astype(np.float64)
+            scaled = np.nan_to_num((values - black) * (255 / (white - black)))
+        pixels[rows] = np.rint(scaled.clip(0, 255))
     return pixels
 
 

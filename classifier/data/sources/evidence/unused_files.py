@@ -8,7 +8,7 @@ from classifier.data.sources import unread
 from classifier.data.sources.evidence.choice import Choice
 from classifier.data.sources.evidence.columns import may_hold_labels, values_of
 from classifier.data.sources.layouts import mentions, sidecars
-from classifier.data.sources.layouts.layout import Listed, agree
+from classifier.data.sources.layouts.layout import Listed, agree, is_many
 from classifier.data.sources.layouts.paths import comparable
 from classifier.data.sources.layouts.tree import within
 from classifier.data.split_names import standard_split, words
@@ -41,7 +41,11 @@ def tables_with_other_labels(choice: Choice) -> None:
     for each in choice.layout.listed if choice.is_guessed else ():
         rows = [item for item in each.items if item.table and item.path in choice.labels]
         count = len({item.path for item in rows})
-        if each.is_beside or 2 * count <= len(choice.labels) or mentions.is_harmless(each.path):
+        if (
+            each.is_beside
+            or not is_many(count, len(choice.labels))
+            or mentions.is_harmless(each.path)
+        ):
             continue
         name = within(each.path, choice.layout.root)
         columns, gives_labels = (
@@ -54,10 +58,11 @@ def tables_with_other_labels(choice: Choice) -> None:
         likely = [name for name, cells in columns.items() if may_hold_labels(name, cells)]
         if gives_labels or not likely or _are_labels_stated(choice):
             continue
-        if not any(agree(zip(ours, cells, strict=True)) for cells in columns.values()):
+        has_ours = any(agree(zip(ours, cells, strict=True)) for cells in columns.values())
+        if not has_ours or len(set(ours)) == 1:
             table = choice.setting(data_dir=each.path, label_column=likely[0])
             raise choice.stop(
-                f"{name} lists most of the images, and may have labels in {listing(likely, 3)}.",
+                f"{name} lists {count:,} of the images, and may have labels: {listing(likely, 3)}.",
                 {f"{likely[0]} holds the labels": table, **_as_it_is(choice)},
             )
 
@@ -107,7 +112,7 @@ def _check_splits(
             )
     if not gives_labels and mentions.is_named_for_splits(name):
         raise choice.stop(
-            f"{name} lists most of the images, and may give their splits, but not in a column of "
+            f"{name} lists many of the images, and may give their splits, but not in a column of "
             "train, validation and test.",
             _readings(choice, "it holds"),
         )

@@ -39,7 +39,9 @@ def likely_labels(images: Sequence[str], files: Iterable[str]) -> list[str]:
             named |= mine
     is_most = 2 * len(named) > len(set(sample))
     by_name = filter(_is_called_as_labels_are, candidates)
-    return sorted({*by_name, *(naming if is_most else ())})
+    # A file of labels that is cut off names only some.
+    naming = [path for path in naming if is_most or any(map(_OF_LABELS.search, _words(path)))]
+    return sorted({*by_name, *naming})
 
 
 def is_harmless(path: str) -> bool:
