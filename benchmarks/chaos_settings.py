@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 import shutil
+import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -100,6 +101,12 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "cached": ["train_dataset.data_dir={data}/photos"],
         "streamed": ["train_dataset.data_dir={data}/photos", "train_dataset.cache=false"],
         "records": ["train_dataset.data_dir={data}/records", "train_dataset.cache=false"],
+        "webdataset": ["train_dataset.data_dir={data}/shards", "train_dataset.cache=false"],
+        "bands of TIFFs": [
+            "train_dataset.data_dir={data}/rasters",
+            "train_dataset.bands=[4, 2, 1]",
+            "train_dataset.value_range=[0, 2200]",
+        ],
         "parquet": ["train_dataset.data_dir={data}/hub", "train_dataset.cache=false"],
         "archive": [
             "train_dataset.data_dir={data}/train.zip",
@@ -200,7 +207,7 @@ def boundaries(choice: Choice) -> dict[str, list[int]]:
 
 
 def write_data(folder: Path, training_images: int) -> None:
-    """Noisy photos in three uneven classes, as files, records, Parquet and an archive."""
+    """Noisy photos in three uneven classes, as files, shards of each kind, and an archive."""
     import pyarrow as pa
     import pyarrow.parquet
     import tensorflow as tf
@@ -227,7 +234,25 @@ def write_data(folder: Path, training_images: int) -> None:
             [{"image": p.read_bytes(), "label": p.parent.name} for p in paths]
         )
         pyarrow.parquet.write_table(rows, folder / f"hub/{split}.parquet", row_group_size=9)
+        write_shard_and_rasters(folder, split, paths)
     shutil.make_archive(f"{folder}/train", "zip", folder / "photos", "train")
+
+
+def write_shard_and_rasters(folder: Path, split: str, photos: list[Path]) -> None:
+    """Writes the photos again, as a WebDataset shard and as TIFFs of six 16-bit bands."""
+    import tifffile
+
+    (folder / "shards").mkdir(exist_ok=True)
+    with tarfile.open(folder / f"shards/{split}.tar", "w") as shard:
+        for path in photos:
+            for ending, data in (("jpg", path.read_bytes()), ("cls", path.parent.name.encode())):
+                member = tarfile.TarInfo(f"{path.stem}.{ending}")
+                member.size = len(data)
+                shard.addfile(member, io.BytesIO(data))
+            raster = folder / f"rasters/{split}/{path.parent.name}/{path.stem}.tif"
+            raster.parent.mkdir(parents=True, exist_ok=True)
+            bands = np.tile(Image.open(path), 2).astype(np.uint16) * 10
+            tifffile.imwrite(raster, bands, photometric="minisblack", planarconfig="contig")
 
 
 def write_runs(folder: Path, choice: Choice) -> None:

@@ -46,8 +46,13 @@ def pixels_in_one_cell():
 @arrays
 def a_column_for_each_pixel():
     for name, part in PARTS.items():
-        rows = ([label, *x.ravel()] for label, x in zip(LABELS[part], IMAGES[part], strict=True))
-        forms.table(f"data/digits_{name}.csv", ["label", *(f"pixel{n}" for n in range(16))], rows)
+        rows = (
+            [label, *x.ravel()[::-1] * 1.0]
+            for label, x in zip(LABELS[part], IMAGES[part], strict=True)
+        )
+        forms.table(
+            f"data/digits_{name}.csv", ["label", *(f"pixel{n}" for n in range(16, 0, -1))], rows
+        )
     return "data"
 
 

@@ -22,6 +22,13 @@ def test_arrays_in_a_file_give_their_pixels_labels_and_splits(name):
         np.testing.assert_array_equal(splits[split].labels, LABELS[part])
 
 
+def test_a_row_of_pixels_in_an_unknown_split_is_not_dropped():
+    path = Path(ARRAYS["pixels_in_one_cell"]())
+    path.write_text(path.read_text().replace("Training", "Trainig", 1))
+    with pytest.raises(UserError, match=r"faces\.csv:2: the split 'Trainig'"):
+        load(data_dir=path)
+
+
 def test_a_competitions_test_pixels_have_no_labels():
     a_column_for_each_pixel()
     rows = ([number, *image.ravel()] for number, image in enumerate(IMAGES))

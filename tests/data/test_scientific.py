@@ -213,6 +213,15 @@ def scan(number):
     return dicom(values + 1000 * (number % 2), WindowCenter=1000, **tags)
 
 
+def test_a_patient_is_on_one_side_of_a_hold_out_and_is_not_named():
+    write(scan, "dcm", count=20)
+    splits = load(data_dir="data", validation_fraction=0.3)
+    train, held = ({int(Path(x).stem) // 4 for x in each.names} for each in splits.values())
+    assert train.isdisjoint(held) and len(train | held) == 10
+    assert "PatientID" in " ".join(splits.account.lines())
+    assert "MRN" not in " ".join(splits["train"].groups)
+
+
 CASES = {
     "dcm": (scan, []),
     "tif": (

@@ -17,7 +17,7 @@ from classifier.data.sources.layouts.tree import Tree
 from classifier.data.sources.tables import formats
 from classifier.data.sources.tables.grid import Grid, as_text
 from classifier.data.sources.tables.table import Table, parse, plain
-from classifier.data.split_names import spelt_once, split_among
+from classifier.data.split_names import spelt_once, split_among, standard_split
 from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 from classifier.text import encoding_of
@@ -42,7 +42,13 @@ def splits(source: Source, context: ReadContext) -> list[str]:
     if None not in paths:
         return [str(split) for split in paths]
     table = _Loaded(paths[None], source, context).table
-    cells = (table.split(row) for row in range(len(table.rows)))
+    cells = [table.split(row) for row in range(len(table.rows))]
+    for row, cell in enumerate(cells):
+        if cell is not None and not (source.split or standard_split(cell)):
+            raise UserError(
+                f"{table.place(row)}: the split {cell[:40]!r} is not train, validation or test. "
+                "Change it, or name each dataset's split."
+            )
     return list(dict.fromkeys(spelt_once(cell) for cell in cells if cell is not None))
 
 
@@ -102,7 +108,9 @@ class _Loaded:
     def __init__(self, path: str, source: Source, context: ReadContext) -> None:
         with formats.library_errors(path):
             columns = _columns(path, source.encoding)
-        self._wide = [x for name, x in columns.items() if _PIXEL_COLUMN.fullmatch(name)]
+        wide = filter(_PIXEL_COLUMN.fullmatch, columns)
+        in_order = sorted(wide, key=lambda name: list(map(int, re.findall(r"\d+", name))))
+        self._wide = [columns[name] for name in in_order]
         others = {
             k: x for k, x in columns.items() if not (_PIXEL_COLUMN.fullmatch(k) or plain(k) in _IDS)
         }
@@ -155,8 +163,9 @@ def _columns(path: str, stated_encoding: str | None) -> dict[str, Any]:
 
     entry = files_at(path).entry(path)
     formats.check_size(path, entry.size if entry else 0)
-    header, _, separator, encoding = _first_lines(path, stated_encoding)
-    types = {name: pa.uint8() if _PIXEL_COLUMN.fullmatch(name) else pa.string() for name in header}
+    header, row, separator, encoding = _first_lines(path, stated_encoding)
+    stored = pa.float32() if "." in row else pa.uint8()  # as pandas writes 255.0
+    types = {name: stored if _PIXEL_COLUMN.fullmatch(name) else pa.string() for name in header}
     with files_at(path).open(path) as file:
         table = pyarrow.csv.read_csv(
             file,
@@ -167,7 +176,11 @@ def _columns(path: str, stated_encoding: str | None) -> dict[str, Any]:
                 column_names=header,
                 encoding=encoding,
             ),
-            pyarrow.csv.ParseOptions(delimiter=separator),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+            ),
             pyarrow.csv.ConvertOptions(column_types=types),
         )
-    return dict(zip(header, table.columns, strict=True))
+    columns = zip(header, table.columns, strict=True)
+    return {name: x.cast(pa.uint8()) if x.type == stored else x for name, x in columns}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
-from classifier.data.sources.tables.grid import Grid, from_records
+from classifier.data.sources.tables.grid import Grid, as_text, from_records
 from classifier.data.split_names import standard_split
 from classifier.errors import UserError
 
@@ -28,7 +28,7 @@ def of_coco(path: str, whole: Record) -> Grid:
     for each in annotations:
         if names and each["category_id"] not in names:
             raise UserError(f"{path}: lists no category {each['category_id']!r:.40}. Add it.")
-        labels[each["image_id"]].add(str(names.get(each["category_id"], each["category_id"])))
+        labels[each["image_id"]].add(as_text(names.get(each["category_id"], each["category_id"])))
     if strays := labels.keys() - {image["id"] for image in whole["images"]}:
         raise UserError(
             f"{path}: annotates the image {strays.pop()!r:.40}, but lists none. Add it."

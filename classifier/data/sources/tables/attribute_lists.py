@@ -5,8 +5,8 @@ from classifier.data.sources.tables.grid import SIGNS, Cells, Grid
 
 def grid_of(text: str, path: str) -> Grid | None:
     """Returns None for any other text. The header may lack the column of the files."""
-    start = [line.split() for line in text[:100_000].lstrip("\ufeff").split("\n", 3)[:3]]
-    skipped = 1 if len(start[0]) == 1 and start[0][0].isdecimal() else 0
+    start = [line.split() for line in text[:100_000].lstrip("\ufeff").splitlines()[:3]]
+    skipped = 1 if start and len(start[0]) == 1 and start[0][0].isdecimal() else 0
     if len(start) < skipped + 2:
         return None
     header, first = start[skipped], start[skipped + 1]
@@ -17,7 +17,7 @@ def grid_of(text: str, path: str) -> Grid | None:
     if not SIGNS.keys().isdisjoint(header):
         return None
     rows = list[Cells]()
-    for number, line in enumerate(text.split("\n")[skipped + 1 :], skipped + 2):
+    for number, line in enumerate(text.splitlines()[skipped + 1 :], skipped + 2):
         if line.strip():
             rows.append((number, line.strip().rsplit(None, count)))
     if any(len(cells) <= count or not SIGNS.keys() >= set(cells[1:]) for _, cells in rows):
