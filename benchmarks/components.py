@@ -67,26 +67,22 @@ def loop(path: str, *overrides: str) -> None:
 
 
 def backbone(data: str, weights: str, *overrides: str) -> tuple:
-    """As `auto` has it: a function that gives a split's `Features`, and the splits."""
+    """As `auto` has it: a function that gives a split's `Encoder`, and the splits."""
     from classifier.data.splits import load_splits
-    from classifier.evaluation.features import Features
-    from classifier.evaluation.rounding import checked_precision
-    from classifier.models.weights import load_pretrained
+    from classifier.inference.encoder import Encoder
+    from classifier.inference.rounding import checked_precision
     from classifier.planning import pretrained
-    from classifier.planning.plan import make_plan, network_of
-    from classifier.runtime.devices.strategy import one_device
+    from classifier.workflows.backbone import backbone_for
 
     keys = [
         f"train_dataset={{data_dir: {json.dumps(data)}, image_size: 224, resize: whole}}",
         f"model={{pretrained: {weights}, finetune: {{fit_head: true}}}}",
     ]
-    found = pretrained.fetch(weights)
-    config = pretrained.adopt(classifier.load_config(None, [*keys, *overrides]), found.origin)
-    one_device()
-    spec = make_plan(config, splits := load_splits(config.datasets), 1, None).spec
-    load_pretrained(network := network_of(spec), found.weights, weights, may_keep_head=False)
-    precisions = {"train": checked_precision(spec, network, splits["train"])}
-    return lambda split: Features(spec, network, precisions.get(split, "float32")), splits
+    config = classifier.load_config(None, [*keys, *overrides])
+    splits = load_splits(config.datasets)
+    network = backbone_for(config, pretrained.fetch(weights).origin, splits["train"])
+    precisions = {"train": checked_precision(network, splits["train"])}
+    return lambda split: Encoder(network, precisions.get(split, "float32")), splits
 
 
 def features(data: str, weights: str, *overrides: str) -> None:
@@ -95,7 +91,7 @@ def features(data: str, weights: str, *overrides: str) -> None:
 
     of_split, splits = backbone(data, weights, *overrides)
     source, train = of_split("train"), splits["train"]
-    found = source._computed(source._batches(train, np.tile(np.arange(len(train)), 10)))
+    found = source._run(source._batches(train, np.tile(np.arange(len(train)), 10)))
     take_turns(lambda: len(next(found)[0]) + len(next(found)[0]), 4)
 
 
@@ -104,28 +100,30 @@ def scores(data: str, weights: str) -> None:
     import numpy as np
 
     from classifier.data.holdout import folds_of
-    from classifier.tasks.base import Outputs, make_task
+    from classifier.inference.heads import fit_head
+    from classifier.tasks.base import make_task
+    from classifier.tasks.records import Outputs
 
     rounded, splits = backbone(data, weights)
     exact, _ = backbone(data, weights, "runtime.precision=float32")
-    rows = {name: exact(name).of(examples, name) for name, examples in splits.items()}
+    rows = {name: exact(name).encode(examples, name) for name, examples in splits.items()}
     task = make_task("multiclass", (train := splits["train"]).class_names)
     fifths = np.arange(len(train)) % 5
     for title, own in (
-        ("rounded", rounded("train").of(train, "train")),
+        ("rounded", rounded("train").encode(train, "train")),
         ("float32", rows["train"]),
     ):
 
         def fit(ids: np.ndarray, own: np.ndarray = own) -> Any:
             some = train.subset(ids)
-            return task.head_problem(some.labels).fit(own[ids], folds_of(some, 3))
+            return fit_head(task.objective.head_problem(some.labels), own[ids], folds_of(some, 3))
 
         head = fit(np.arange(len(train)))
         logits = {name: head.logits(each) for name, each in rows.items()}
         for fifth in (fifths == n for n in range(5)):
             logits["train"][fifth] = fit(np.flatnonzero(~fifth)).logits(rows["train"][fifth])
         for name, each in logits.items():
-            found = task.metrics(Outputs(splits[name].labels, each))
+            found = task.scoring.metrics(Outputs(splits[name].labels, each))
             name += ", held out by fifths" * (name == "train")
             print(f"Head: {title}; {name}: {found['accuracy']:.2%}, loss {found['loss']:.4f}")
 

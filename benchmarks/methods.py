@@ -15,7 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from classifier.tasks.multiclass import calibration_error
+from classifier.tasks.multiclass.scoring import calibration_error
 
 TRAIN = Path(__file__).resolve().parents[1] / "classifier/train.py"
 UNMIXED = "train.manifold_mixup=null"

@@ -38,14 +38,14 @@ PHOTOS = 4
 def ours(name: str, size: tuple[int, int], photos: list[Path]) -> tuple[np.ndarray, np.ndarray]:
     """The pixels, and the logits; for DINOv2, which has no head, the features."""
     from classifier import ExperimentConfig
-    from classifier.data.images.preprocess import Preprocessing
+    from classifier.data.images.tf_preprocessing import in_tensorflow
     from classifier.models import factory, weights
     from classifier.planning import pretrained
 
     found = pretrained.fetch(name)
     config = ExperimentConfig(model={"pretrained": name}, train_dataset={"image_size": size})
     config = pretrained.adopt(config, found.origin)
-    preprocessing = Preprocessing.of(config.train_dataset)
+    preprocessing = in_tensorflow(config.train_dataset)
     network = factory.build_network(config.model, preprocessing.shape, 1000)
     has_head = weights.load_pretrained(network, found.weights, name, may_keep_head=True)
     images = np.stack([preprocessing.from_bytes(photo.read_bytes()) for photo in photos])

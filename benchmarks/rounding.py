@@ -58,14 +58,13 @@ def write_images(photos: Path, folder: Path) -> None:
 
 def compare(name: str, precisions: list[str], folder: Path) -> bool:
     """Prints a line for each precision and kind. Returns whether all are close enough."""
-    from classifier.data.batching.pipeline import Pipeline
+    from classifier.data.samples import resized_batches
     from classifier.data.splits import load_splits
-    from classifier.evaluation import rounding
-    from classifier.evaluation.features import Features
-    from classifier.models.factory import family_of
-    from classifier.models.weights import load_pretrained
+    from classifier.inference import rounding
+    from classifier.inference.encoder import Encoder
+    from classifier.models.family import family_of
     from classifier.planning import pretrained
-    from classifier.planning.plan import make_plan, network_of
+    from classifier.workflows.backbone import backbone_for
 
     found, is_good = pretrained.fetch(name), True
     has_int8 = family_of(found.origin.model["name"]).is_mostly_dense
@@ -74,13 +73,11 @@ def compare(name: str, precisions: list[str], folder: Path) -> bool:
             dataset = {"data_dir": str(folder / kind), "cache_dir": str(folder / "cache")}
             dataset |= {"resize": "pad" if kind == "padded" else "whole", "validation_fraction": 0}
             config = classifier.ExperimentConfig(model={"pretrained": name}, train_dataset=dataset)
-            config = pretrained.adopt(config, found.origin)
-            splits = load_splits(config.datasets)
-            spec, train = make_plan(config, splits, 1, None).spec, splits["train"]
-            load_pretrained(network := network_of(spec), found.weights, name, may_keep_head=False)
+            train = load_splits(config.datasets)["train"]
+            network = backbone_for(config, found.origin, train)
             sample = rounding.sample_of(train)
             others = train.subset(~np.isin(train.facts["digest"], sample.facts["digest"]))
-            agreement = functools.partial(rounding.agreement_on, spec, network, precision)
+            agreement = functools.partial(rounding.agreement_on, network, precision)
             is_used, rest = agreement(sample).is_close, agreement(others)
             is_good &= not is_used or (rest.mean_cosine >= 0.99 and rest.lowest_cosine >= 0.97)
             print(
@@ -89,8 +86,8 @@ def compare(name: str, precisions: list[str], folder: Path) -> bool:
                 f"error {rest.error_share:.1%} of the variance",
                 flush=True,
             )
-        pixels = next(Pipeline(train, spec.config.train_dataset).in_order(16))
-        engines = [Features(spec, network, each) for each in ("float32", precision)]
+        pixels = next(resized_batches(train, network.preprocessing, 16))
+        engines = [Encoder(network, each) for each in ("float32", precision)]
         rounds = [[seconds_for(each, pixels) for each in engines] for _ in range(ROUNDS + 1)]
         ratios = [exact / rounded for exact, rounded in rounds[1:]]
         print(f"{name}, {precision}: {with_interval(ratios)} times float32's speed", flush=True)
@@ -99,7 +96,7 @@ def compare(name: str, precisions: list[str], folder: Path) -> bool:
 
 def compare_decoding(name: str, photos: Path) -> bool:
     """A large JPEG is decoded at a reduced size. A caller who passes pixels may decode it all."""
-    from classifier.evaluation.rounding import Agreement
+    from classifier.inference.rounding import Agreement
 
     paths, files = sorted(photos.rglob("*.jpg")), []
     for number in range(16):  # mosaics, which have fine detail at 2,560 pixels
@@ -118,9 +115,9 @@ def compare_decoding(name: str, photos: Path) -> bool:
     return found.mean_cosine >= 0.99 and found.lowest_cosine >= 0.97
 
 
-def seconds_for(features: object, pixels: np.ndarray) -> float:
+def seconds_for(encoder: object, pixels: np.ndarray) -> float:
     began = time.perf_counter()
-    features.of_pixels(pixels)
+    encoder.encode_pixels(pixels)
     return time.perf_counter() - began
 
 

@@ -182,9 +182,10 @@ def decisions(flags: argparse.Namespace) -> None:
 
     splits, x = cached_features(flags.data)
     from classifier.config.tasks import Decision
-    from classifier.evaluation.decisions import Decisions
+    from classifier.inference.decisions import Decisions
     from classifier.runs.directory import RunDirectory, open_saved
-    from classifier.tasks.base import Outputs, make_task
+    from classifier.tasks.base import make_task
+    from classifier.tasks.records import Outputs
 
     spec, checkpoint = open_saved(RunDirectory(run))
     logits = x @ checkpoint.weights["logits/kernel"] + checkpoint.weights["logits/bias"]
@@ -200,7 +201,9 @@ def decisions(flags: argparse.Namespace) -> None:
         )
         fitting, test = map(everything.subset, np.split(order, [len(splits["validation"])]))
         fitted = Decisions.fit(task, options, fitting, lambda: (x, x))
-        scores = fitted.scores(test.labels, fitted.of_split(test.logits, None))["decision"]
+        scores = fitted.scores(
+            test.labels, fitted.of_split(test.logits, None), was_fitted_to_these=False
+        )["decision"]
         found.append((scores["answered"], scores["accuracy"] or 0))
     answered, right = np.array(found).T
     print(
@@ -263,7 +266,7 @@ def scale(flags: argparse.Namespace) -> None:
     import cv2
 
     splits, x = cached_features(flags.data)
-    from classifier.evaluation.features import Features
+    from classifier.inference.encoder import Encoder
 
     paths = np.concatenate([each.paths for each in splits.values()])
     classes = np.concatenate([each.labels for each in splits.values()])
@@ -286,7 +289,7 @@ def scale(flags: argparse.Namespace) -> None:
 
     from classifier.workflows.audit.command import audit
 
-    Features.of, began = stand_ins, time.monotonic()
+    Encoder.encode, began = stand_ins, time.monotonic()
     print(*audit(str(data), str(flags.work / "many-audit"), []), sep="\n")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     size = (flags.work / "many-audit/audit.html").stat().st_size / 1e6

@@ -42,7 +42,10 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'classifier' has no attribute {name!r}")
     if name not in ("ExperimentConfig", "load_config"):
         startup = importlib.import_module("classifier.runtime.startup")
-        (startup.prepare_environment if name == "Predictor" else startup.import_tensorflow)()
+        if name in ("Predictor", "evaluate"):  # these import TensorFlow only if they need it
+            startup.prepare_environment()
+        else:
+            startup.import_tensorflow()
     return getattr(importlib.import_module(f"classifier.{_MODULES[name]}"), name)
 
 

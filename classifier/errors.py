@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+_are_arguments_flags = False
+
 
 class UserError(ValueError):
     """The config, data or run directory is wrong. The message names the key or file and the fix."""
@@ -28,3 +30,21 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def spell_arguments_as_flags(as_flags: bool) -> None:
+    """Tells `argument` whether the caller is the command line or a Python program."""
+    global _are_arguments_flags
+    _are_arguments_flags = as_flags
+
+
+def argument(name: str, value: object = None) -> str:
+    """Spells an argument as the caller would: `--format onnx`, or in Python `format="onnx"`.
+
+    A value of True is a switch: `--restart`, or `restart=True`.
+    """
+    if _are_arguments_flags:
+        return f"--{name}" if value is None or value is True else f"--{name} {value}"
+    if value is None:
+        return name
+    return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"

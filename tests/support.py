@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -21,6 +22,7 @@ from classifier.config.files import reading
 from classifier.data import manifest
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import load_splits
+from classifier.inference.model import Model
 from classifier.planning.plan import make_plan
 from classifier.runtime.console import show_logs
 from classifier.training import finish as finishing
@@ -69,7 +71,7 @@ def train(*overrides, exports=False, **options):
     """The export and decoding take longer than all the rest: one is asked for, and one shared."""
     if "_prepared" not in options:
         options["_prepared"] = PreparedData()
-        options["_prepared"]._decoded = _DECODED
+        options["_prepared"].decoded = _DECODED
     with contextlib.nullcontext() if exports else mock.patch.object(finishing, "write_export"):
         return classifier.train_and_eval(config(*overrides), **options)
 
@@ -153,6 +155,10 @@ def exported(run="run"):
 def learner_of(*overrides, examples, splits=("train",), precision="float32", **options):
     plan = make_plan(config(*overrides), dict.fromkeys(splits, examples), 1, None)
     return compile_learner(tf.distribute.get_strategy(), plan, precision, **options)
+
+
+def model_of(spec, weights):
+    return Model.of_checkpoint(spec, SimpleNamespace(weights=weights, path="", step=0))
 
 
 def snapshot(folder):

@@ -24,7 +24,7 @@ from classifier.cli import (
     sweep,
     train,
 )
-from classifier.errors import RunError, UserError
+from classifier.errors import RunError, UserError, spell_arguments_as_flags
 from classifier.garden import flags as garden_flags
 from classifier.runtime import signals
 from classifier.runtime.console import discard_stdout, printable, show_logs, take_over_streams
@@ -87,6 +87,7 @@ def execute(flags: argparse.Namespace) -> int:
 
 def _exit_status_of(work: Callable[[], None]) -> int:
     show_logs()
+    spell_arguments_as_flags(True)
     try:
         work()
         sys.stdout.flush()
@@ -107,6 +108,8 @@ def _exit_status_of(work: Callable[[], None]) -> int:
         return _fail(f"out of memory{reason}. Lower the sizes and counts in the config.")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        spell_arguments_as_flags(False)
     return 0
 
 

@@ -4,7 +4,7 @@ import argparse
 
 from classifier.cli import closing
 from classifier.cli.flags import add_set_flag
-from classifier.runtime.startup import import_tensorflow
+from classifier.runtime.startup import prepare_environment
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    import_tensorflow()
+    prepare_environment()
     from classifier.workflows.audit.command import audit
 
     closing.show(audit(flags.data, flags.destination, flags.set))

@@ -28,14 +28,15 @@ def words(config: ExperimentConfig, summary: dict[str, Any]) -> list[str]:
     for key, title in titles.items():
         if result := summary.get(key):
             epoch = f" at epoch {result['epoch']:g}" if key == "best" else ""
-            notes = task.describe_sample(result)
+            notes = task.presentation.describe_sample(result)
             if key == "best" and (monitor := config.evaluation.monitor) != task.main:
                 notes += f"; chosen by {monitor} {result[monitor]:.4g}"
             if config.decision.recall and result.get("before_decisions"):
                 notes += "; before the decisions, and not the exported model"
-            lines.append(f"{title} {task.main}: {task.show(result[task.main])}{epoch} ({notes}).")
+            score = task.presentation.show(result[task.main])
+            lines.append(f"{title} {task.main}: {score}{epoch} ({notes}).")
             if key != "validation" or not summary.get("best"):
-                lines += [f"  {line}" for line in task.describe_baselines(result)]
+                lines += [f"  {line}" for line in task.presentation.describe_baselines(result)]
             if key != "validation" or result["step"] != (summary.get("best") or {}).get("step"):
                 lines += [f"  {line}" for line in describe_scores(task, result)]
     run_dir = shlex.quote(config.run_path)

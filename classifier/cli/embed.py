@@ -7,7 +7,7 @@ import os
 import zipfile
 
 import classifier
-from classifier.cli.predict import add_image_flags, results_of
+from classifier.cli.predict import add_image_flags, readable
 from classifier.errors import UserError
 from classifier.runtime.console import printable
 
@@ -20,16 +20,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     import numpy as np
 
+    from classifier.runtime import ownership
     from classifier.runtime.files import absolute, files_at
 
     files = files_at(path := absolute(os.path.expanduser(flags.destination)))
     if not path.endswith(".npz"):
         raise UserError(f"--destination: {flags.destination} should end in .npz.")
-    if files.is_taken(path) and (files.is_folder(path) or not _is_ours(files.read(path))):
-        raise UserError(f"--destination: {path} is not one of our files. Move it, or name another.")
+    ownership.require_replaceable(path, _is_ours, "--destination")
     predictor, results, failure = classifier.Predictor(flags.model), [], None
     try:
-        for result in results_of(predictor, predictor._embedding(), flags):
+        for result in readable(
+            predictor.stream_embeddings(flags.paths, image_dir=flags.image_dir), flags
+        ):
             results.append((result["path"], result["embedding"]))
     except UserError as error:
         failure = error

@@ -1,18 +1,26 @@
-"""Score a run on its validation data, or on other data. Prints one JSON object."""
+"""Score a run or an export on its validation data, or on other data. Prints one JSON object."""
 
 import argparse
 import json
 
 import classifier
-from classifier.cli.flags import add_run_flags
+from classifier.cli.flags import add_checkpoint_flag, add_model_argument, add_set_flag
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser)
+    add_model_argument(parser)
+    add_checkpoint_flag(parser)
     parser.add_argument("--data_dir", metavar="DIR", help="score this labelled data instead")
     parser.add_argument("--image_dir", metavar="DIR", help="where the paths in a table start")
+    add_set_flag(parser, example="train_dataset.label_column=species")
 
 
 def run(flags: argparse.Namespace) -> None:
-    places = {"data_dir": flags.data_dir, "image_dir": flags.image_dir}
-    print(json.dumps(classifier.evaluate(flags.run_dir, flags.checkpoint, **places)))
+    scores = classifier.evaluate(
+        flags.model,
+        flags.checkpoint,
+        flags.data_dir,
+        image_dir=flags.image_dir,
+        overrides=flags.set,
+    )
+    print(json.dumps(scores))

@@ -3,11 +3,12 @@
 import argparse
 
 import classifier
-from classifier.cli.flags import add_run_flags
+from classifier.cli.flags import add_checkpoint_flag
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser)
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="the model_dir of a training run")
+    add_checkpoint_flag(parser)
     parser.add_argument(
         "--destination",
         metavar="DIR",

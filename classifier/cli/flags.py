@@ -23,13 +23,13 @@ def add_run_dir_flags(parser: argparse.ArgumentParser, default: str = "runs/NAME
     )
 
 
-def add_set_flag(parser: argparse.ArgumentParser) -> None:
+def add_set_flag(parser: argparse.ArgumentParser, example: str = "train.epochs=5") -> None:
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="override a key, as in --set train.epochs=5; may be repeated",
+        help=f"override a key, as in --set {example}; may be repeated",
     )
 
 
@@ -50,8 +50,13 @@ def config_from(flags: argparse.Namespace, *later: reading.Layer) -> ExperimentC
     )
 
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="the model_dir of a training run")
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run directory, its export, or a model's name on the hub"
+    )
+
+
+def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint", metavar="best|latest|PATH", help="default: the run's export.checkpoint"
     )

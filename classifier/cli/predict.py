@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import classifier
+from classifier.cli.flags import add_model_argument
 from classifier.errors import UserError, listing
 from classifier.runtime.console import printable
 from classifier.runtime.startup import IMPORTING
 from classifier.text import as_cell
 
 if TYPE_CHECKING:
-    from classifier.serving.predictor import Predictor, Work
     from classifier.tasks.base import Task
 
 Write = Callable[[dict[str, Any]], object]
@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_image_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="RUN_DIR|EXPORT_DIR|HUB_NAME")
+    add_model_argument(parser)
     parser.add_argument(
         "paths", metavar="PATH", nargs="+", help="a file, folder, pattern, archive or table"
     )
@@ -47,23 +47,23 @@ def run(flags: argparse.Namespace) -> None:
     from classifier.serving.inputs import has_ids
 
     keys = ["path", *["id"] * (flags.output_format == "csv" and any(map(has_ids, flags.paths)))]
-    write, written = _FORMATS[flags.output_format](predictor._model.task, keys), set[str]()
-    work = (predictor._explaining if flags.explain else predictor._answering)(flags.top_k)
-    for result in results_of(predictor, work, flags):
+    write, written = _FORMATS[flags.output_format](predictor.model.task, keys), set[str]()
+    stream = predictor.stream_explanations if flags.explain else predictor.stream
+    for result in readable(stream(flags.paths, flags.top_k, image_dir=flags.image_dir), flags):
         write(_with_files(result, flags.explain, written) if flags.explain else result)
         sys.stdout.flush()
 
 
-def results_of(
-    predictor: "Predictor", work: "Work", flags: argparse.Namespace
+def readable(
+    results: Iterator[dict[str, Any]], flags: argparse.Namespace
 ) -> Iterator[dict[str, Any]]:
-    """Names each unreadable image, goes on with the rest, and fails at the end."""
+    """Yields the readable images' results. It names each other image, and fails at the end."""
     from classifier.serving.inputs import has_ids
 
     if flags.image_dir and not any(map(has_ids, flags.paths)):
         raise UserError("--image_dir: is for a table's paths. Name the table, or remove it.")
     scored = failed = 0
-    for result in predictor._each(flags.paths, flags.image_dir, work):
+    for result in results:
         if "error" in result:
             failed += 1
             with IMPORTING:
@@ -99,7 +99,7 @@ def _table(task: "Task", keys: list[str]) -> Write:
         verdict = f"{result['decision']:10}  " if "decision" in result else ""
         which = result["path"] + (f"  (id {result['id']})" if "id" in result else "")
         which += f"  -> {result['heatmap']}" if "heatmap" in result else ""
-        print(_one_line(verdict + task.line(result) + which))
+        print(_one_line(verdict + task.presentation.line(result) + which))
 
     return write
 

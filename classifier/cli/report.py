@@ -21,8 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     import_tensorflow()
-    from classifier.evaluation.details import stored_details
-    from classifier.evaluation.evaluate import details_of
+    from classifier.evaluation.details import details_of, stored_details
     from classifier.reports import page
     from classifier.runs.directory import RunDirectory
     from classifier.runtime.devices.strategy import one_device

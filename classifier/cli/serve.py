@@ -6,15 +6,15 @@ import logging
 import socket
 
 import classifier
+from classifier.cli.flags import add_model_argument
 from classifier.errors import UserError
-from classifier.runtime.startup import tf
 from classifier.serving.server.hosts import Hosts
 
 log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="RUN_DIR|EXPORT_DIR")
+    add_model_argument(parser)
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=int, default=8501, help="default: 8501; 0 takes a free one")
     parser.add_argument(
@@ -30,7 +30,6 @@ def run(flags: argparse.Namespace) -> None:
     with _bound(flags.host, flags.port) as listener:
         host, port = listener.getsockname()[:2]
         hosts = Hosts(host, flags.allowed_host, own_name=flags.host)
-        tf.config.list_physical_devices()  # starts it quietly, for heatmaps
         predictor = classifier.Predictor(flags.model)
         from classifier.reports import page
         from classifier.serving.server import app, tf_serving

@@ -42,6 +42,11 @@ PREPROCESSING_KEYS = (
 )
 
 
+def takes_interpolation(resize: str | None) -> bool:
+    """Tells whether `interpolation` applies to this way of resizing."""
+    return resize != "model_garden"
+
+
 class Source(Section):
     """Says where data is and how to read it, for a dataset or an environment."""
 

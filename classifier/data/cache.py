@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 
 from classifier.data.examples import digest
-from classifier.errors import UserError
+from classifier.errors import StorageError, UserError
 from classifier.runtime.files import Entry, absolute, files_at, is_remote
 
 _SETTINGS = "v1"  # changes whenever the same source would give another entry
@@ -57,6 +57,15 @@ def put(path: str, chunks: Iterable[bytes]) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.remove(partial)
+
+
+def delete(path: str) -> None:
+    """Deletes one of the cache's files, unless another job has just done so."""
+    try:
+        files_at(path).delete(path)
+    except StorageError as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
 
 
 @contextlib.contextmanager

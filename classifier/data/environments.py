@@ -12,7 +12,7 @@ from PIL import Image
 from classifier.config.dataset import Environment, check_environment_name
 from classifier.data import cache, samples
 from classifier.data.examples import Examples, digest, joined
-from classifier.data.images.decode import decode_to_depth
+from classifier.data.images import resizer
 from classifier.data.sources import archives, items
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts.tree import sub_folders
@@ -151,9 +151,7 @@ def _rotated(examples: Examples, angles: np.ndarray, context: ReadContext) -> Ex
     for index, path in enumerate(paths):
         if not files_at(path).exists(path):
             (data,) = samples.files_of(examples, np.array([index]))
-            image = turned(
-                decode_to_depth(data, [_ROTATED_SIDE // 2] * 2, depth).numpy(), angles[index]
-            )
+            image = turned(resizer.decode(data, _ROTATED_SIDE // 2, depth), angles[index])
             image.thumbnail((_ROTATED_SIDE, _ROTATED_SIDE))
             image.save(png := io.BytesIO(), "PNG", compress_level=1)
             cache.put(path, [png.getvalue()])

@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
+import farmhash
 import numpy as np
 
 from classifier.data.labels import Classes, kind_of
@@ -17,6 +18,7 @@ from classifier.runtime.files import is_remote
 from classifier.runtime.startup import tf
 
 MAX_CLASSES = 100_000
+CHECKSUM_BUCKETS = 2**63 - 1
 FACTS = np.dtype(
     [
         ("stamp", "u8"),  # a file's path, size and time: while that stays, it isn't read again
@@ -53,9 +55,9 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big")
 
 
-def checksum(data: bytes | tf.Tensor) -> tf.Tensor:
-    """Unlike `digest`, it can be computed in a graph."""
-    return tf.raw_ops.StringToHashBucketFast(input=data, num_buckets=2**63 - 1)
+def checksum(data: bytes) -> int:
+    """Returns a hash that, unlike `digest`, the input pipeline can also compute in its graph."""
+    return int(farmhash.Fingerprint64(data)) % CHECKSUM_BUCKETS
 
 
 class Shards(Protocol):
@@ -67,7 +69,8 @@ class Shards(Protocol):
     def over(self, paths: tuple[str, ...]) -> Self:
         """The same reader, for other files."""
 
-    def image_at(self, place: np.ndarray) -> bytes: ...
+    def images_at(self, places: np.ndarray) -> list[bytes]:
+        """Returns the encoded files at those places, outside any graph."""
 
     def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """What is stored of these examples, and where in that each of them is."""

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from classifier.config.dataset import Datasets, TrainDataset
+from classifier.config.dataset import Datasets
 from classifier.data import manifest
-from classifier.data.batching.pipeline import Decoded, Pipeline
-from classifier.data.examples import Examples
 from classifier.data.splits import Splits, load_splits
 from classifier.data.stored import Stored
 
@@ -18,7 +16,7 @@ class PreparedData:
 
     def __init__(self) -> None:
         self._known = manifest.known_facts([])
-        self._decoded: Decoded = {}
+        self.decoded: dict[Any, Any] = {}  # the resized images that the pipelines share
         self.stored: Stored | None = None  # for new runs that have to read as an earlier one did
 
     def read(
@@ -33,10 +31,3 @@ class PreparedData:
         splits = load_splits(datasets, known, stored or self.stored, given)
         self._known = np.concatenate([examples.facts for examples in splits.values()])
         return splits
-
-    def pipelines(self, datasets: Datasets, splits: dict[str, Examples]) -> dict[str, Pipeline]:
-        def options(split: str) -> TrainDataset:
-            cache = getattr(datasets, split).cache
-            return datasets.train if cache is None else datasets.train.replace(cache=cache)
-
-        return {name: Pipeline(each, options(name), self._decoded) for name, each in splits.items()}

@@ -1,19 +1,76 @@
-"""A few examples as encoded files, whatever their source: to check an export, or to show them."""
+"""Reads examples' images in this process, whatever their source, without the training pipeline."""
+
+import functools
+import io
+import os
+from collections.abc import Callable, Iterator
 
 import numpy as np
-import tensorflow as tf
+from PIL import Image
 
-from classifier.data.examples import Examples
+from classifier.data.examples import Examples, checksum
+from classifier.data.images.preprocessing import Preprocessing
+from classifier.data.images.resizer import Resizer
+from classifier.errors import UserError
+from classifier.runtime.files import files_at
+from classifier.runtime.hardware import usable_cpus
+from classifier.runtime.object_store import PARALLEL_REQUESTS
+from classifier.runtime.threads import ahead
+
+_SHARD_WINDOW = 512  # examples that are fetched together, since a seek in a shard is costly
 
 
 def spread(examples: Examples, most: int) -> np.ndarray:
-    """Evenly, since examples are often sorted by class."""
+    """Returns evenly spaced indices, since examples are often sorted by class."""
     return np.unique(np.linspace(0, len(examples) - 1, most).round().astype(int))
 
 
 def files_of(examples: Examples, ids: np.ndarray) -> list[bytes]:
+    """Returns those examples as encoded image files."""
+    stored = examples.images[ids]
     if not examples.is_encoded:
-        return [tf.io.encode_png(pixels).numpy() for pixels in examples.images[ids]]
-    if shards := examples.shards:
-        return list(map(shards.image_at, examples.images[ids]))
-    return [tf.io.read_file(path).numpy() for path in examples.images[ids]]
+        return [as_png(pixels) for pixels in stored]
+    if examples.shards:
+        return examples.shards.images_at(stored) if len(stored) else []
+    return [files_at(path).read(path) for path in map(os.fsdecode, stored)]
+
+
+def as_png(pixels: np.ndarray) -> bytes:
+    """Encodes uint8 [H, W] or [H, W, C] without loss."""
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    image.save(png := io.BytesIO(), "PNG", compress_level=0)
+    return png.getvalue()
+
+
+def resized_batches(
+    examples: Examples, preprocessing: Preprocessing, batch_size: int
+) -> Iterator[np.ndarray]:
+    """Yields the preprocessed images in order. Other threads prepare the next batches."""
+    resizer = Resizer(preprocessing)
+
+    def resize(ids: np.ndarray, files: list[bytes] | None) -> np.ndarray:
+        if not examples.is_encoded:
+            return np.stack([resizer.from_pixels(pixels) for pixels in examples.images[ids]])
+        files = files or files_of(examples, ids)
+        for index, data in zip(ids, files, strict=True):
+            _require_unchanged(examples, index, data)
+        return np.stack([resizer.from_bytes(data) for data in files])
+
+    def tasks() -> Iterator[Callable[[], np.ndarray]]:
+        window_size = batch_size * max(_SHARD_WINDOW // batch_size, 1)
+        for start in range(0, len(examples), window_size):
+            window = np.arange(start, min(start + window_size, len(examples)))
+            fetched = files_of(examples, window) if examples.shards else []
+            for offset in range(0, len(window), batch_size):
+                batch = slice(offset, offset + batch_size)
+                yield functools.partial(resize, window[batch], fetched[batch])
+
+    is_remote = examples.is_encoded and not examples.shards and not examples.local_file()
+    return ahead(tasks(), PARALLEL_REQUESTS if is_remote else usable_cpus())
+
+
+def _require_unchanged(examples: Examples, index: int, data: bytes) -> None:
+    expected = int(examples.facts["checksum"][index])
+    if expected and expected != checksum(data):
+        name = examples.origin if examples.shards else os.fsdecode(examples.images[index])
+        raise UserError(f"{name}: has changed while it was in use. Run this again.")

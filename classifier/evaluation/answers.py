@@ -4,14 +4,14 @@ import csv
 import io
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from classifier.data.examples import Examples
-from classifier.evaluation.decisions import VERDICTS
+from classifier.inference.decisions import VERDICTS
+from classifier.inference.model import AnsweredSplit
 from classifier.runs.directory import RunDirectory
-from classifier.tasks.base import Decided, Outputs, Task
+from classifier.runtime import ownership
+from classifier.tasks.base import Task
+from classifier.tasks.records import Decided
 from classifier.text import as_cell
 
 log = logging.getLogger(__name__)
@@ -19,20 +19,11 @@ _FILE = "answers.csv"
 _FIRST_COLUMNS = ("split", "path", "label")
 
 
-class Answered(NamedTuple):
-    """Holds one split's outputs, and what was decided of them."""
-
-    split: str
-    examples: Examples
-    outputs: Outputs
-    decided: dict[str, np.ndarray]
-
-
 def answers_of(task: Task, decided: Decided, top_k: int = 1) -> Iterator[dict[str, Any]]:
     for values in zip(*decided.values(), strict=True):
         row = dict(zip(decided, values, strict=True))
         verdict = {"decision": VERDICTS[row["decision_id"]]} if "decision_id" in row else {}
-        yield task.answer(row, top_k) | verdict
+        yield task.presentation.answer(row, top_k) | verdict
 
 
 def cells_of(task: Task, answer: dict[str, Any]) -> dict[str, str]:
@@ -43,16 +34,16 @@ def cells_of(task: Task, answer: dict[str, Any]) -> dict[str, str]:
             return as_cell(value)
         return f"{value:.6f}" if name.startswith("probability") else f"{value:.8g}"
 
-    cells = task.cells(answer) | {key: answer[key] for key in answer.keys() & {"decision"}}
+    cells = task.presentation.cells(answer) | {
+        key: answer[key] for key in answer.keys() & {"decision"}
+    }
     return {name: text(name, value) for name, value in cells.items()}
 
 
-def write_answers(run: RunDirectory, task: Task, splits: Iterable[Answered]) -> None:
-    path, start = run / _FILE, ",".join(_FIRST_COLUMNS).encode()
-    if run.files.is_taken(path) and (
-        run.files.is_folder(path) or run.files.read_range(path, 0, len(start)) != start
-    ):
-        log.warning(f"{path} is not ours, so the answers are not written. Move it.")
+def write_answers(run: RunDirectory, task: Task, splits: Iterable[AnsweredSplit]) -> None:
+    path = run / _FILE
+    if not ownership.is_replaceable(path, ownership.starts_with(",".join(_FIRST_COLUMNS))):
+        log.warning(f"{path} was not written by classifier, so the answers are not saved. Move it.")
         return
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     for split, examples, _, decided in splits:

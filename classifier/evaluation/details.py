@@ -8,20 +8,23 @@ import numpy as np
 from PIL import Image
 
 from classifier.config.tasks import TASKS
-from classifier.data import samples
+from classifier.data import run_data, samples
 from classifier.data.examples import Examples
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.evaluation import pictures
-from classifier.evaluation.answers import Answered, answers_of
-from classifier.evaluation.decisions import Decisions
+from classifier.evaluation.answers import answers_of
+from classifier.evaluation.evaluate import answer_split
 from classifier.evaluation.heatmaps import Heatmaps, painted
 from classifier.evaluation.shipped import Seen, shipped_scores
+from classifier.inference.decisions import Decisions
+from classifier.inference.model import AnsweredSplit
+from classifier.inference.opening import open_checkpoint
 from classifier.models.network import Network
-from classifier.runs.directory import RunDirectory
+from classifier.runs.directory import RunDirectory, open_saved
 from classifier.runs.spec import RunSpec
-from classifier.tasks.base import Outputs, Task
+from classifier.tasks.base import Task
+from classifier.tasks.records import Details, Outputs
 
-Details = dict[str, Any]
 _FILE = "predictions.json"
 _MISTAKES, _EXPLAINED = 24, 8
 _THUMBNAIL_SIDE = 128
@@ -31,14 +34,17 @@ _MOST_COLUMNS, _MOST_VALUES = 12, 50
 def make_details(
     spec: RunSpec,
     decisions: Decisions,
-    answered: Answered,
+    answered: AnsweredSplit,
     seen: Seen,
     step: int,
     network: Network | None = None,
 ) -> Details:
     """With the `network` that gave those outputs, the worst mistakes get heatmaps."""
     task, (split, examples, outputs, decided) = decisions.task, answered
-    errors, preprocessing = task.errors(outputs), Preprocessing.of(spec.config.train_dataset)
+    errors, preprocessing = (
+        task.scoring.errors(outputs),
+        in_tensorflow(spec.config.train_dataset),
+    )
     worst = np.argsort(-errors, kind="stable")[: min(_MISTAKES, np.count_nonzero(errors))]
     said = answers_of(task, {key: values[worst] for key, values in decided.items()})
     images = [preprocessing.from_bytes(file).numpy() for file in samples.files_of(examples, worst)]
@@ -46,7 +52,7 @@ def make_details(
         {
             "name": examples.names[index],
             "label": examples.label_text(index),
-            "predicted": task.line(answer).strip(),
+            "predicted": task.presentation.line(answer).strip(),
             "decision": answer.get("decision"),
             "picture": _thumbnail(pictures.as_image(pixels)),
         }
@@ -62,11 +68,23 @@ def make_details(
         "step": step,
         "is_partial": len(outputs.labels) < len(examples),
         **shipped_scores(spec, decisions, answered, seen, ["loss", *TASKS[task.name].metrics]),
-        **task.breakdown(outputs),
-        **task.figures(outputs),
+        **task.scoring.breakdown(outputs),
+        **task.scoring.figures(outputs),
         "by_column": _by_column(task, outputs, examples, spec.config.train_dataset.group_column),
         "mistakes": mistakes,
     }
+
+
+def details_of(run: RunDirectory) -> Details:
+    """Computes the report's figures for a run that has stored none."""
+    spec, checkpoint = open_saved(run)
+    model = open_checkpoint(run, spec, checkpoint)
+    if "test" in run.summary():
+        split, examples = "test", run_data.own_data(run, spec, "test")
+    else:
+        split, examples = run_data.scored_data(run, spec)
+    answered, network = answer_split(model, split, examples), model.network.keras()
+    return make_details(spec, model.decisions, answered, Seen.by(run), checkpoint.step, network)
 
 
 def _by_column(task: Task, outputs: Outputs, examples: Examples, group: str | None) -> Details:
@@ -78,7 +96,11 @@ def _by_column(task: Task, outputs: Outputs, examples: Examples, group: str | No
         values, ids, counts = np.unique(cells, return_inverse=True, return_counts=True)
         if 1 < len(values) <= 0.8 * len(cells) and len(tables) < _MOST_COLUMNS:
             rows = [
-                [values[at], int(counts[at]), task.metrics(outputs.subset(ids == at))[task.main]]
+                [
+                    values[at],
+                    int(counts[at]),
+                    task.scoring.metrics(outputs.subset(ids == at))[task.main],
+                ]
                 for at in np.argsort(-counts, kind="stable")[:_MOST_VALUES]
             ]
             tables[name] = {"rows": rows, "values": len(values)}

@@ -1,30 +1,24 @@
-"""`classifier.evaluate`: scores a saved run."""
+"""`classifier.evaluate`: scores the answers of a run, an export or a published model."""
 
 import logging
 import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from classifier.data import run_data
 from classifier.data.examples import Examples
-from classifier.data.prepared import PreparedData
-from classifier.errors import UserError
-from classifier.evaluation import saved_data
-from classifier.evaluation.answers import Answered
-from classifier.evaluation.decisions import Decisions, is_fitted
-from classifier.evaluation.details import Details, make_details
-from classifier.evaluation.evaluator import Evaluator
+from classifier.errors import UserError, argument
 from classifier.evaluation.shipped import Seen, describe_scores, shipped_scores, warnings_of
-from classifier.planning.plan import task_of
+from classifier.inference.model import AnsweredSplit, Model
+from classifier.inference.opening import open_model, run_around
 from classifier.runs.checkpoints import Checkpoint
-from classifier.runs.directory import RunDirectory, open_saved
-from classifier.runs.spec import RunSpec
+from classifier.runs.directory import RunDirectory
 from classifier.runtime.console import show_logs
-from classifier.runtime.devices.strategy import one_device
-from classifier.runtime.failures import explained_errors
 from classifier.runtime.files import absolute
-from classifier.runtime.settings import exact_float32
-from classifier.tasks.base import Scores
+from classifier.tasks.records import Scores
 
 log = logging.getLogger(__name__)
+
 PathLike = str | os.PathLike[str]
 
 
@@ -35,123 +29,80 @@ def evaluate(
     *,
     image_dir: PathLike | None = None,
     data: Any = None,
+    overrides: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Scores the run's validation data, or all of `data_dir` or `data`, on one device in float32.
+    """Scores a model on its run's validation data, or on all of `data_dir` or `data`, in float32.
 
-    Of the run's own data, moved to `data_dir` or given again as `data`, the validation split is
-    scored. `image_dir` is where a table's paths start. `checkpoint` is `best`, `latest` or a path;
-    by default, the run's `export.checkpoint`.
+    `run_dir` is a run, an export or a published model. If `data_dir` or `data` is the run's own
+    data, only the validation split is scored. `image_dir` is where a table's paths start.
+    `checkpoint` is `best`, `latest` or a path, and defaults to the run's `export.checkpoint`. Each
+    override is `train_dataset.key=value`, and says how to read `data_dir` or `data`.
     """
     show_logs()
-    one_device()
-    run = RunDirectory(run_dir)
-    spec, chosen = open_saved(run, checkpoint)
-    path, images = (
-        None if p is None else absolute(os.path.expanduser(p)) for p in (data_dir, image_dir)
-    )
-    if path is None and data is None:
-        split, examples = saved_data.scored_data(run, saved_data.moved(spec, None, images))
+    model = open_model(run_dir, checkpoint)
+    model.require_classes()
+    run = run_around(model)
+    spec = run.spec() if run and not model.source.run else model.spec
+    path, images = _absolute(data_dir), _absolute(image_dir)
+    keys = run_data.reading_keys([overrides] if isinstance(overrides, str) else overrides, spec)
+    if path is not None or data is not None:
+        split, examples = run_data.named_data(run, spec, path, images, data, keys)
+    elif run and not keys:
+        split, examples = run_data.scored_data(run, run_data.moved(spec, None, images))
     else:
-        split, examples = saved_data.named_data(run, spec, path, images, data)
-    decisions = decisions_of(run, spec, chosen)
-    return score_checkpoint(spec, chosen, split, examples, decisions, Seen.by(run))
+        why = "the keys say how to read other data" if run else "has no data of its own"
+        raise UserError(f"{os.fspath(run_dir)}: {why}. Name some with {argument('data_dir')}.")
+    if not run:
+        log.info("Without its run, it is not known whether the model was trained on these images.")
+    seen = Seen.by(run) if run else Seen()
+    return score_model(model, split, examples, seen, spec.config.logged_metrics)
 
 
-def score_checkpoint(
-    spec: RunSpec,
-    chosen: Checkpoint,
-    split: str,
-    examples: Examples,
-    decisions: Decisions,
-    seen: Seen,
+def score_model(
+    model: Model, split: str, examples: Examples, seen: Seen, metrics: Sequence[str]
 ) -> Scores:
-    task, answered = decisions.task, _answered(spec, chosen, split, examples, decisions)
-    scores = shipped_scores(spec, decisions, answered, seen, spec.config.logged_metrics)
+    """Returns what `evaluate` returns, and logs its warnings."""
+    answered = answer_split(model, split, examples)
+    scores = shipped_scores(model.spec, model.decisions, answered, seen, metrics)
     for warning in scores["warnings"]:
         log.warning(warning)
-    for line in describe_scores(task, scores):
+    for line in describe_scores(model.task, scores):
         log.info(line)
-    which = {"step": chosen.step, "checkpoint": chosen.path}
-    return scores | which | task.breakdown(answered.outputs)
+    source = {"step": model.source.step, "checkpoint": model.source.path}
+    return scores | source | model.task.scoring.breakdown(answered.outputs)
 
 
-def details_of(run: RunDirectory) -> Details:
-    """Works out the report's figures, for a run that has stored none."""
-    spec, chosen = open_saved(run)
-    decisions = decisions_of(run, spec, chosen)
-    if "test" in run.summary():
-        split, examples = "test", saved_data.own_data(run, spec, "test")
-    else:
-        split, examples = saved_data.scored_data(run, spec)
-    answered = _answered(spec, chosen, split, examples, decisions)
-    network = _evaluator(spec, {}).loaded(chosen.weights)
-    return make_details(spec, decisions, answered, Seen.by(run), chosen.step, network)
+def answer_split(model: Model, split: str, examples: Examples) -> AnsweredSplit:
+    step = model.source.step
+    which = model.source.path if step is None else f"step {step}"
+    log.info(f"Scoring {which} on {len(examples):,} examples of {examples.origin}.")
+    return model.answer_split(split, examples)
 
 
-def scores_to_export(
-    run: RunDirectory, spec: RunSpec, chosen: Checkpoint, decisions: Decisions
-) -> dict[str, Scores]:
-    """Returns the checkpoint's recorded scores by split, as its decisions make them."""
-    summary = run.summary() if chosen.path.startswith(run.checkpoints.folder) else {}
-    logged = [line for line in chosen.metadata.progress.lines if line["split"] == "validation"]
+def scores_to_export(run: RunDirectory, checkpoint: Checkpoint, model: Model) -> dict[str, Scores]:
+    """Returns the checkpoint's recorded scores by split, as the model's decisions make them."""
+    summary = run.summary() if checkpoint.path.startswith(run.checkpoints.folder) else {}
+    logged = [line for line in checkpoint.metadata.progress.lines if line["split"] == "validation"]
     recorded = {
         "validation": [summary.get("best"), summary.get("validation"), *logged],
         "test": [summary.get("test")],
     }
-    found = {}
+    spec, by_split = model.spec, {}
     for split, entries in recorded.items():
-        own = (x for x in entries if x and x.get("checkpoint_step", x["step"]) == chosen.step)
+        own = (x for x in entries if x and x.get("checkpoint_step", x["step"]) == checkpoint.step)
         if not (scores := next(own, None)):
             continue
-        if decisions.options.is_stated and "warnings" not in scores:  # from before the decisions
+        is_from_before_decisions = "warnings" not in scores
+        if model.decisions.options.is_stated and is_from_before_decisions:
             try:
-                examples = saved_data.own_data(run, spec, split)
+                examples = run_data.own_data(run, spec, split)
             except UserError:
                 continue
-            answered = _answered(spec, chosen, split, examples, decisions)
-            metrics = spec.config.logged_metrics
-            scores = shipped_scores(spec, decisions, answered, Seen.by(run), metrics)
-        found[split] = scores | {"warnings": warnings_of(spec, decisions.task, split, scores)}
-    return found
+            answered, metrics = answer_split(model, split, examples), spec.config.logged_metrics
+            scores = shipped_scores(spec, model.decisions, answered, Seen.by(run), metrics)
+        by_split[split] = scores | {"warnings": warnings_of(spec, model.task, split, scores)}
+    return by_split
 
 
-@exact_float32()
-@explained_errors()
-def decisions_of(run: RunDirectory, spec: RunSpec, chosen: Checkpoint) -> Decisions:
-    """Those that the run's end has stored. For any other checkpoint, they are fitted now."""
-    task, options = task_of(spec), spec.config.decision
-    if not is_fitted(task, options) or "validation" not in spec.data:
-        return Decisions(task)
-    if stored := Decisions.stored(run, chosen, task, options):
-        return stored
-    log.info(f"Fitting the decisions of step {chosen.step} to the validation data.")
-    try:
-        needed = ["validation", *["train"] * bool(options.unfamiliar)]
-        splits = {name: saved_data.own_data(run, spec, name) for name in needed}
-    except UserError as error:
-        raise UserError(
-            f"{chosen.path}: its thresholds have not been fitted, and that takes the run's data. "
-            f"Let the run finish, and use its export.checkpoint; or put the data back: {error}"
-        ) from None
-    evaluator = _evaluator(spec, splits)
-    outputs = evaluator.outputs("validation", chosen.weights, chosen.path)
-    return evaluator.decisions(chosen.weights, outputs)
-
-
-@exact_float32()
-@explained_errors()
-def _answered(
-    spec: RunSpec, chosen: Checkpoint, split: str, examples: Examples, decisions: Decisions
-) -> Answered:
-    log.info(f"Scoring step {chosen.step} on {len(examples):,} examples of {examples.origin}.")
-    evaluator, features = _evaluator(spec, {split: examples}), None
-    if decisions.bank is not None:
-        if evaluator.can_score_features:  # one pass gives both
-            evaluator.keep_features(chosen.weights, [split])
-        features = evaluator.features(split, chosen.weights)
-    outputs = evaluator.outputs(split, chosen.weights, chosen.path)
-    return Answered(split, examples, outputs, decisions.of_split(outputs.logits, features))
-
-
-def _evaluator(spec: RunSpec, splits: dict[str, Examples]) -> Evaluator:
-    return Evaluator(one_device(), spec, PreparedData().pipelines(spec.config.datasets, splits))
+def _absolute(path: PathLike | None) -> str | None:
+    return None if path is None else absolute(os.path.expanduser(path))

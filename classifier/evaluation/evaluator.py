@@ -11,18 +11,20 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.data.batching.pipeline import Batch, Pipeline
-from classifier.data.images.preprocess import Preprocessing
-from classifier.evaluation.decisions import Decisions, balanced_sample, bank_size
-from classifier.evaluation.features import Features, room_for
-from classifier.evaluation.rounding import recorded_precision
-from classifier.models.network import Network, pooled
+from classifier.data.images.tf_preprocessing import in_tensorflow
+from classifier.inference.decisions import Decisions
+from classifier.inference.encoder import Encoder, allocate_rows, pooled
+from classifier.inference.model import fit_decisions
+from classifier.inference.network import LazyNetwork
+from classifier.inference.rounding import recorded_precision
+from classifier.models.network import Network
 from classifier.models.weights import load_weights
-from classifier.planning.plan import evaluation_batch, network_of, task_of
+from classifier.planning.plan import evaluation_batch, network_of
 from classifier.runs.spec import RunSpec
 from classifier.runs.tensors import Tensors
 from classifier.runtime import private
 from classifier.runtime.hardware import device_type
-from classifier.tasks.base import Outputs
+from classifier.tasks.records import Outputs
 
 
 class Evaluator:
@@ -32,7 +34,7 @@ class Evaluator:
         self, strategy: tf.distribute.Strategy, spec: RunSpec, pipelines: dict[str, Pipeline]
     ) -> None:
         self.strategy, self.spec, self.pipelines = strategy, spec, pipelines
-        self.preprocessing = Preprocessing.of(spec.config.train_dataset)
+        self.preprocessing = in_tensorflow(spec.config.train_dataset)
         self._datasets: dict[str, tf.distribute.DistributedDataset] = {}
         self._logits = self._on_replicas(self.replica_logits)
 
@@ -61,31 +63,28 @@ class Evaluator:
 
     def keep_features(self, weights: Tensors, splits: Iterable[str]) -> None:
         """From here on, those splits' batches hold features in place of images."""
-        features = self._features_by_precision(weights)
+        network = self._for_encoding(weights)
         for split in splits:
             pipeline = self.pipelines[split]
             chosen = recorded_precision(self.spec) if split == "train" else "float32"
-            pipeline.features = features(chosen).of(pipeline.examples, split)
+            pipeline.features = Encoder(network, chosen).encode(pipeline.examples, split)
             self._datasets.pop(split, None)
 
     def features(self, split: str, weights: Tensors) -> np.ndarray:
         """Pooled. Those that are kept have to be of these weights."""
-        if (found := self.pipelines[split].features) is None:
-            found = self._features_by_precision(weights)("float32").of(
-                self.pipelines[split].examples, split
-            )
-        return np.asarray(pooled(found))
+        pipeline = self.pipelines[split]
+        if pipeline.features is not None:
+            return pooled(pipeline.features)
+        return pooled(Encoder(self._for_encoding(weights)).encode(pipeline.examples, split))
 
     def decisions(self, weights: Tensors, validation: Outputs) -> Decisions:
-        def features() -> tuple[np.ndarray, np.ndarray]:
-            ours, train = self.features("validation", weights), self.pipelines["train"].examples
-            size = bank_size(ours.shape[1], self.network.model.count_params())
-            source = self._features_by_precision(weights)(recorded_precision(self.spec))
-            return np.asarray(
-                pooled(source.of(train.subset(balanced_sample(train, size)), "train"))
-            ), ours
-
-        return Decisions.fit(task_of(self.spec), self.spec.config.decision, validation, features)
+        return fit_decisions(
+            self.spec,
+            self._for_encoding(weights),
+            validation,
+            lambda: self.features("validation", weights),
+            lambda: self.pipelines["train"].examples,
+        )
 
     def forget_features(self, splits: Iterable[str]) -> None:
         for split in splits:
@@ -123,8 +122,8 @@ class Evaluator:
         load_weights(self.local_network, weights, "the backbone")
         return self.local_network
 
-    def _features_by_precision(self, weights: Tensors) -> Callable[[str], Features]:
-        return functools.cache(functools.partial(Features, self.spec, self.loaded(weights)))
+    def _for_encoding(self, weights: Tensors) -> LazyNetwork:
+        return LazyNetwork.of_keras(self.spec.config, self.loaded(weights))
 
     def _distributed(self, pipeline: Pipeline, batch: int) -> tf.distribute.DistributedDataset:
         make = functools.partial(pipeline.for_evaluation, batch=batch)
@@ -151,6 +150,6 @@ def _rows(
         before_batch(done)
         found = compute(next(batches)).numpy()
         if not done:
-            rows = room_for(count, found.shape[1:])
+            rows = allocate_rows(count, found.shape[1:])
         rows[done : done + batch] = found[: count - done]
     return rows

@@ -5,7 +5,7 @@ import tensorflow as tf
 import tf_keras
 from PIL import Image
 
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import TfPreprocessing
 from classifier.models.network import Network
 from classifier.tasks.base import Task
 
@@ -16,7 +16,7 @@ _COLOURS = np.array([(0, 0, 90), (120, 20, 130), (240, 70, 20), (255, 240, 60)])
 class Heatmaps:
     """Makes Grad-CAM's maps (Selvaraju et al. 2017), or for a transformer, maps of its patches."""
 
-    def __init__(self, network: Network, task: Task, preprocessing: Preprocessing) -> None:
+    def __init__(self, network: Network, task: Task, preprocessing: TfPreprocessing) -> None:
         self.network, self.task, self.preprocessing = network, task, preprocessing
         with tf.init_scope():
             maps = list(network.token_maps[-2:]) or [network.feature_map]

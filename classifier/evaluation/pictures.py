@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
 
 from classifier.data import samples
 from classifier.data.examples import Examples
-from classifier.data.images.decode import decode_to_depth
+from classifier.data.images import resizer
+from classifier.runtime import ownership
 from classifier.runtime.console import printable
 from classifier.runtime.files import absolute, files_at
 
@@ -22,7 +23,7 @@ def as_image(pixels: np.ndarray) -> Image.Image:
 def photo_of(examples: Examples, index: int, side: int, bit_depth: int | None) -> Image.Image:
     """The whole of it, upright, and at most that large."""
     (file,) = samples.files_of(examples, np.array([index]))
-    image = as_image(decode_to_depth(file, [side // 2] * 2, bit_depth).numpy())
+    image = as_image(resizer.decode(file, side // 2, bit_depth))
     image.thumbnail((side, side))
     return image
 
@@ -48,15 +49,11 @@ def write_png(image: Image.Image, stem: str, taken: set[str] | None = None) -> s
     (info := PngImagePlugin.PngInfo()).add_text("Software", "classifier")
     image.save(png := io.BytesIO(), "PNG", pnginfo=info, compress_level=3)
     number, path = 1, f"{stem}.png"
-    while path in (taken or ()) or not _is_free(path):
+    while path in (taken or ()) or not ownership.is_replaceable(path, _is_our_picture):
         path = f"{stem}-{(number := number + 1)}.png"
     files_at(path).write(absolute(path), png.getvalue())
     return path
 
 
-def _is_free(path: str) -> bool:
-    files = files_at(path)
-    if not files.is_taken(path):
-        return True
-    is_file = files.exists(path) and not files.is_folder(path)
-    return is_file and b"tEXtSoftware\0classifier" in files.read_range(path, 0, 99)
+def _is_our_picture(png: bytes) -> bool:
+    return b"tEXtSoftware\0classifier" in png[:99]

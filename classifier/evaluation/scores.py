@@ -7,18 +7,19 @@ import numpy as np
 
 from classifier.data.examples import Examples
 from classifier.evaluation.spread import bootstrap
-from classifier.tasks.base import Outputs, Scores, Task
+from classifier.tasks.base import Task
+from classifier.tasks.records import Outputs, Scores
 
 
 def score(task: Task, outputs: Outputs, examples: Examples, metrics: Sequence[str]) -> Scores:
     """Those metrics: of all, of each environment as `name/metric`, and as `worst/metric`."""
 
     def of(chosen: Any) -> Scores:
-        found = task.metrics(outputs.subset(chosen))
+        found = task.scoring.metrics(outputs.subset(chosen))
         return {name: found[name] for name in metrics}
 
     count = len(outputs.labels)
-    scores = of(slice(None)) | {"examples": count} | task.baselines(outputs)
+    scores = of(slice(None)) | {"examples": count} | task.scoring.baselines(outputs)
     groups = None if examples.groups is None else examples.groups[:count]
     if np.isfinite(scores["loss"]) and (interval := bootstrap(task, outputs, groups)):
         scores[f"{task.main}_interval"] = interval
@@ -26,7 +27,9 @@ def score(task: Task, outputs: Outputs, examples: Examples, metrics: Sequence[st
         ids = examples.environments[:count]
         named = {examples.environment_names[index]: of(ids == index) for index in np.unique(ids)}
         named["worst"] = {
-            name: (max if name in task.minimised else min)(each[name] for each in named.values())
+            name: (max if name in task.scoring.minimised else min)(
+                each[name] for each in named.values()
+            )
             for name in metrics
         }
         scores |= {f"{place}/{k}": x for place, each in named.items() for k, x in each.items()}

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from classifier.data import manifest
-from classifier.evaluation.answers import Answered
-from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.scores import score
+from classifier.inference.decisions import Decisions, model_warnings
+from classifier.inference.model import AnsweredSplit
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
-from classifier.tasks.base import Scores, Task
+from classifier.tasks.base import Task
+from classifier.tasks.records import Scores
 
 _NONE = np.zeros(0, np.uint64)
 
@@ -36,7 +37,7 @@ class Seen(NamedTuple):
 
 
 def shipped_scores(
-    spec: RunSpec, decisions: Decisions, answered: Answered, seen: Seen, metrics: Sequence[str]
+    spec: RunSpec, decisions: Decisions, answered: AnsweredSplit, seen: Seen, metrics: Sequence[str]
 ) -> Scores:
     """Returns those metrics, the decisions' outcome, any leaks, and a list of `warnings`."""
     task, (split, examples, outputs, decided) = decisions.task, answered
@@ -63,14 +64,14 @@ def shipped_scores(
         scores["corrected_labels"] = changed
     if split == "test":
         warnings += _correction_warnings(scores.get("corrected_labels", 0), examples.left_out)
-    return scores | {"warnings": [*warnings, *task.doubts(split, scores)]}
+    return scores | {"warnings": [*warnings, *task.presentation.doubts(split, scores)]}
 
 
 def warnings_of(spec: RunSpec, task: Task, split: str, scores: Scores) -> list[str]:
     """Returns the warnings about any scores, including those that were stored without them."""
     if "warnings" in scores:
         return list(scores["warnings"])
-    return [*model_warnings(spec, task), *task.doubts(split, scores)]
+    return [*model_warnings(spec, task), *task.presentation.doubts(split, scores)]
 
 
 def describe_scores(task: Task, scores: Scores) -> Iterator[str]:
@@ -79,13 +80,14 @@ def describe_scores(task: Task, scores: Scores) -> Iterator[str]:
         leaks = scores["examples"] - rest["examples"]
         yield (
             f"Without the {leaks:,} that leak from the training data, the {task.main} is "
-            f"{task.show(rest[task.main])} ({task.describe_sample(rest)})."
+            f"{task.presentation.show(rest[task.main])} "
+            f"({task.presentation.describe_sample(rest)})."
         )
     if not (found := scores.get("decision")):
         return
     text = f"It answers {found['answered']:.1%} of them"
     if (accepted := found.get(task.main)) is not None:
-        text += f", with {task.main} {task.show(accepted)}"
+        text += f", with {task.main} {task.presentation.show(accepted)}"
     yield f"{text}; {found['unsure']:.1%} are unsure, and {found['unfamiliar']:.1%} unfamiliar."
     for name, each in found["targets"].items():
         if each["value"] is not None:
@@ -106,11 +108,6 @@ def _describe_target(name: str, outcome: Scores) -> str:
     )
 
 
-def model_warnings(spec: RunSpec, task: Task) -> list[str]:
-    """Lists what is wrong with a model, whatever images it is given."""
-    return [*spec.warnings, *task.rule.warnings, *filter(None, [task.rule.refusal])]
-
-
 def _leak_warnings(task: Task, split: str, scores: Scores) -> Iterator[str]:
     if not (rest := scores.get("without_leaks")):
         return
@@ -123,7 +120,9 @@ def _leak_warnings(task: Task, split: str, scores: Scores) -> Iterator[str]:
         )
     text = f"{', and '.join(kinds)}, which flatters the score."
     if rest["examples"]:
-        text += f" On the other {rest['examples']:,}, it is {task.show(rest[task.main])}."
+        text += (
+            f" On the other {rest['examples']:,}, it is {task.presentation.show(rest[task.main])}."
+        )
     yield text
 
 

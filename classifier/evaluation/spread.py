@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from classifier.tasks.base import Outputs, Task
+from classifier.tasks.base import Task
+from classifier.tasks.records import Outputs
 
 _DRAWS = 400
 _MOST_VALUES = 100_000  # of the logits that are drawn from
@@ -16,7 +17,7 @@ def bootstrap(task: Task, outputs: Outputs, groups: np.ndarray | None) -> list[f
 
     Of a large set it draws from a sample, and narrows the interval by the root of their ratio.
     """
-    if (value := task.resampled(outputs, np.ones((1, len(outputs.labels))))) is None:
+    if (value := task.scoring.resampled(outputs, np.ones((1, len(outputs.labels))))) is None:
         return None
     random = np.random.RandomState(0)  # whose stream no version of NumPy changes
     units = (
@@ -29,10 +30,10 @@ def bootstrap(task: Task, outputs: Outputs, groups: np.ndarray | None) -> list[f
     units = random.permutation(total)[units]
     some, units = outputs.subset(units < count), units[units < count]
     draws = random.multinomial(count, [1 / count] * count, _DRAWS)
-    found = task.resampled(some, np.vstack([np.ones(count), draws]).astype("f4")[:, units])
+    found = task.scoring.resampled(some, np.vstack([np.ones(count), draws]).astype("f4")[:, units])
     assert found is not None
     ends = value[0] + (np.quantile(found[1:], (0.025, 0.975)) - found[0]) * (count / total) ** 0.5
-    return np.clip(ends, *task.bounds(task.main)).tolist()
+    return np.clip(ends, *task.scoring.bounds(task.main)).tolist()
 
 
 def mean_and_interval(values: Sequence[float]) -> tuple[float, float, float]:

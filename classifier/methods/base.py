@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from classifier.config.timeline import Timeline
 from classifier.data.batching.pipeline import Batch
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import TfPreprocessing
 from classifier.models.network import Network
 from classifier.optim.hooks import Hook, Weights
 from classifier.tasks.base import Task
@@ -18,7 +18,7 @@ class Teacher(NamedTuple):
     """Holds the model that `model.distill` names."""
 
     network: Network
-    preprocessing: Preprocessing
+    preprocessing: TfPreprocessing
     average_flips: bool
     is_asked_once: bool  # of each example, before the first step
 
@@ -31,7 +31,7 @@ class Context:
     task: Task
     trainable: Weights
     copies: dict[str, Weights]  # `average` and `lookahead`, where the optimizer has them
-    preprocessing: Preprocessing
+    preprocessing: TfPreprocessing
     timeline: Timeline
     replicas: int
     microbatch_size: int

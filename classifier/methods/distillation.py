@@ -43,14 +43,18 @@ class Distillation(Method):
         """An unlabelled image's training metrics are against the teacher's answer."""
         task, labels = self.task, batch["labels"]
         logits = self._logits(batch["images"]) if self.needs_images else batch["teacher_logits"]
-        is_labelled = tf.reduce_any(tf.not_equal(task.targets(labels), 0), axis=1)
+        is_labelled = tf.reduce_any(tf.not_equal(task.objective.targets(labels), 0), axis=1)
         is_labelled = tf.reshape(is_labelled, [-1] + [1] * (labels.shape.rank - 1))
-        labels = tf.where(is_labelled, labels, task.labels_of(task.decide(task.activate(logits))))
+        labels = tf.where(
+            is_labelled, labels, task.objective.labels_of(task.decide(task.activate(logits)))
+        )
         return batch | {"teacher_logits": logits, "labels": labels}
 
     def losses(self, losses: tf.Tensor, microbatch: Microbatch) -> tf.Tensor:
         teachers, options = microbatch.batch["teacher_logits"], self.options
-        divergence = self.task.divergence(microbatch.logits, teachers, options.temperature)
+        divergence = self.task.objective.divergence(
+            microbatch.logits, teachers, options.temperature
+        )
         return (1 - options.weight) * losses + options.weight * divergence
 
     def _logits(self, images: tf.Tensor) -> tf.Tensor:

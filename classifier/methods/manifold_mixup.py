@@ -63,7 +63,9 @@ class ManifoldMixup(Method):
             x = segment(x, training=True)
         for statistic, value in zip(self.statistics, of_clean_pass, strict=True):
             statistic.assign(value)  # evaluation sees no mixed images
-        mixed = self.task.loss(tf.cast(x, tf.float32), _mixed(microbatch.batch["targets"], own))
+        mixed = self.task.objective.loss(
+            tf.cast(x, tf.float32), _mixed(microbatch.batch["targets"], own)
+        )
         return self.options.clean_weight * losses + mixed
 
 

@@ -67,7 +67,7 @@ class SelfTraining(Method):
             return batch
         images = self.context.preprocessing.normalize(batch["images"])
         logits, temperature = self.teacher.infer(images), self.options.temperature
-        labels, targets, confidence = self.context.task.pseudo_labels(logits, temperature)
+        labels, targets, confidence = self.context.task.objective.pseudo_labels(logits, temperature)
         is_kept = self._is_confident(confidence)
         return batch | {"labels": labels, "targets": tf.where(is_kept[:, None], targets, 0.0)}
 

@@ -6,17 +6,12 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from classifier.config.model import FAMILIES, Model, find_family
+from classifier.config.model import Model
 from classifier.models.custom import custom_network
-from classifier.models.family import Family, Shape
+from classifier.models.family import Shape, family_of
 from classifier.models.network import Network
 from classifier.runtime import private
 from classifier.runtime.settings import layers_in, seeded
-
-
-def family_of(name: str | None) -> Family | None:
-    """None for a user's own model."""
-    return find_family(name) if name and name in FAMILIES else None
 
 
 def build_network(

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from classifier.config.model import FAMILIES, find_family
 from classifier.config.section import Section
 from classifier.models.hub import Repository
 from classifier.models.published import Published
@@ -38,3 +39,8 @@ class Family:
     published: tuple[str, ...] = ()  # the architectures in a `config.json` that `read` knows
     read: Callable[[Repository, str], Published] | None = None
     example: str = ""  # a model on the hub that it reads
+
+
+def family_of(name: str | None) -> Family | None:
+    """Returns the built-in family of that name, or None for a user's own model."""
+    return find_family(name) if name and name in FAMILIES else None

@@ -52,12 +52,25 @@ class Repository:
             return found[1].decode(errors="replace") if found else None
         return None
 
+    def is_downloaded(self) -> bool:
+        """Tells whether the weights can be read without downloading them."""
+        import huggingface_hub
+
+        if not is_hub_name(self.name):
+            return True
+        repository, _, revision = self.name.partition("@")
+        path = huggingface_hub.try_to_load_from_cache(
+            repository, "model.safetensors", revision=revision or None
+        )
+        return isinstance(path, str)
+
     def download(self) -> None:
         for file in ("config.json", "model.safetensors"):
             self._download(file)
 
     def tensors(self) -> dict[str, Any]:
-        """As NumPy's arrays. It needs TensorFlow imported, which teaches NumPy bfloat16."""
+        """Returns the weights as NumPy arrays, by their published names."""
+        import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
         import numpy as np
         import safetensors
 

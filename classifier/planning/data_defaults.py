@@ -4,13 +4,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from classifier.config.dataset import CROPS, Source, TrainDataset
+from classifier.config.dataset import CROPS, Source, TrainDataset, takes_interpolation
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
 from classifier.data.rules import exclude_file
 from classifier.errors import UserError
-from classifier.models.factory import family_of
-from classifier.models.family import Family
+from classifier.models.family import Family, family_of
 from classifier.runtime.files import absolute
 
 S = TypeVar("S", bound=Source)
@@ -35,7 +34,8 @@ def resolve_dataset(
         or _default_size(config.model.name, examples.facts, earlier),
         resize=resize,
         crop_fraction=dataset.crop_fraction or (0.875 if resize in CROPS else None),
-        interpolation=dataset.interpolation or (None if resize == "model_garden" else "bilinear"),
+        interpolation=dataset.interpolation
+        or ("bilinear" if takes_interpolation(resize) else None),
         num_channels=channels,
         first_label=dataset.first_label if examples.first_label is None else examples.first_label,
         num_classes=len(examples.class_names),

@@ -15,7 +15,8 @@ from classifier.config.timeline import Timeline
 from classifier.config.user_code import search_also
 from classifier.data import manifest
 from classifier.data.examples import Examples
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.preprocessing import Preprocessing
+from classifier.data.images.tf_preprocessing import TfPreprocessing, in_tensorflow
 from classifier.data.stored import Stored
 from classifier.errors import UserError, listing
 from classifier.models.factory import build_network
@@ -25,7 +26,7 @@ from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import Origin, RunSpec
 from classifier.runtime import hardware
 from classifier.runtime.files import absolute
-from classifier.tasks.base import Task, make_task
+from classifier.tasks.base import Task, make_task, task_of
 
 MAX_BATCH = 2**20
 
@@ -45,8 +46,8 @@ class Plan:
         return self.spec.config
 
     @property
-    def preprocessing(self) -> Preprocessing:
-        return Preprocessing.of(self.config.train_dataset)
+    def preprocessing(self) -> TfPreprocessing:
+        return in_tensorflow(self.config.train_dataset)
 
     @property
     def microbatch_size(self) -> int:
@@ -102,7 +103,9 @@ def make_plan(
             "train.early_stopping.patience: needs validation data. Raise "
             "train_dataset.validation_fraction, or remove the key."
         )
-    statistics = make_task(config.task, examples.class_names).statistics_of(examples.labels)
+    statistics = make_task(config.task, examples.class_names).objective.statistics_of(
+        examples.labels
+    )
     teacher = _teacher(config, examples.class_names, earlier)
     statistics = teacher.label_statistics if teacher else statistics
     spec = RunSpec(
@@ -141,11 +144,6 @@ def make_plan(
     passes = config.train.self_training.epochs_per_stage
     timeline = Timeline(epochs, steps, tuple(passes * max(len(s) // batch, 1) for s in stages))
     return Plan(spec, task, timeline, replicas, accumulation)
-
-
-def task_of(spec: RunSpec) -> Task:
-    """For scoring and answering, where the options of the loss play no part."""
-    return make_task(spec.config.task, spec.class_names, statistics=spec.label_statistics)
 
 
 def network_of(spec: RunSpec, precision: str = "float32") -> Network:
@@ -214,7 +212,7 @@ def _class_weights(
 ) -> Sequence[float] | None:
     stated, names = config.model.loss.class_weights, task.class_names
     if isinstance(stated, str):
-        return task.balanced_weights(labels)
+        return task.objective.balanced_weights(labels)
     for name in stated or ():
         if name not in names:
             raise UserError(f"model.loss.class_weights: the class {not_one_of(name, names)}")
@@ -252,7 +250,7 @@ def _check_decision(
     if config.decision.is_stated:
         # A run that has begun may go on training whatever its precision, which is free to change.
         options = config.decision.replace(precision=None) if is_resumed else config.decision
-        task.check_targets(options, splits["validation"].labels)
+        task.calibration.check_targets(options, splits["validation"].labels)
 
 
 def _global_batch(dataset: TrainDataset, replicas: int, earlier: RunSpec | None) -> int:

@@ -6,7 +6,7 @@ import hashlib
 import logging
 from typing import Any
 
-from classifier.config.dataset import CROPS, PREPROCESSING_KEYS
+from classifier.config.dataset import CROPS, PREPROCESSING_KEYS, takes_interpolation
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import FAMILIES, find_family
 from classifier.config.section import ConfigError
@@ -57,7 +57,7 @@ def adopt(config: ExperimentConfig, origin: Origin) -> ExperimentConfig:
             "null, and the weights choose it."
         )
     keys = {k: v for k, v in origin.dataset.items() if getattr(dataset, k) is None}
-    if keys.get("resize", dataset.resize) == "model_garden":
+    if not takes_interpolation(keys.get("resize", dataset.resize)):
         keys.pop("interpolation", None)
     if keys.get("resize", dataset.resize) not in CROPS:
         keys.pop("crop_fraction", None)

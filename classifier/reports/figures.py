@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from classifier.evaluation.details import Details
 from classifier.evaluation.shipped import describe_scores, warnings_of
 from classifier.reports import charts
 from classifier.reports.charts import Series
 from classifier.runs.spec import RunSpec
-from classifier.tasks import multiclass
 from classifier.tasks.base import Task
+from classifier.tasks.multiclass.scoring import calibration_error
+from classifier.tasks.records import Details
 
 _MOST_IN_MATRIX = 30
 _MOST_LINES = 16
@@ -20,7 +20,7 @@ def views(details: Details, spec: RunSpec, task: Task) -> dict[str, Any]:
     found = {"by_column": details.get("by_column", {}), "has_figures": task.name in _VIEWS}
     found |= _VIEWS[task.name](details) if task.name in _VIEWS else {}
     return found | {
-        "interval": task.interval(details),
+        "interval": task.scoring.interval(details),
         "doubts": warnings_of(spec, task, details["split"], details | found),
         "decided": list(describe_scores(task, details)),
     }
@@ -59,7 +59,7 @@ def _multiclass(details: Details) -> dict[str, Any]:
     return {
         "names": names,
         "baseline_accuracy": max(row["examples"] for _, row in rows) / details["examples"],
-        "calibration_error": multiclass.calibration_error(details["calibration"]),
+        "calibration_error": calibration_error(details["calibration"]),
         "charts": [
             charts.chart("How often it is right", series, (), "confidence", True),
             charts.chart("Accuracy of the answers given", coverage, (), "share answered", True),

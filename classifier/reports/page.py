@@ -14,14 +14,14 @@ import jinja2
 from classifier.config.files.reading import dump_config
 from classifier.data import manifest
 from classifier.errors import UserError, listing
-from classifier.evaluation.details import Details
-from classifier.planning.plan import task_of
 from classifier.reports import charts, figures
 from classifier.reports.charts import Series
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
+from classifier.runtime import ownership
 from classifier.runtime.files import absolute, files_at
-from classifier.tasks.base import Task
+from classifier.tasks.base import Task, task_of
+from classifier.tasks.records import Details
 
 _SIGNATURE = b"""img-src data:; style-src 'unsafe-inline'">\n<link rel="icon" href="data:,">"""
 _CURVES = {
@@ -42,7 +42,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters["share"] = lambda value: "-" if value is None else f"{value:.2%}"
-_TEMPLATES.filters["show"] = lambda value, task: task.show(value)
+_TEMPLATES.filters["show"] = lambda value, task: task.presentation.show(value)
 _TEMPLATES.filters["count"] = "{:,}".format
 
 
@@ -114,9 +114,13 @@ class Mean(NamedTuple):
     def describe(self, task: Task) -> str:
         if self.value is None:
             return "no score"
-        ends = " ({} to {})".format(*map(task.show, self.interval)) if self.interval else ""
+        ends = (
+            " ({} to {})".format(*map(task.presentation.show, self.interval))
+            if self.interval
+            else ""
+        )
         some = f", from {self.scored} of {self.runs} folds" * (self.scored < self.runs)
-        return task.show(self.value) + ends + some
+        return task.presentation.show(self.value) + ends + some
 
 
 def sweep(name: str, metric: str, means: list[Mean], task: Task) -> str:
@@ -240,9 +244,7 @@ def write(html: str, path: str) -> None:
 def check_place(path: str) -> None:
     if not path.lower().endswith((".html", ".htm")):
         raise UserError(f"--destination: {path} should end in .html.")
-    files = files_at(path)
-    if files.is_taken(path) and (files.is_folder(path) or _SIGNATURE not in files.read(path)):
-        raise UserError(f"{path}: is not one of our pages. Move it, or use --destination.")
+    ownership.require_replaceable(path, lambda page: _SIGNATURE in page, "--destination")
 
 
 def _titles(tasks: list[Task]) -> dict[str, str]:
@@ -269,7 +271,7 @@ def _method_tables(
     line, tables = (same or scored or [{}])[-1], {}
     for split, found in (("Validation", line), ("Test", history.summary.get("test") or {})):
         tables[f"{split} {_in_words(task.main).lower()} by environment"] = {
-            key.rpartition("/")[0]: task.show(value)
+            key.rpartition("/")[0]: task.presentation.show(value)
             for key, value in found.items()
             if key.endswith(f"/{task.main}")
         }

@@ -45,6 +45,13 @@ class Checkpoint:
     def best_step(self) -> int | None:
         return (self.metadata.progress.best or {}).get("step")
 
+    @property
+    def digest(self) -> str:
+        """Identifies the tensors by a hash of the index, which has a checksum of each."""
+        return _sha256(
+            b"".join(data for name, data in self.files.items() if name.endswith(".index"))
+        )
+
     @functools.cached_property
     def weights(self) -> tensors.Tensors:
         """Those that are evaluated and exported."""
@@ -104,6 +111,13 @@ class Checkpoints:
 
     def read(self, step: int) -> Checkpoint:
         return read_checkpoint(self.files, self.path(step))
+
+    def digest(self, step: int) -> str | None:
+        """Returns that checkpoint's `digest` without reading its tensors, or None if it is gone."""
+        try:
+            return _sha256(self.files.read(f"{self.path(step)}/{tensors.INDEX}"))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def save(self, contents: dict[str, bytes], metadata: Metadata) -> None:
         path = self.path(metadata.step)

@@ -21,10 +21,10 @@ from classifier.runs import tensors
 from classifier.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from classifier.runs.metadata import HostState, Metadata
 from classifier.runtime.files import Files
-from classifier.runtime.startup import Later, tf
+from classifier.runtime.startup import LazyModule, tf
 
 log = logging.getLogger(__name__)
-private = Later("classifier.runtime.private")
+private = LazyModule("classifier.runtime.private")
 _FIRST_LAYERS = {"res2a_branch1": "resnet", "block1_conv1": "vgg", "stem_conv2d": "efficientnet"}
 # Garden evaluates and exports the raw weights, so its averages count only for going on.
 _COPIES = {"average": "resumed/average", "slow": "lookahead"}

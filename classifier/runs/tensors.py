@@ -17,6 +17,7 @@ WEIGHTS = ("model/", "average/")  # the names of all that inference needs begin 
 SHARD_BYTES = 8 * 2**20
 _MOST_SHARDS = 16
 _PREFIX = "state"
+INDEX = f"{_PREFIX}.index"
 
 
 def encode(
@@ -55,7 +56,7 @@ def encode(
     }
     # With `checkpoint`, `tf.train.load_checkpoint` takes the folder's path.
     pointer = f'model_checkpoint_path: "{_PREFIX}"\n'.encode()
-    return files | {f"{_PREFIX}.index": index, "checkpoint": pointer}
+    return files | {INDEX: index, "checkpoint": pointer}
 
 
 def _shards(tensors: Mapping[str, np.ndarray | tf.Variable]) -> list[list[str]]:

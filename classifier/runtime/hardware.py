@@ -8,14 +8,15 @@ import importlib.metadata
 import math
 import os
 import platform
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from classifier.runtime.startup import Later, tf
+from classifier.runtime.startup import LazyModule, tf
 
-private = Later("classifier.runtime.private")
+private = LazyModule("classifier.runtime.private")
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -66,6 +67,12 @@ def local_gpus() -> list[str]:
     return [f"/device:GPU:{index}" for index in range(len(tf.config.get_visible_devices("GPU")))]
 
 
+def has_gpu() -> bool:
+    """Tells whether TensorFlow can use a GPU. Where the driver offers none, it is not imported."""
+    is_imported = sys.modules.get("tensorflow") is not None
+    return (is_imported or has_unused_gpu(os.environ)) and bool(local_gpus())
+
+
 def gpu_details() -> list[dict]:
     gpus = tf.config.get_visible_devices("GPU")
     return [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
@@ -96,11 +103,17 @@ def device_type(strategy: tf.distribute.Strategy) -> str:
     return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
 
 
-def describe(strategy: tf.distribute.Strategy, precision: str) -> dict[str, object]:
+def describe_cpu() -> dict[str, object]:
     vector_units = cpu_flags() & {"avx2", "avx512f", "avx512_bf16", "amx_bf16"}
     return {
         "cpu": _cpu_info().get("model name") or platform.machine(),
         "cpu_instructions": sorted(vector_units),
+    }
+
+
+def describe(strategy: tf.distribute.Strategy, precision: str) -> dict[str, object]:
+    return {
+        **describe_cpu(),
         "onednn": private.uses_onednn(),
         "threads": tf.config.threading.get_intra_op_parallelism_threads() or usable_cpus(),
         "gpus": [details.get("device_name") for details in gpu_details()],
@@ -116,6 +129,11 @@ def _version_of(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
+
+
+def decoder_versions() -> dict[str, str]:
+    """Returns the versions of the libraries that decode and resize, without importing them."""
+    return {name: _version_of(name) for name in ("numpy", "scipy", "pillow", "tensorflow")}
 
 
 def versions() -> dict[str, object]:

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 from classifier.errors import StorageError, UserError
 from classifier.runtime.files import Entry, Files, partial_name
 from classifier.runtime.hardware import local_cpu
-from classifier.runtime.startup import Later, tf
+from classifier.runtime.startup import LazyModule, tf
 
-private = Later("classifier.runtime.private")
+private = LazyModule("classifier.runtime.private")
 
 PARALLEL_REQUESTS = 64
 

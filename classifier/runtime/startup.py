@@ -18,10 +18,10 @@ _M_ARENA_MAX = -8
 IMPORTING = threading.RLock()  # while it is held, what is printed to stderr may be hidden
 
 
-class Later:
-    """Stands for a module that needs TensorFlow, in those that `predict` imports.
+class LazyModule:
+    """Stands in for a module that needs TensorFlow, and imports it when it is first used.
 
-    TensorFlow takes longer to import than an export takes to answer.
+    TensorFlow takes longer to import than a model takes to answer on a CPU.
     """
 
     def __init__(self, module: str) -> None:
@@ -41,7 +41,7 @@ class Later:
 if TYPE_CHECKING:
     import tensorflow as tf
 else:
-    tf = Later("tensorflow")
+    tf = LazyModule("tensorflow")
 
 
 def prepare_environment() -> None:

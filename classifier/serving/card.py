@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from classifier.data.examples import Trait
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.preprocessing import Preprocessing
 from classifier.errors import listing
 from classifier.evaluation.shipped import describe_scores
 from classifier.runs.spec import RunSpec
@@ -64,7 +64,7 @@ def model_card(format: str, served: ServedModel, about: dict[str, Any]) -> bytes
     side = 2 * max(preprocessing.shape[:2])
     reduce = f"\nimage.draft(None, ({side}, {side}))  # decodes a large JPEG as training did"
     decoding = decoding_lines(Trait(spec.image_traits), preprocessing.pixel_options)
-    facts["open"] = decoding or _OPEN.format(reduce="" if preprocessing.is_gardens else reduce)
+    facts["open"] = decoding or _OPEN.format(reduce=reduce if preprocessing.is_standard else "")
     call, takes = _CALLS[format].format(**facts), _INPUTS[format].format(**facts)
     if format == "saved_model":
         call, takes = (call, _PIXELS_INPUT) if decoding else (_CALL_ON_BYTES, takes)
@@ -102,17 +102,19 @@ def _scores(served: ServedModel, about: dict[str, Any]) -> Iterator[str]:
     for split, scores in about["metrics"].items():
         if scores:
             chose = ", by which it was chosen" if split == "validation" else ""
-            said = [*task.describe_baselines(scores), *describe_scores(task, scores)]
-            yield (
-                f"- {split.capitalize()} {task.main}{chose}: {task.show(scores[task.main])} "
-                f"({task.describe_sample(scores)}). {_escaped(' '.join(said))}".rstrip()
-            )
+            said = [*task.presentation.describe_baselines(scores), *describe_scores(task, scores)]
+            score = task.presentation.show(scores[task.main])
+            sample = task.presentation.describe_sample(scores)
+            headline = f"- {split.capitalize()} {task.main}{chose}: {score} ({sample})."
+            yield f"{headline} {_escaped(' '.join(said))}".rstrip()
             own = (each for each in scores["warnings"] if each not in about["warnings"])
             yield from (f"  - Warning: {_escaped(warning)}" for warning in own)
     if about.get("precision", "float32") == "float32":
         return
     if task.main in check:
-        found, trained = (task.show(check[f"{each}{task.main}"]) for each in ("", "trained_"))
+        found, trained = (
+            task.presentation.show(check[f"{each}{task.main}"]) for each in ("", "trained_")
+        )
         where = f"{check['examples']:,} {check['split']} examples"
         yield f"- Those are of float32. On {where}, this file has {found}, and float32 {trained}."
     yield (
@@ -139,7 +141,7 @@ def _resizing(found: Preprocessing) -> str:
     if found.is_padded:
         colour = tuple(round(255 * x) for x in found.mean * (3 // len(found.mean)))
         return f"image = ImageOps.pad(image, {how}, {colour})"
-    if not (share := height / (height + 32) if found.is_gardens else found.crop_fraction):
+    if not (share := found.centre_fraction):
         return f"image = image.resize({how})"
     # At whole pixels, as in training.
     if found.is_squeezed:

@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from classifier.data import run_data
 from classifier.data.examples import Examples
-from classifier.data.images.decode import FULL_SIZE, decode_to_depth
+from classifier.data.images import resizer
+from classifier.data.images.preprocessing import FULL_SIZE
+from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.errors import UserError
-from classifier.evaluation import neighbours, pictures, saved_data
-from classifier.evaluation.decisions import balanced_sample
-from classifier.evaluation.features import Features
+from classifier.evaluation import pictures
 from classifier.evaluation.heatmaps import Heatmaps, painted
-from classifier.evaluation.rounding import recorded_precision
-from classifier.models.network import pooled
-from classifier.runs.directory import RunDirectory
+from classifier.inference import neighbours
+from classifier.inference.decisions import balanced_sample
+from classifier.inference.encoder import Encoder, pooled
+from classifier.inference.model import Model
+from classifier.inference.rounding import recorded_precision
 from classifier.runtime.settings import exact_float32
-from classifier.serving.served import ServedModel
 
 log = logging.getLogger(__name__)
 NEAREST = 5
@@ -27,34 +29,33 @@ _LARGEST_PICTURE = 1024
 
 
 class Explainer:
-    """Explains a model's answers. Only with its `run` does it know the training images."""
+    """Explains a model's answers. It knows the training images only if the model is a run."""
 
-    def __init__(self, served: ServedModel, run: RunDirectory | None) -> None:
-        if not Heatmaps.can_explain(served.network):
+    def __init__(self, model: Model) -> None:
+        network = model.network.keras()
+        if not Heatmaps.can_explain(network):
             raise UserError(
-                f"model.name: {served.spec.config.model.name} has no feature map, and so no "
+                f"model.name: {model.spec.config.model.name} has no feature map, and so no "
                 "heatmaps. Use a convolutional network or a transformer."
             )
-        self.served, self.run = served, run
-        self.heatmaps = Heatmaps(served.network, served.task, served.preprocessing)
+        self.model, self.preprocessing = model, in_tensorflow(model.preprocessing)
+        self.heatmaps = Heatmaps(network, model.task, self.preprocessing)
 
     def heatmap(self, file: bytes) -> dict[str, Any]:
         """`heatmap`, of the photo's size, and `picture`, which has it over a smaller copy."""
-        heat, photo = self._heat(file), self._photo(file, FULL_SIZE)
+        heat, photo = self._heat(file), self._photo(file, max(FULL_SIZE))
         whole = self.heatmaps.over_photo(heat, photo.height, photo.width)
         return {"heatmap": whole, "picture": self._painted(heat, photo)}
 
     def picture(self, file: bytes) -> Image.Image:
-        return self._painted(self._heat(file), self._photo(file, [_LARGEST_PICTURE // 2] * 2))
+        return self._painted(self._heat(file), self._photo(file, _LARGEST_PICTURE // 2))
 
     @exact_float32()
     def _heat(self, file: bytes) -> np.ndarray:
-        return self.heatmaps.of(self.served.preprocessing.from_bytes(file).numpy()[None])[0]
+        return self.heatmaps.of(self.preprocessing.from_bytes(file).numpy()[None])[0]
 
-    def _photo(self, file: bytes, needed: list[int]) -> Image.Image:
-        return Image.fromarray(
-            decode_to_depth(file, needed, self.served.preprocessing.bit_depth).numpy()
-        )
+    def _photo(self, file: bytes, needed_side: int) -> Image.Image:
+        return Image.fromarray(resizer.decode(file, needed_side, self.preprocessing.bit_depth))
 
     def _painted(self, heat: np.ndarray, photo: Image.Image) -> Image.Image:
         photo.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
@@ -66,9 +67,7 @@ class Explainer:
         if not self._known:
             return {"nearest": []}
         train, known = self._known
-        (ids,), (distances,) = neighbours.nearest(
-            known, NEAREST, self.served.serve_features([file]).numpy()
-        )
+        (ids,), (distances,) = neighbours.nearest(known, NEAREST, self.model.embed([file]))
         found = [
             {
                 "path": train.path(at),
@@ -77,23 +76,21 @@ class Explainer:
             }
             for at, distance in zip(ids, distances, strict=True)
         ]
-        photos = [
-            pictures.photo_of(train, at, 128, self.served.preprocessing.bit_depth) for at in ids
-        ]
+        photos = [pictures.photo_of(train, at, 128, self.preprocessing.bit_depth) for at in ids]
         sheet = pictures.contact_sheet(photos, [str(each["label"]) for each in found], NEAREST)
         return {"nearest": found, "nearest_picture": sheet}
 
     @functools.cached_property
     def _known(self) -> tuple[Examples, np.ndarray] | None:
-        spec = self.served.spec
-        if not self.run:
+        spec, run = self.model.spec, self.model.source.run
+        if not run:
             log.info("For the nearest training images too, name the run.")
             return None
         try:
-            train = saved_data.own_data(self.run, spec, "train")
+            train = run_data.own_data(run, spec, "train")
         except UserError as error:
             log.warning(f"the nearest training images are not shown: {error}")
             return None
         train = train.subset(balanced_sample(train, _MOST_SEARCHED))
-        features = Features(spec, self.served.network, recorded_precision(spec))
-        return train, np.asarray(pooled(features.of(train, "train")))
+        encoder = Encoder(self.model.network, recorded_precision(spec))
+        return train, pooled(encoder.encode(train, "train"))

@@ -11,18 +11,26 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from classifier.config.dataset import PIXEL_KEYS, PREPROCESSING_KEYS
-from classifier.data import samples
+from classifier.data import run_data, samples
 from classifier.data.examples import Examples
 from classifier.data.sources import embedded
 from classifier.errors import UserError, listing
-from classifier.evaluation import saved_data
-from classifier.evaluation.decisions import Decisions
-from classifier.evaluation.evaluate import decisions_of, scores_to_export
-from classifier.evaluation.shipped import model_warnings
-from classifier.models.factory import family_of
-from classifier.models.family import Family
+from classifier.evaluation.evaluate import scores_to_export
+from classifier.inference.decisions import Decisions, model_warnings
+from classifier.inference.model import Model
+from classifier.inference.opening import open_checkpoint
+from classifier.models.family import Family, family_of
 from classifier.runs.checkpoints import FORMAT, Checkpoint
 from classifier.runs.directory import RunDirectory, open_saved
+from classifier.runs.export_folder import (
+    CARD,
+    LITERT,
+    ONNX,
+    SAVED_MODEL,
+    ExportFiles,
+    ExportFolder,
+    labels_file,
+)
 from classifier.runs.spec import RunSpec
 from classifier.runtime import hardware
 from classifier.runtime.console import show_logs
@@ -30,19 +38,10 @@ from classifier.runtime.devices.strategy import one_device
 from classifier.runtime.files import absolute
 from classifier.runtime.settings import exact_float32
 from classifier.serving.card import model_card
-from classifier.serving.destination import (
-    CARD,
-    LITERT,
-    ONNX,
-    SAVED_MODEL,
-    Destination,
-    Layout,
-    labels_file,
-)
 from classifier.serving.exporters import saved_model
-from classifier.serving.exporters.trial import Converted, Trial
+from classifier.serving.exporters.verification import Converted, Verifier
 from classifier.serving.served import ServedModel
-from classifier.tasks.base import Scores
+from classifier.tasks.records import Scores
 
 log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
@@ -56,7 +55,7 @@ class Format(NamedTuple):
 
     title: str
     folder: str  # in the run
-    layout: Layout
+    layout: ExportFiles
     precisions: tuple[str, ...]
     module: str = ""  # of `exporters`, which has `conversions`
 
@@ -94,22 +93,22 @@ def export(
         raise UserError(
             f"--destination: names a folder, which gets {ONNX.marker}. Leave out .onnx."
         )
-    (place := Destination(target, kind.layout)).check()
+    (place := ExportFolder(target, kind.layout)).check()
     split: str | None = next(name for name in ("validation", "test", "train") if name in spec.data)
     try:
-        examples = saved_data.own_data(run, spec, str(split))
+        examples = run_data.own_data(run, spec, str(split))
     except UserError as error:
         log.warning(f"the export is tried on generated images, since the data is gone: {error}")
         examples, split = None, None
-    decisions = decisions_of(run, spec, chosen)
-    decisions.require_targets()
-    scores = scores_to_export(run, spec, chosen, decisions)
-    for warning in model_warnings(spec, decisions.task):
+    model = open_checkpoint(run, spec, chosen)
+    model.decisions.require_targets()
+    scores = scores_to_export(run, chosen, model)
+    for warning in model.warnings:
         log.warning(warning)
     if format == "saved_model":
-        write_export(spec, chosen, decisions, target, examples, scores)
+        write_export(spec, chosen, model.decisions, target, examples, scores)
         return target
-    served, train, extra = ServedModel(spec, chosen, decisions), None, None
+    served, train, extra = ServedModel(model), None, None
     if precision != "float32":
         train = _training_data(run, spec, precision)
         if (missing := _COMPARED_IMAGES - len(examples or ())) > 0 and train and split != "train":
@@ -121,7 +120,7 @@ def export(
     most = _CHECKED_IMAGES if (format, precision) == ("onnx", "float32") else _SCORED_IMAGES
     scored = split if most == _SCORED_IMAGES else None
     conversions = exporter.conversions(served, precision, train if calibrates else None)
-    converted, check = Trial(served, examples or _stand_ins(), scored, most, extra).best_of(
+    converted, check = Verifier(served, examples or _stand_ins(), scored, most, extra).best_of(
         f"{kind.title}, {precision}", _within(_most_bytes, conversions)
     )
     about = _about(spec, chosen, served, scores)
@@ -156,14 +155,14 @@ def write_export(
 ) -> None:
     """Writes the SavedModel. `scores` are those of its answers, by split."""
     with tf.device(hardware.local_cpu()):
-        served = ServedModel(spec, checkpoint, decisions)
-        trial = Trial(served, examples or _stand_ins(), None, _CHECKED_IMAGES)
+        served = ServedModel(Model.of_checkpoint(spec, checkpoint, decisions))
+        trial = Verifier(served, examples or _stand_ins(), None, _CHECKED_IMAGES)
         converted, check = trial.best_of("SavedModel", [saved_model.conversion(served)])
     about = _about(spec, checkpoint, served, scores) | {
         "check": check | {"is_real_data": bool(examples)}
     }
     card = model_card("saved_model", served, about)
-    Destination(folder, SAVED_MODEL).write(converted.files | {CARD: card}, about)
+    ExportFolder(folder, SAVED_MODEL).write(converted.files | {CARD: card}, about)
 
 
 def _within(most_bytes: float, conversions: Iterator[Converted]) -> Iterator[Converted]:
@@ -194,7 +193,7 @@ def _checked(format: str, precision: str) -> Format:
 def _training_data(run: RunDirectory, spec: RunSpec, precision: str) -> Examples | None:
     """A precision that loses has to be checked on real images. float16 loses next to nothing."""
     try:
-        return saved_data.own_data(run, spec, "train")
+        return run_data.own_data(run, spec, "train")
     except UserError as error:
         if precision == "float16":
             return None
@@ -211,6 +210,8 @@ def _about(
     return {
         "format": FORMAT,
         "step": checkpoint.step,
+        "checkpoint": checkpoint.digest,
+        "feature_precision": spec.feature_precision,
         "task": spec.config.task,
         "model": spec.config.model.name,
         "model_params": spec.config.model.model_params,

@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from classifier.config.dataset import Source
-from classifier.data import cache
+from classifier.data import cache, samples
 from classifier.data.images import formats
 from classifier.data.images.rasters import PixelOptions
 from classifier.data.sources import archives, given, parquet, probe
@@ -55,7 +54,7 @@ def expand(inputs: Any, image_dir: str | None, options: PixelOptions) -> Iterato
         yield Input(None, lambda: formats.convert(inputs, options), is_decoded=True)
     elif hasattr(inputs, "__array__") and 2 <= np.ndim(inputs) <= 3:
         pixels = _checked_pixels(np.asarray(inputs))
-        yield Input(None, lambda: _png(pixels), is_decoded=pixels.shape[2:] != (4,))
+        yield Input(None, lambda: samples.as_png(pixels), is_decoded=pixels.shape[2:] != (4,))
     elif isinstance(inputs, Iterable):
         for item in inputs:
             yield from expand(item, image_dir, options)
@@ -153,8 +152,3 @@ def _checked_pixels(pixels: np.ndarray) -> np.ndarray:
             f"{pixels.dtype} {list(pixels.shape)}."
         )
     return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-
-
-def _png(pixels: np.ndarray) -> bytes:
-    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG", compress_level=0)
-    return png.getvalue()

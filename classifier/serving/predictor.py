@@ -5,26 +5,31 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from classifier.data.images import formats
 from classifier.data.images.rasters import PixelOptions
-from classifier.errors import UserError
+from classifier.errors import UserError, argument
 from classifier.evaluation.answers import answers_of
+from classifier.inference.model import BATCH_SIZE
+from classifier.inference.opening import open_model
 from classifier.runtime.console import show_logs
-from classifier.runtime.startup import Later
+from classifier.runtime.startup import LazyModule
 from classifier.serving import inputs
-from classifier.serving.opening import open_model
 
-explain = Later("classifier.serving.explain")
+if TYPE_CHECKING:
+    from classifier.serving.explain import Explainer
+
+log = logging.getLogger(__name__)
+explain = LazyModule("classifier.serving.explain")
 PathLike = str | os.PathLike[str]
 Result = dict[str, Any]
 Work = Callable[[list[bytes]], list[Result]]
-BATCH = 16
 _BATCH_BYTES = 256 * 2**20
 
 
@@ -35,13 +40,15 @@ class Predictor:
 
     def __init__(self, path: PathLike) -> None:
         show_logs()
-        self._model = open_model(path)
-        self.class_names = [] if self._model.refusal else list(self._model.task.class_names)
+        self.model = open_model(path)
+        self.class_names = [] if self.model.no_classes_reason else list(self.model.task.class_names)
+        for warning in self.model.warnings:
+            log.warning(warning)
 
     def predict(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
     ) -> list[Result]:
-        """A dict for each image, in order: `path`, and the task's answer, such as `class_name`.
+        """Returns a dict for each image, in order, with `path` and an answer such as `class_name`.
 
         `images` is a file, folder, pattern, archive, table or DataFrame, a file's bytes, a Pillow
         image, a uint8 array [H, W, C], or any iterable of those. An unreadable one has `error` in
@@ -52,62 +59,73 @@ class Predictor:
     def stream(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
     ) -> Iterator[Result]:
-        """As `predict`, but a batch at a time."""
-        return self._each(images, image_dir, self._answering(top_k))
+        """Yields what `predict` returns, and holds only a batch of images at a time."""
+        self.check_top_k(top_k)
+        return self._each(images, image_dir, functools.partial(self._answers, top_k))
 
     def embed(self, images: Any, *, image_dir: PathLike | None = None) -> np.ndarray:
-        """The images' features [N, width], in the order of `predict`. All must be readable."""
-        results = list(self._each(images, image_dir, self._embedding()))
+        """Returns the features [N, width], in the order of `predict`. All must be readable."""
+        results = list(self.stream_embeddings(images, image_dir=image_dir))
         for failed in (result for result in results if "error" in result):
             raise UserError(f"{failed['path'] or 'an image'}: {failed['error']}")
         return np.array([result["embedding"] for result in results], np.float32)
 
+    def stream_embeddings(
+        self, images: Any, *, image_dir: PathLike | None = None
+    ) -> Iterator[Result]:
+        """Yields a dict for each image, with `path`, and either `embedding` or `error`."""
+        self.model.require_features()
+        return self._each(images, image_dir, self._embeddings)
+
     def explain(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
     ) -> list[Result]:
-        """As `predict`, with more in each dict.
+        """Returns what `predict` does, with a heatmap and the nearest training images in each dict.
 
         `heatmap` is an array from 0 to 1, of the photo's size, and `picture` a Pillow image of it.
         `nearest` has the `path`, `label` and `distance` of the nearest training images, if the
         model is a run, and `nearest_picture` then shows them.
         """
-        return list(self._each(images, image_dir, self._explaining(top_k)))
+        return list(self.stream_explanations(images, top_k, image_dir=image_dir))
 
-    def _answering(self, top_k: int) -> Work:
-        task = self._model.task
-        if self._model.refusal:
-            raise UserError(self._model.refusal)
-        if top_k < 1:
-            raise UserError(f"top_k: should be 1 or more, not {top_k}.")
-        if top_k > 1 and not task.has_top_k:
-            raise UserError(f"top_k: has no meaning for task: {task.name}. Remove it.")
+    def stream_explanations(
+        self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
+    ) -> Iterator[Result]:
+        """Yields what `explain` returns, and holds only a batch of images at a time."""
+        self.check_top_k(top_k)
+        explainer = self.explainer
 
-        def work(files: list[bytes]) -> list[Result]:
-            return list(answers_of(task, self._model.outputs(files), top_k))
-
-        return work
-
-    def _embedding(self) -> Work:
-        features = self._model.features()
-        return lambda files: [{"embedding": x} for x in features(files)]
-
-    def _explaining(self, top_k: int) -> Work:
-        answer, explainer = self._answering(top_k), self._explainer
-
-        def work(files: list[bytes]) -> list[Result]:
-            pairs = zip(answer(files), files, strict=True)
+        def explained(files: list[bytes]) -> list[Result]:
+            pairs = zip(self._answers(top_k, files), files, strict=True)
             return [
-                said | explainer.heatmap(file) | explainer.nearest(file) for said, file in pairs
+                answer | explainer.heatmap(file) | explainer.nearest(file) for answer, file in pairs
             ]
 
-        return work
+        return self._each(images, image_dir, explained)
+
+    def check_top_k(self, top_k: int) -> None:
+        """Raises a ValueError unless the model can give that many classes for each image."""
+        self.model.require_classes()
+        task, name = self.model.task, argument("top_k")
+        if top_k < 1:
+            raise UserError(f"{name}: should be 1 or more, not {top_k}.")
+        if top_k > 1 and not task.presentation.has_top_k:
+            raise UserError(f"{name}: has no meaning for task: {task.name}. Remove it.")
 
     @functools.cached_property
-    def _explainer(self) -> Any:
-        return explain.Explainer(self._model.served(), self._model.run)
+    def explainer(self) -> Explainer:
+        """Returns the maker of heatmaps. It needs gradients, and so imports TensorFlow."""
+        explainer: Explainer = explain.Explainer(self.model)
+        return explainer
+
+    def _answers(self, top_k: int, files: list[bytes]) -> list[Result]:
+        return list(answers_of(self.model.task, self.model.answer(files), top_k))
+
+    def _embeddings(self, files: list[bytes]) -> list[Result]:
+        return [{"embedding": row} for row in self.model.embed(files)]
 
     def _each(self, images: Any, image_dir: PathLike | None, work: Work) -> Iterator[Result]:
-        options = self._model.pixels
+        options = self.model.preprocessing.pixel_options
         found = inputs.expand(images, os.path.expanduser(image_dir) if image_dir else None, options)
         for batch in _read_ahead(found, options):
             results = iter(isolate_failures(work, [item.data for item in batch if item.data]))
@@ -143,7 +161,9 @@ def _read_ahead(
     def read() -> list[inputs.Loaded]:
         batch, size = [], 0
         with formats.decoders_prepared():
-            for item in (inputs.load(each, options) for each in itertools.islice(items, BATCH)):
+            for item in (
+                inputs.load(each, options) for each in itertools.islice(items, BATCH_SIZE)
+            ):
                 batch.append(item)
                 if (size := size + len(item.data or b"")) > _BATCH_BYTES:
                     break

@@ -17,7 +17,8 @@ from classifier.planning.plan import Plan
 from classifier.runtime.console import Forgiving
 from classifier.runtime.devices.strategy import strategy_name
 from classifier.runtime.hardware import device_type
-from classifier.tasks.base import Scores, Task
+from classifier.tasks.base import Task
+from classifier.tasks.records import Scores
 from classifier.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def describe_scores(task: Task, scores: Scores) -> str:
     names = [task.main, *[name for name in scores if name.endswith(f"/{task.main}")][-4:]]
     names = [name for name in (*names, *TASKS[task.name].metrics[1:]) if name in scores]
     sparsity = f", sparsity {scores['sparsity']:.2%}" if "sparsity" in scores else ""
-    shown = "".join(f", {name} {task.show(scores[name])}" for name in names)
+    shown = "".join(f", {name} {task.presentation.show(scores[name])}" for name in names)
     return f"loss {scores['loss']:.4f}{shown}{sparsity}"
 
 
@@ -84,7 +85,11 @@ class Display:
     def step(self, step: int, scores: Callable[[], Scores], speed: float) -> None:
         if self._bar and time.monotonic() - self._drawn_at > _BAR_SECONDS:
             self._drawn_at, now = time.monotonic(), scores()
-            score = f"{self.task.show(now[self.task.main])}, " if self.task.main in now else ""
+            score = (
+                f"{self.task.presentation.show(now[self.task.main])}, "
+                if self.task.main in now
+                else ""
+            )
             text = f"loss {now['loss']:.3f}, {score}{self._pace(step, speed)}"
             self._bar.update(
                 self._row, completed=step, description=self._epoch(step), text=text, refresh=True

@@ -8,21 +8,23 @@ from typing import Any
 
 from classifier.config.tasks import Decision
 from classifier.errors import Stopped, UserError
-from classifier.evaluation.answers import Answered, write_answers
-from classifier.evaluation.decisions import Decisions, is_fitted
+from classifier.evaluation.answers import write_answers
 from classifier.evaluation.details import make_details, store_details
 from classifier.evaluation.evaluator import Evaluator
 from classifier.evaluation.scores import score
 from classifier.evaluation.shipped import Seen, shipped_scores
-from classifier.planning.plan import Plan, task_of
+from classifier.inference.decisions import Decisions, is_fitted
+from classifier.inference.model import AnsweredSplit
+from classifier.planning.plan import Plan
 from classifier.reports import page
 from classifier.runs.directory import check_classes, open_saved
+from classifier.runs.export_folder import SAVED_MODEL, ExportFolder
 from classifier.runs.tensors import Tensors
 from classifier.runtime.files import absolute
 from classifier.runtime.hardware import return_free_memory
-from classifier.serving.destination import SAVED_MODEL, Destination
 from classifier.serving.export import write_export
-from classifier.tasks.base import Scores
+from classifier.tasks.base import task_of
+from classifier.tasks.records import Scores
 from classifier.training.job import Job
 from classifier.training.loop import Loop
 from classifier.training.start import Resume, Start
@@ -34,7 +36,7 @@ def check_can_finish(job: Job, plan: Plan) -> None:
     if not (job.workers.is_chief and config.train.callbacks.enable_checkpoint_and_export):
         return
     if not (job.is_restart and run.is_run):
-        Destination(run / "export", SAVED_MODEL).check()
+        ExportFolder(run / "export", SAVED_MODEL).check()
     if (which := config.export.checkpoint) in ("best", "latest"):
         return
     timeline = plan.timeline
@@ -69,7 +71,7 @@ def check_new_targets(job: Job, evaluator: Evaluator) -> None:
             evaluator.keep_features(chosen.weights, ["validation"])
     outputs, task = evaluator.outputs("validation", chosen.weights), task_of(evaluator.spec)
     evaluator.forget_features(["validation"])
-    rule = workers.from_chief(lambda: task.fit_rule(outputs, config.decision))
+    rule = workers.from_chief(lambda: task.calibration.fit_rule(outputs, config.decision))
     Decisions(dataclasses.replace(task, rule=rule)).require_targets()
 
 
@@ -139,7 +141,7 @@ def leave_unfinished(job: Job, loop: Loop) -> dict[str, Any]:
     assert best
     if ("validation", best["step"]) not in loop.outputs:
         loop.score("validation", job.run.checkpoint("best").weights, best["step"])
-    loss = loop.plan.task.calibrated_loss(loop.outputs["validation", best["step"]])
+    loss = loop.plan.task.scoring.calibrated_loss(loop.outputs["validation", best["step"]])
     loop.writer.end(loop.writer.summary("stopped"))
     return best | {"calibrated_loss": loss}
 
@@ -156,7 +158,7 @@ def summary_if_done(job: Job, plan: Plan, start: Start) -> dict[str, Any] | None
     if not config.train.callbacks.enable_checkpoint_and_export:
         return summary
     is_exported_as_asked = summary["export"]["checkpoint"] == config.export.checkpoint
-    is_exported = Destination(job.run / "export", SAVED_MODEL).has_model
+    is_exported = ExportFolder(job.run / "export", SAVED_MODEL).has_model
     is_whole = (
         isinstance(start, Resume) and start.checkpoint.step == summary["step"] and is_exported
     )
@@ -196,7 +198,9 @@ def _best_record(job: Job, loop: Loop) -> dict[str, Any]:
     return {"best": best | more}
 
 
-def _decide(job: Job, loop: Loop, weights: Tensors, step: int) -> tuple[Decisions, list[Answered]]:
+def _decide(
+    job: Job, loop: Loop, weights: Tensors, step: int
+) -> tuple[Decisions, list[AnsweredSplit]]:
     """With the answers of the validation data, if that is scored."""
     config, evaluator, task = loop.config, loop.evaluator, task_of(loop.plan.spec)
     fits, scores = is_fitted(task, config.decision), not config.evaluation.skip_eval
@@ -219,9 +223,9 @@ def _decide(job: Job, loop: Loop, weights: Tensors, step: int) -> tuple[Decision
 
 def _answered(
     job: Job, loop: Loop, decisions: Decisions, split: str, weights: Tensors, step: int
-) -> Answered:
+) -> AnsweredSplit:
     evaluator, outputs = loop.evaluator, loop.outputs[split, step]
     with job.workers.together():
         features = None if decisions.bank is None else evaluator.features(split, weights)
         decided = decisions.of_split(outputs.logits, features)
-    return Answered(split, evaluator.pipelines[split].examples, outputs, decided)
+    return AnsweredSplit(split, evaluator.pipelines[split].examples, outputs, decided)

@@ -21,7 +21,7 @@ from classifier.runs.tensors import Tensors
 from classifier.runtime import private
 from classifier.runtime.devices.workers import Workers
 from classifier.runtime.signals import StopRequest
-from classifier.tasks.base import Outputs, Scores
+from classifier.tasks.records import Outputs, Scores
 from classifier.training import model_checks
 from classifier.training.display import Display
 from classifier.training.state import Diverged
@@ -235,7 +235,7 @@ class Loop(tf_keras.callbacks.Callback):
         result |= state.figures()
         self.writer.log({"split": "validation", **result})
         if all(method.may_be_best(host.step) for method in state.methods):
-            sign = -1 if evaluation.metric in self.plan.task.minimised else 1
+            sign = -1 if evaluation.metric in self.plan.task.scoring.minimised else 1
             host.note_evaluation(result, evaluation.monitor, sign, early.min_delta)
         is_stale = early.patience and host.stale_evaluations >= early.patience
         if is_stale and host.step < self.timeline.total_steps:

@@ -8,8 +8,10 @@ from classifier.config import changes
 from classifier.data.holdout import folds_of
 from classifier.errors import UserError, listing
 from classifier.evaluation.evaluator import Evaluator
-from classifier.evaluation.features import Features
-from classifier.evaluation.rounding import checked_precision
+from classifier.inference import heads
+from classifier.inference.encoder import Encoder
+from classifier.inference.network import LazyNetwork
+from classifier.inference.rounding import checked_precision
 from classifier.models import weights
 from classifier.planning.plan import Plan
 from classifier.planning.pretrained import Pretrained, fetch
@@ -20,7 +22,6 @@ from classifier.runs.metadata import HostState
 from classifier.runs.recovery import recover
 from classifier.runs.tensors import decode, inference_weights
 from classifier.runtime import hardware
-from classifier.tasks import linear
 from classifier.training.job import Job
 from classifier.training.step import Learner
 
@@ -82,11 +83,12 @@ def with_fitted_head(start: Pretrained, plan: Plan, evaluator: Evaluator) -> tup
     network, examples = evaluator.local_network, evaluator.pipelines["train"].examples
     source = f"model.pretrained: {start.path}"
     weights.load_pretrained(network, start.weights, source, may_keep_head=False)
-    precision = checked_precision(plan.spec, network, examples)
-    features = Features(plan.spec, network, precision).of(examples, "train")
+    backbone = LazyNetwork.of_keras(plan.config, network)
+    precision = checked_precision(backbone, examples)
+    features = Encoder(backbone, precision).encode(examples, "train")
     count = len(examples if examples.groups is None else set(examples.groups))
-    folds = folds_of(examples, linear.FOLDS) if count >= linear.FOLDS else None
-    head = plan.task.head_problem(examples.labels).fit(features, folds)
+    folds = folds_of(examples, heads.FOLDS) if count >= heads.FOLDS else None
+    head = heads.fit_head(plan.task.objective.head_problem(examples.labels), features, folds)
     fitted = start.weights | dict(zip(network.head, head, strict=True))
     return dataclasses.replace(start, weights=fitted, class_names=plan.spec.class_names), precision
 

@@ -31,7 +31,7 @@ class TrainState:
 
     def __init__(self, network: Network, plan: Plan, precision: str) -> None:
         model, finetune = plan.config.model, plan.config.model.finetune
-        self.weights, self.metrics = network.weights, ("loss", *plan.task.step_metrics)
+        self.weights, self.metrics = network.weights, ("loss", *plan.task.objective.step_metrics)
         deepest = finetune.train_blocks or len(network.blocks)
         names = [name for name, depth in network.depths.items() if depth <= deepest]
         thawed = {

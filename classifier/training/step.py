@@ -91,10 +91,10 @@ class Learner(tf_keras.Model):
         return self._count(sums / self.plan.spec.global_batch)
 
     def _targets(self, batch: Batch) -> tf.Tensor:
-        targets = self.plan.task.targets(batch["labels"])
+        targets = self.plan.task.objective.targets(batch["labels"])
         if "own_shares" not in batch:
             return targets
-        others = self.plan.task.targets(batch["other_labels"])
+        others = self.plan.task.objective.targets(batch["other_labels"])
         return others + batch["own_shares"][:, None] * (targets - others)
 
     def _replica_totals(self, batch: Batch, before: list[tf.Tensor]) -> Totals:
@@ -136,7 +136,7 @@ class Learner(tf_keras.Model):
         this = Microbatch(microbatch, step_key(config.seed, state.step))
         with tf.GradientTape() as tape, replay.keyed(keys, this.step_key):
             logits = self._logits(microbatch)
-            losses = task.loss(logits, microbatch["targets"])
+            losses = task.objective.loss(logits, microbatch["targets"])
             # Stacked, because a chain of additions is summed in another order in each process.
             terms = [tf.cast(tf.reduce_sum(loss), tf.float32) for loss in self.keras_model.losses]
             penalty = tf.reduce_sum(tf.stack(terms)) if terms else 0.0
@@ -156,7 +156,7 @@ class Learner(tf_keras.Model):
             for name, found in gradients.items()
         }
         return dense, tf.stack(
-            [loss, *map(tf.reduce_sum, task.measure(logits, microbatch["labels"]))]
+            [loss, *map(tf.reduce_sum, task.objective.measure(logits, microbatch["labels"]))]
         )
 
     def _logits(self, microbatch: Batch) -> tf.Tensor:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from classifier.config.dataset import PIXEL_KEYS
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.errors import UserError
 from classifier.evaluation.evaluator import Evaluator
 from classifier.evaluation.saved_data import trained_on
@@ -28,7 +28,7 @@ PREFIX = "teacher/"
 def teacher_of(spec: RunSpec, precision: str) -> Teacher:
     """Without its weights."""
     theirs, is_fixed = spec.teacher_spec, has_fixed_views(spec.config.train_dataset)
-    preprocessing = Preprocessing.of(theirs.config.train_dataset)
+    preprocessing = in_tensorflow(theirs.config.train_dataset)
     return Teacher(
         network_of(theirs, precision), preprocessing, theirs.config.model.average_flips, is_fixed
     )

@@ -13,7 +13,7 @@ import tf_keras
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.batching.order import Stage
-from classifier.data.batching.pipeline import Pipeline
+from classifier.data.batching.pipeline import Pipeline, make_pipelines
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
 from classifier.errors import UserError
@@ -82,7 +82,7 @@ def train_and_eval(
             give_notices(plan, splits, not isinstance(start, Resume), is_stage=not _finishes)
             check_model(learner)
             users = user_callbacks(learner, callbacks)
-        pipelines = prepared.pipelines(plan.config.datasets, splits)
+        pipelines = make_pipelines(plan.config.datasets, splits, prepared.decoded)
         evaluator = Evaluator(job.strategy, plan.spec, pipelines)
         if isinstance(start, Pretrained) and plan.config.model.finetune.fit_head:
             fit = functools.partial(with_fitted_head, start, plan, evaluator)

@@ -1,6 +1,5 @@
-"""The features of a pretrained backbone, before any run. A run finds them in the cache."""
+"""Computes a pretrained backbone's features before any run. A run finds them in the cache."""
 
-import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,27 +7,30 @@ import numpy as np
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
 from classifier.errors import UserError
-from classifier.evaluation.features import Features
-from classifier.evaluation.rounding import checked_precision
-from classifier.models.network import pooled
-from classifier.models.weights import load_pretrained
+from classifier.inference.encoder import Encoder, pooled
+from classifier.inference.network import LazyNetwork
+from classifier.inference.opening import pretrained_network
+from classifier.inference.rounding import checked_precision
 from classifier.planning import pretrained
-from classifier.planning.plan import make_plan, network_of
-from classifier.runtime import settings
-from classifier.runtime.failures import explained_errors
+from classifier.planning.data_defaults import resolve_dataset
+from classifier.runs.spec import Origin
 
 
-@explained_errors()
+def backbone_for(config: ExperimentConfig, origin: Origin, train: Examples) -> LazyNetwork:
+    """Returns `model.pretrained` as a run with this config and training data would have it."""
+    config = pretrained.adopt(config, origin)
+    config = config.replace(train_dataset=resolve_dataset(config, train))
+    return pretrained_network(config, str(config.model.pretrained), origin.sha256)
+
+
 def features_of(config: ExperimentConfig, splits: Mapping[str, Examples]) -> np.ndarray:
     """Returns the features of `model.pretrained`, one split after another."""
-    found, runtime = pretrained.fetch(str(config.model.pretrained)), config.runtime
-    config = pretrained.adopt(config, found.origin).replace(decision=None, evaluation=None)
-    spec = make_plan(config, dict(splits), 1, None).spec
-    with settings.for_training(deterministic=runtime.deterministic, xla=runtime.enable_xla):
-        if (network := network_of(spec)).features is None:
-            raise UserError(f"model.pretrained: {found.path} has no features. Name another model.")
-        load_pretrained(network, found.weights, found.path, may_keep_head=False)
-        features = functools.cache(functools.partial(Features, spec, network))
-        precisions = {"train": checked_precision(spec, network, splits["train"])}
-        rows = (features(precisions.get(name, "float32")).of(x, name) for name, x in splits.items())
-        return np.concatenate(list(map(pooled, rows)))
+    name = str(config.model.pretrained)
+    network = backbone_for(config, pretrained.fetch(name).origin, splits["train"])
+    if not network.has_features:
+        raise UserError(f"model.pretrained: {name} has no features. Name another model.")
+    train_precision, features = checked_precision(network, splits["train"]), []
+    for split, examples in splits.items():
+        encoder = Encoder(network, train_precision if split == "train" else "float32")
+        features.append(pooled(encoder.encode(examples, split)))
+    return np.concatenate(features)

@@ -13,17 +13,20 @@ from classifier.data.sources.context import ReadContext
 from classifier.data.sources.locating import locate
 from classifier.data.splits import load_splits
 from classifier.errors import UserError
-from classifier.evaluation.decisions import Decisions
-from classifier.evaluation.evaluate import decisions_of, evaluate, score_checkpoint
+from classifier.evaluation.evaluate import evaluate, score_model
 from classifier.evaluation.shipped import Seen
-from classifier.planning.plan import make_plan, task_of
+from classifier.inference.decisions import Decisions
+from classifier.inference.model import Model
+from classifier.inference.opening import open_checkpoint
+from classifier.planning.plan import make_plan
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory, find_checkpoint, open_saved
+from classifier.runs.export_folder import SAVED_MODEL, ExportFolder
 from classifier.runs.spec import RunSpec
 from classifier.runtime.devices.strategy import one_device
 from classifier.runtime.files import absolute
-from classifier.serving.destination import SAVED_MODEL, Destination
 from classifier.serving.export import export, write_export
+from classifier.tasks.base import task_of
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +35,15 @@ def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
     one_device()
     if not (run := RunDirectory(config.run_path)).is_run:
         checkpoint, examples = _checkpoint(config), _validation(config)
-        spec = _spec(config, examples)
-        decisions = Decisions(task_of(spec))
-        return score_checkpoint(spec, checkpoint, "validation", examples, decisions, Seen())
+        model = Model.of_checkpoint(_spec(config, examples), checkpoint)
+        return score_model(model, "validation", examples, Seen(), model.spec.config.logged_metrics)
     _check_keys(config, run)
     if not any(_places(config)) or _places(config) == _places(run.spec().config):
         return evaluate(config.run_path, config.export.checkpoint)
     spec, checkpoint = open_saved(run, config.export.checkpoint)
     examples = _validation(config, spec.class_names).labelled_as(spec.class_names)
-    decisions = decisions_of(run, spec, checkpoint)
-    return score_checkpoint(spec, checkpoint, "test", examples, decisions, Seen.by(run))
+    model = open_checkpoint(run, spec, checkpoint)
+    return score_model(model, "test", examples, Seen.by(run), spec.config.logged_metrics)
 
 
 def export_only(config: ExperimentConfig) -> str:
@@ -65,7 +67,7 @@ def export_only(config: ExperimentConfig) -> str:
         )
         pixels = np.zeros((1, 1, 1, dataset.num_channels or 3), np.uint8)
         examples, real = Examples.from_pixels("", pixels, np.array([dataset.num_classes - 1])), None
-    Destination(target := absolute(config.export.destination), SAVED_MODEL).check()
+    ExportFolder(target := absolute(config.export.destination), SAVED_MODEL).check()
     spec = _spec(config, examples)
     write_export(spec, checkpoint, Decisions(task_of(spec)), target, real, {})
     return target

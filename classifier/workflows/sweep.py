@@ -16,7 +16,7 @@ from classifier.evaluation.spread import mean_and_interval
 from classifier.reports import page
 from classifier.runs.directory import RunDirectory
 from classifier.runs.lock import Busy
-from classifier.runtime import signals
+from classifier.runtime import ownership, signals
 from classifier.runtime.console import once_each, show_logs
 from classifier.tasks.base import Task, make_task
 from classifier.text import as_cell
@@ -103,11 +103,8 @@ def sweep(trials: list[Trial], folder: str, restart: bool) -> list[str]:
 def _check_place(home: RunDirectory) -> None:
     if home.is_run:
         raise UserError(f"model_dir: {home.shown} is one run. Give the sweep a new folder.")
-    path, start = home / "sweep.csv", ",".join(_FIRST_COLUMNS).encode()
-    if home.files.is_taken(path) and (
-        home.files.is_folder(path) or not home.files.read(path).startswith(start)
-    ):
-        raise UserError(f"{path}: is not our table. Move it, or choose another --model_dir.")
+    header = ownership.starts_with(",".join(_FIRST_COLUMNS))
+    ownership.require_replaceable(home / "sweep.csv", header, "--model_dir")
     page.check_place(home / "sweep.html")
 
 
@@ -153,7 +150,7 @@ def _row(home: RunDirectory, trial: Trial) -> dict[str, Any]:
     for entry, prefix in entries if status == "finished" else ():
         if scores := summary.get(entry):
             row |= {prefix + name: scores[name] for name in names if name in scores}
-            if ends := make_task(trial.config.task, ()).interval(scores):
+            if ends := make_task(trial.config.task, ()).scoring.interval(scores):
                 row |= {f"{prefix}interval_low": ends[0], f"{prefix}interval_high": ends[1]}
     return {key: row[key] for key in _FIRST_COLUMNS} | trial.setting | row
 
@@ -171,8 +168,8 @@ def _means(
             mean, *ends = mean_and_interval(values)
             # Folds that happen to agree are no surer than all of their examples together.
             pooled = {task.main: mean, "examples": sum(row.get("examples", 0) for row in own)}
-            least = task.interval(pooled) or ends
-            floor, ceiling = task.bounds(metric.rpartition("/")[2])
+            least = task.scoring.interval(pooled) or ends
+            floor, ceiling = task.scoring.bounds(metric.rpartition("/")[2])
             low, high = max(min(ends[0], least[0]), floor), min(max(ends[1], least[1]), ceiling)
             means.append(page.Mean(title, len(values), len(own), mean, (low, high)))
         else:
@@ -180,5 +177,5 @@ def _means(
             has_ends = metric == task.main and "interval_low" in scored
             interval = (scored["interval_low"], scored["interval_high"]) if has_ends else None
             means.append(page.Mean(title, len(values), len(own), scored.get(metric), interval))
-    sign = 1 if metric.rpartition("/")[2] in task.minimised else -1
+    sign = 1 if metric.rpartition("/")[2] in task.scoring.minimised else -1
     return sorted(means, key=lambda each: math.inf if each.value is None else sign * each.value)

@@ -11,7 +11,7 @@ from classifier.config.augmenter import AUGMENTERS
 from classifier.data.augment import policies
 from classifier.data.augment.mixing import mix
 from classifier.data.augment.transforms import augment, crop_draws, random_crop
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import TfPreprocessing
 
 ROWS, COLUMNS = np.mgrid[:40, :40]
 PIXELS = np.stack([40 + ROWS * 4, 30 + COLUMNS * 5, 50 + ROWS + COLUMNS * 2], -1).astype("u1")
@@ -72,7 +72,7 @@ def test_a_policys_moves_and_tables_are_gardens(sign):
 )
 def test_a_random_part_is_filtered_once_a_side_shrinks_by_well_over_two(sides, is_filtered):
     noise = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
-    found = Preprocessing((*sides, 3), (0,), (1,)).crop_of(noise, lambda _: [0, 0, 40, 40])
+    found = TfPreprocessing((*sides, 3), (0,), (1,)).crop_of(noise, lambda _: [0, 0, 40, 40])
     how = Image.Resampling.BILINEAR if is_filtered else Image.Resampling.BOX
     expected = Image.fromarray(noise).resize(sides[::-1], how)
     assert np.abs(found.numpy().astype(int) - expected).max() <= 1
@@ -131,7 +131,7 @@ def test_a_panorama_still_gives_a_crop_of_the_least_area():
 
 
 def test_a_centre_crop_is_pillows():
-    found = Preprocessing((10, 20, 3), (0,), (1,), 0.8).from_pixels(tf.constant(PIXELS[None]))[0]
+    found = TfPreprocessing((10, 20, 3), (0,), (1,), 0.8).from_pixels(tf.constant(PIXELS[None]))[0]
     expected = PHOTO.crop((4, 12, 36, 28)).resize((20, 10), Image.Resampling.BILINEAR)
     assert np.abs(found.numpy().astype(int) - expected).max() <= 1
 
@@ -159,7 +159,7 @@ def test_a_part_of_a_large_jpeg_is_pillows_crop(orientation):
     def lower_right(sides):
         return tf.concat([sides // 2, sides // 2], 0)
 
-    found = Preprocessing((10, 10, 3), (0,), (1,)).crop_of(jpeg.getvalue(), lower_right)
+    found = TfPreprocessing((10, 10, 3), (0,), (1,)).crop_of(jpeg.getvalue(), lower_right)
     expected = large.crop((200, 160, 400, 320)).resize((10, 10), Image.Resampling.BILINEAR)
     assert np.abs(found.numpy().astype(int) - expected).mean() < 1.5
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from classifier.config.augmenter import BasicAugmentation
 from classifier.data.augment.transforms import augment
 from classifier.data.images import formats
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import TfPreprocessing
 
 ROWS, COLUMNS = np.mgrid[:48, :32]
 PHOTO = Image.fromarray(np.stack([ROWS * 5, COLUMNS * 7, ROWS * 2 + COLUMNS * 3], -1).astype("u1"))
@@ -22,7 +22,7 @@ def encoded(image, form, **options):
 
 
 def preprocessed(data, shape=(48, 32, 3)):
-    return Preprocessing(shape, (0,), (1,)).from_bytes(tf.constant(data)).numpy().astype(int)
+    return TfPreprocessing(shape, (0,), (1,)).from_bytes(tf.constant(data)).numpy().astype(int)
 
 
 @pytest.mark.parametrize(

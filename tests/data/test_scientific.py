@@ -245,7 +245,9 @@ def test_a_new_file_is_treated_as_in_training_and_no_tag_is_written(ending, monk
         assert of_file["top_k"] == of_pixels["top_k"]
     body = b'{"instances": [{"b64": "%s"}]}' % base64.b64encode(Path(path).read_bytes())
     with formats.decoders_prepared():
-        (served,) = requests.checked(requests.instances_of(body)[0], predictor._model.pixels)
+        (served,) = requests.checked(
+            requests.instances_of(body)[0], predictor.model.preprocessing.pixel_options
+        )
     np.testing.assert_array_equal(Image.open(io.BytesIO(served)), seen)
     written = b"".join(support.snapshot("run").values()) + "".join(capfd.readouterr()).encode()
     assert b"Zyxwv" not in written and b"MRN4711" not in written

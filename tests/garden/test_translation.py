@@ -19,7 +19,7 @@ from classifier import cli
 from classifier.cli.flags import config_from
 from classifier.config.files.reading import dump_config
 from classifier.config.timeline import Timeline
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.errors import UserError
 from classifier.optim.schedules import make_schedule
 
@@ -172,7 +172,7 @@ def test_evaluation_gets_gardens_tensors(size):
         tf.constant(jpeg.getvalue()), mean_subtract=True, standardize=True
     )
     for model in MODELS:  # Garden's EfficientNet does the last two steps itself
-        ours = Preprocessing.of(load(model=model).train_dataset)
+        ours = in_tensorflow(load(model=model).train_dataset)
         found = ours.normalize(ours.from_bytes(tf.constant(jpeg.getvalue())))
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
@@ -184,7 +184,7 @@ def test_rescale_inputs_is_folded_into_the_mean():
         for k in ("mean_subtract", "standardize")
     ]
     config = load(f"--params_override={','.join(flags)},model.model_params.rescale_inputs=true")
-    found = Preprocessing.of(config.train_dataset).normalize(tf.constant([1.0, 2.0, 3.0]))
+    found = in_tensorflow(config.train_dataset).normalize(tf.constant([1.0, 2.0, 3.0]))
     np.testing.assert_allclose(found, [255 - 123.68, 510 - 116.78, 765 - 103.94], rtol=1e-5)
 
 

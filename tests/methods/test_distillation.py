@@ -21,7 +21,7 @@ TEACHER = (
 
 def test_each_tasks_divergence_is_its_definition():
     def found(name):
-        return make_task(name, "abc").divergence(OURS, THEIRS, 3.0)
+        return make_task(name, "abc").objective.divergence(OURS, THEIRS, 3.0)
 
     np.testing.assert_allclose(
         found("multiclass"),

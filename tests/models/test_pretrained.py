@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 import classifier
 import support
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.errors import RunError, UserError
 from classifier.models import factory, weights
 from classifier.planning import pretrained
@@ -37,7 +37,7 @@ def loaded(name, shape, classes):
 
 def preprocessing_of(name):
     config = classifier.ExperimentConfig(model={"pretrained": name})
-    return Preprocessing.of(pretrained.adopt(config, pretrained.fetch(name).origin).train_dataset)
+    return in_tensorflow(pretrained.adopt(config, pretrained.fetch(name).origin).train_dataset)
 
 
 def test_a_vit_gives_the_logits_of_its_definition():

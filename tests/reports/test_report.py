@@ -11,14 +11,14 @@ import support
 from browsing import browser, cells
 from classifier import cli
 from classifier.data.sources import embedded
-from classifier.evaluation.answers import Answered
-from classifier.evaluation.decisions import Decisions
 from classifier.evaluation.details import make_details
 from classifier.evaluation.shipped import Seen
+from classifier.inference.decisions import Decisions
+from classifier.inference.model import AnsweredSplit
 from classifier.planning.plan import make_plan
 from classifier.reports import page
 from classifier.runs.directory import RunDirectory
-from classifier.tasks.base import Outputs
+from classifier.tasks.records import Outputs
 
 REPORTED = "train.callbacks.enable_report=true"
 NAMES = ["<b>=1+1", "blue", "red"]
@@ -59,7 +59,7 @@ def write_page(names, count):
     logits = np.random.default_rng(0).normal(size=(count, len(names)))
     logits += 3 * np.eye(len(names))[examples.labels]
     decisions, outputs = Decisions(plan.task), Outputs(examples.labels, logits)
-    answered = Answered("test", examples, outputs, decisions.of_split(logits, None))
+    answered = AnsweredSplit("test", examples, outputs, decisions.of_split(logits, None))
     details = make_details(plan.spec, decisions, answered, Seen(), 1)
     page.write(page.report(page.History.read(RunDirectory("run")), details), "many.html")
 

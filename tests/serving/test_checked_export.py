@@ -1,7 +1,6 @@
 import itertools
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,10 +14,9 @@ import support
 from classifier.data.sources import embedded
 from classifier.data.sources.labels import READERS
 from classifier.errors import RunError, UserError
-from classifier.evaluation.decisions import Decisions
 from classifier.planning.plan import make_plan, network_of
 from classifier.serving.exporters import int8_weights
-from classifier.serving.exporters.trial import Converted, Trial
+from classifier.serving.exporters.verification import Converted, Verifier
 from classifier.serving.served import ServedModel
 
 
@@ -86,20 +84,21 @@ def test_a_conversion_is_judged_by_its_answers_on_the_training_images_too(task, 
     examples = READERS[config.datasets.labels].of_classes(embedded.synthetic("", 100, 3, 3))
     plan = make_plan(config, {"train": examples}, 1, None)
     weights = {name: x.numpy() for name, x in network_of(plan.spec).weights.items()}
-    served = ServedModel(plan.spec, SimpleNamespace(weights=weights, path=""), Decisions(plan.task))
+    model = support.model_of(plan.spec, weights)
+    served = ServedModel(model)
 
     def conversion(changed):
         """Gets its last answers wrong, which are those of the extra images."""
         count = itertools.count(1)
 
         def run(file):
-            found = served.direct.outputs([file])
+            found = model.answer([file])
             return found | {output: change(found[output])} if next(count) > 100 - changed else found
 
         return Converted({}, lambda file: file, run, how=f" {changed}")
 
     held, extra = examples.subset(np.arange(14)), examples.subset(np.arange(14, 100))
-    trial = Trial(served, held, "validation", 5000, extra)
+    trial = Verifier(served, held, "validation", 5000, extra)
     kept, figures = trial.best_of("int8", map(conversion, (8, 2, 0)))
     assert (kept.how, figures["changed_answers"], figures["compared"]) == (" 2", 0.02, 100)
     with pytest.raises(UserError, match=r"8\.0% of 100 images"):

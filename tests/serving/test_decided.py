@@ -21,7 +21,7 @@ from sklearn.datasets import load_sample_image
 import classifier
 import support
 from classifier import cli
-from classifier.data.images.preprocess import Preprocessing
+from classifier.data.images.tf_preprocessing import TfPreprocessing
 from classifier.errors import UserError
 from classifier.serving import card
 
@@ -161,7 +161,7 @@ def test_the_card_decodes_a_large_jpeg_as_training_did(decided, monkeypatch):
     "framing", [{"crop_fraction": 0.875}, {"crop_fraction": 0.8, "is_squeezed": True}]
 )
 def test_the_cards_crop_is_that_of_training(framing):
-    preprocessing = Preprocessing((48, 64, 3), (0,), (1,), **framing)
+    preprocessing = TfPreprocessing((48, 64, 3), (0,), (1,), **framing)
     noise = np.random.default_rng(0).integers(0, 256, (200, 150, 3), np.uint8)
     names = {"np": np, "Image": Image, "image": Image.fromarray(noise)}
     exec(card._resizing(preprocessing), names)

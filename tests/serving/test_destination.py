@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 import classifier
 import support
 from classifier.errors import UserError
+from classifier.runs.export_folder import LITERT, SAVED_MODEL, ExportFolder
 from classifier.runtime.files import LocalFiles
-from classifier.serving.destination import LITERT, SAVED_MODEL, Destination
 
 ABOUT = {"format": 1, "class_names": ["a"], "preprocessing": {}, "versions": {}}
 # Exports the run in each line of its input, and answers with the outcome.
@@ -49,7 +49,7 @@ FOREIGN = st.dictionaries(PATHS.map("/".join), st.binary(max_size=4), max_size=6
 
 def write(folder, version, layout=SAVED_MODEL):
     contents = {name: f"{version} {name}".encode() for name in layout.names[1:]}
-    Destination(os.path.abspath(folder), layout).write(contents, ABOUT | {"step": version})
+    ExportFolder(os.path.abspath(folder), layout).write(contents, ABOUT | {"step": version})
 
 
 def whole_version(folder):

@@ -1,7 +1,5 @@
 """Every family, task and way of resizing goes through the ONNX converter."""
 
-import types
-
 import numpy as np
 import pytest
 
@@ -9,10 +7,9 @@ import support
 from classifier.data.sources import embedded
 from classifier.data.sources.labels import READERS
 from classifier.errors import UserError
-from classifier.evaluation.decisions import Decisions
 from classifier.planning.plan import make_plan, network_of
 from classifier.serving.exporters import onnx
-from classifier.serving.exporters.trial import Trial
+from classifier.serving.exporters.verification import Verifier
 from classifier.serving.served import ServedModel
 
 pytestmark = pytest.mark.slow
@@ -24,10 +21,8 @@ def tried(*keys):
     plan = make_plan(config, {"train": examples}, 1, None)
     random, weights = np.random.default_rng(0), network_of(plan.spec).weights
     values = {name: (x + random.uniform(0, 0.05, x.shape)).numpy() for name, x in weights.items()}
-    served = ServedModel(
-        plan.spec, types.SimpleNamespace(weights=values, path=""), Decisions(plan.task)
-    )
-    return Trial(served, examples, "train", 6).best_of(
+    served = ServedModel(support.model_of(plan.spec, values))
+    return Verifier(served, examples, "train", 6).best_of(
         "", onnx.conversions(served, "float32", None)
     )[1]
 

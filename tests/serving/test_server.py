@@ -241,14 +241,14 @@ def test_on_a_network_any_host_is_answered_until_some_are_named():
 @pytest.mark.slow
 def test_a_failure_of_the_model_is_a_logged_500_and_the_server_goes_on(trained, capsys):
     predictor, photo = classifier.Predictor(trained / "export"), next(trained.parent.rglob("0.jpg"))
-    outputs = predictor._model.outputs
+    outputs = predictor.model.answer
 
     def fail_on_the_photo(files):
         if photo.read_bytes() in files:
             raise tf.errors.InvalidArgumentError(None, None, "a layer's assertion")
         return outputs(files)
 
-    predictor._model = predictor._model._replace(outputs=fail_on_the_photo)
+    predictor.model.answer = fail_on_the_photo
     routes = app.make_app(predictor, "", Hosts("127.0.0.1", [], ""), 1)
     server = uvicorn.Server(uvicorn.Config(routes, log_config=None, lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -16,6 +16,9 @@ from classifier.config.tasks import TASKS, TaskKeys
 from classifier.errors import UserError
 from classifier.models.family import Family, Graph
 from classifier.tasks.base import Task
+from classifier.tasks.objective import Objective
+from classifier.tasks.presentation import Presentation
+from classifier.tasks.scoring import Scoring
 
 
 class Options(Section):
@@ -29,11 +32,8 @@ def build(name, shape, outputs, options):
     return Graph(images, [pooled], layers.Dense(outputs, name="logits")(pooled))
 
 
-class Index(Task):
-    """Predicts the index of the class, as a number."""
-
-    width, answer_name = 1, "value"
-    step_metrics, minimised = ("distance",), ("loss", "distance")
+class IndexObjective(Objective):
+    step_metrics = ("distance",)
 
     def targets(self, labels):
         return tf.cast(labels[:, None], tf.float32)
@@ -44,15 +44,30 @@ class Index(Task):
     def measure(self, logits, labels):
         return [tf.abs(logits - self.targets(labels))[:, 0]]
 
-    def activate(self, logits):
-        return logits
+
+class IndexScoring(Scoring):
+    minimised = ("loss", "distance")
 
     def metrics(self, outputs):
         errors = outputs.logits[:, 0] - outputs.labels
         return {"loss": float(np.mean(errors**2)), "distance": float(np.abs(errors).mean())}
 
+
+class IndexPresentation(Presentation):
     def answer(self, row, top_k):
         return {"value": float(row["value"][0])}
+
+
+class Index(Task):
+    """Predicts the index of the class, as a number."""
+
+    width, answer_name = 1, "value"
+    objective_class = IndexObjective
+    scoring_class = IndexScoring
+    presentation_class = IndexPresentation
+
+    def activate(self, logits):
+        return logits
 
 
 @pytest.fixture(autouse=True)

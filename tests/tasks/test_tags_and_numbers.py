@@ -23,8 +23,9 @@ from classifier import cli
 from classifier.config.tasks import Decision
 from classifier.errors import UserError
 from classifier.evaluation.spread import bootstrap
-from classifier.tasks import linear
-from classifier.tasks.base import Outputs, make_task
+from classifier.inference import heads
+from classifier.tasks.base import make_task
+from classifier.tasks.records import Outputs
 
 TAGS = make_task("multilabel", "abcd")
 
@@ -60,9 +61,11 @@ def number_scores(labels, values):
 def test_the_tags_scores_and_thresholds_are_scikit_learns(seed):
     outputs = tagged(seed)
     answers = expit(outputs.logits.astype(float))
-    assert TAGS.metrics(outputs) == pytest.approx(tag_scores(outputs.labels, answers), abs=1e-9)
-    task = dataclasses.replace(TAGS, rule=TAGS.fit_rule(outputs, Decision()))
-    rows = task.breakdown(outputs)["classes"]
+    assert TAGS.scoring.metrics(outputs) == pytest.approx(
+        tag_scores(outputs.labels, answers), abs=1e-9
+    )
+    task = dataclasses.replace(TAGS, rule=TAGS.calibration.fit_rule(outputs, Decision()))
+    rows = task.scoring.breakdown(outputs)["classes"]
     for name, y, p in zip("abc", outputs.labels.T, answers.T, strict=False):
         y, p = y[y >= 0], p[y >= 0]
         precision, recall, _ = metrics.precision_recall_curve(y, p)
@@ -82,20 +85,20 @@ def test_the_tags_loss_has_weights_smoothing_and_nothing_of_an_unknown_cell():
     task = dataclasses.replace(TAGS, label_smoothing=0.2, class_weights=(3, 1, 1, 1.0))
     y, p = 0.8 * labels + 0.1, expit(logits)
     expected = -([3, 1, 1, 1] * y * np.log(p) + (1 - y) * np.log(1 - p)) * (labels >= 0)
-    found = task.loss(logits, task.targets(tf.constant(labels, tf.float32)))
+    found = task.objective.loss(logits, task.objective.targets(tf.constant(labels, tf.float32)))
     np.testing.assert_allclose(found, expected.mean(1), rtol=1e-5)
-    assert TAGS.balanced_weights(np.array([[1], [0], [0], [-1]])) == (2,)
+    assert TAGS.objective.balanced_weights(np.array([[1], [0], [0], [-1]])) == (2,)
 
 
 def test_heads_are_scikit_learns():
     labels, logits = tagged(1, 200)
     x = np.hstack([logits, np.random.default_rng(0).normal(size=(200, 5))]).astype("f4")
-    head = linear.Sigmoids(x, labels, np.array([2.0, 1, 1, 1]), 1e-6).fit(0.1)
+    head = heads.Sigmoids(x, labels, np.array([2.0, 1, 1, 1]), 1e-6).fit(0.1)
     known = labels[:, 0] >= 0
     model = linear_model.LogisticRegression(C=0.1, class_weight={1: 2, 0: 1}, tol=1e-8)
     model.fit(x[known], labels[known, 0])
     np.testing.assert_allclose(head.logits(x)[:, 0], model.decision_function(x), atol=0.01)
-    head = linear.Ridge(x[:, 1:], logits[:, :2], np.ones(2), 0).fit(0.1)
+    head = heads.Ridge(x[:, 1:], logits[:, :2], np.ones(2), 0).fit(0.1)
     expected = linear_model.Ridge(10).fit(x[:, 1:], logits[:, :2]).predict(x[:, 1:])
     np.testing.assert_allclose(head.logits(x[:, 1:]), expected, atol=1e-4)
 
@@ -115,11 +118,11 @@ def test_a_mirror_that_changes_a_number_or_a_tag_is_noticed():
     truth = np.linspace(-1, 1, 50)[:, None]
     task = make_task("regression", "a", statistics={"mean": [0], "deviation": [1]})
     same, flipped, blind = (Outputs(truth, truth * x) for x in (0.9, -0.9, 0))
-    assert task.survives(same, same) and not task.survives(same, flipped)
-    assert not task.survives(blind, blind)
+    assert task.scoring.survives(same, same) and not task.scoring.survives(same, flipped)
+    assert not task.scoring.survives(blind, blind)
     before = Outputs(labels := tagged(0).labels, 4.0 * labels - 2)
-    assert TAGS.survives(before, before)
-    assert not TAGS.survives(before, Outputs(before.labels, before.logits * [-1, 1, 1, 1]))
+    assert TAGS.scoring.survives(before, before)
+    assert not TAGS.scoring.survives(before, Outputs(before.labels, before.logits * [-1, 1, 1, 1]))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ import support
 from classifier import cli
 from classifier.config.suggesting import command_for
 from classifier.data.examples import Examples
-from classifier.tasks.base import Outputs, make_task
+from classifier.tasks.base import make_task
+from classifier.tasks.records import Outputs
 from classifier.workflows.auto import evidence
 from classifier.workflows.auto.planner import Planner
 from classifier.workflows.auto.record import Stage
@@ -58,7 +59,7 @@ def test_the_winner_is_chosen_by_accuracy_then_loss_then_cost(other, wins):
 def test_timid_logits_have_the_calibrated_loss_of_the_true_odds():
     outputs = Outputs(np.array([0] * 9 + [1]), np.tile([np.log(9) / 2, 0], (10, 1)))
     entropy = -0.9 * np.log(0.9) - 0.1 * np.log(0.1)
-    assert make_task("multiclass", "ab").calibrated_loss(outputs) == pytest.approx(entropy)
+    assert make_task("multiclass", "ab").scoring.calibrated_loss(outputs) == pytest.approx(entropy)
 
 
 def examples_with(shapes, counts=(5, 5)):
@@ -87,7 +88,10 @@ def test_flips_need_classes_that_a_mirror_keeps_apart():
     labels = np.repeat([0, 1, 2], 20)
     scattered = np.where(np.arange(60) % 5, labels, (labels + 1) % 3)
     before, *after = (Outputs(labels, np.eye(3)[x]) for x in (labels, scattered, (1 - labels) % 3))
-    assert [make_task("multiclass", "abc").survives(before, x) for x in after] == [True, False]
+    assert [make_task("multiclass", "abc").scoring.survives(before, x) for x in after] == [
+        True,
+        False,
+    ]
 
 
 def test_the_light_is_left_alone_where_it_tells_the_classes_apart():

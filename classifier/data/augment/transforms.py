@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from classifier.config.augmenter import Augmentation, Augmenter, Policy
 from classifier.data.augment.policies import apply_policy
-from classifier.data.images.preprocess import LUMA, as_bytes
+from classifier.data.images.preprocessing import LUMA
+from classifier.data.images.tf_preprocessing import as_bytes
 from classifier.runtime.randomness import fold, for_each_key, uniform
 
 _MAX_STRETCH = 4 / 3
@@ -47,24 +48,6 @@ def random_crop(sides: tf.Tensor, draws: tf.Tensor, least_area: float) -> tf.Ten
     kept = tf.clip_by_value(tf.round(chosen), 1.0, sides)
     corner = tf.floor(for_corner * (sides - kept + 1))
     return tf.cast(tf.concat([tf.minimum(corner, sides - kept), kept], 0), tf.int32)
-
-
-def gardens_draws(keys: tf.Tensor) -> tf.Tensor:
-    return tf.bitcast(fold(keys[..., None], "part", tf.range(2)), tf.int32)
-
-
-def gardens_crop(sides: tf.Tensor, draws: tf.Tensor, least_area: float) -> tf.Tensor:
-    """TensorFlow's sampler with Model Garden's settings, which also reject under a tenth."""
-    corner, kept, _ = tf.image.stateless_sample_distorted_bounding_box(
-        tf.concat([sides, [3]], 0),
-        bounding_boxes=[[[0.0, 0.0, 1.0, 1.0]]],
-        seed=draws,
-        min_object_covered=0.1,
-        aspect_ratio_range=[0.75, 1.33],
-        area_range=[least_area, 1.0],
-        use_image_if_no_bounding_boxes=True,
-    )
-    return tf.concat([corner[:2], kept[:2]], 0)
 
 
 def rectangles(

@@ -1,26 +1,23 @@
 """Examples to batches. Each worker builds, and decodes, only the shares of its own replicas."""
 
-import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from classifier.config.dataset import TrainDataset
+from classifier.config.dataset import Datasets, TrainDataset
 from classifier.data.augment import mixing, transforms
 from classifier.data.batching.order import Order, Stage, staged_windows
-from classifier.data.examples import Examples, checksum, digest
-from classifier.data.images.preprocess import Preprocessing, as_bytes
-from classifier.data.images.resizer import Resizer
+from classifier.data.examples import CHECKSUM_BUCKETS, Examples, digest
+from classifier.data.images.preprocessing import Preprocessing
+from classifier.data.images.tf_preprocessing import RandomCrop, as_bytes, in_tensorflow
 from classifier.data.sources.shards import BLOCK
-from classifier.runtime import private
 from classifier.runtime.failures import CHANGED
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.randomness import fold, step_key
-from classifier.runtime.threads import ahead
 
 CACHE_BYTES = 2 * 2**30
 _EVALUATION_WINDOW = 512
@@ -41,9 +38,9 @@ class Pipeline:
         self.examples, self.options = examples, resolved
         self.extras: dict[str, np.ndarray] = {}  # rows that go with each example, by name
         self._shared = {} if decoded is None else decoded
-        self.preprocessing = Preprocessing.of(resolved)
+        self.preprocessing = in_tensorflow(resolved)
         is_small = (
-            len(examples) * math.prod(self.preprocessing.shape) * self.preprocessing.dtype.size
+            len(examples) * math.prod(self.preprocessing.shape) * self.preprocessing.dtype.itemsize
             <= CACHE_BYTES
         )
         self._caches = examples.is_encoded and (
@@ -82,9 +79,8 @@ class Pipeline:
             return share | {"keys": tf.bitcast(share["keys"], tf.int32)}
 
         area = getattr(augmenter, "resized_crop", None) or 0.0
-        draw, choose = transforms.crop_draws, transforms.random_crop
-        if self.preprocessing.is_gardens:
-            draw, choose = transforms.gardens_draws, transforms.gardens_crop
+        usual_crop = RandomCrop(transforms.crop_draws, transforms.random_crop)
+        draw, choose = self.preprocessing.random_crop() or usual_crop
         stages = stages or [Stage(self.examples.members())]
         windows = staged_windows(order, stages, first_step).map(describe)
         return self._batches(windows, positions, finish, crop if area else None)
@@ -101,21 +97,6 @@ class Pipeline:
         windows = tf.data.Dataset.counter().batch(-(-_EVALUATION_WINDOW // batch)).map(describe)
         return self._batches(windows, positions, lambda share: share)
 
-    def in_order(self, batch: int) -> Iterator[np.ndarray]:
-        """The images of `for_evaluation` without its padding, for this process to use."""
-        count, resize = len(self.examples), Resizer(dataclasses.asdict(self.preprocessing))
-        with private.parallel_iterators():
-            if self.examples.is_encoded:
-                found = iter(_untuned(self._files(lambda data: data).batch(batch).prefetch(2)))
-            else:
-                whole = self.for_evaluation(tf.distribute.InputContext(), batch=batch)
-                found = (each["images"] for each in iter(whole))
-        batches = (next(found).numpy()[: count - done] for done in range(0, count, batch))
-        if not self.examples.is_encoded:
-            return batches
-        work = (functools.partial(lambda x: np.stack(list(map(resize, x))), x) for x in batches)
-        return ahead(work, usable_cpus())
-
     def _batches(
         self,
         windows: tf.data.Dataset,
@@ -129,7 +110,7 @@ class Pipeline:
             return self._feature_batches(windows, size, finish)
         with tf.device("CPU"):
             rows, checksums = self._rows(), self._checksums
-            is_large = crop or self.preprocessing.is_gardens  # once decoded
+            is_large = crop or not self.preprocessing.is_standard  # once decoded
             keeps_files = bool(is_large and self.options.cache and self.examples.is_encoded)
             if keeps_files:
                 stored = self._loaded(lambda data: data)
@@ -239,9 +220,22 @@ class Pipeline:
         """The image's bytes, if they are still those that were indexed."""
         data = item if self.examples.shards else tf.io.read_file(item)
         name = os.fsencode(self.examples.origin) if self.examples.shards else item
-        is_same = tf.equal(expected, 0) | tf.equal(checksum(data), expected)
+        checksum = tf.raw_ops.StringToHashBucketFast(input=data, num_buckets=CHECKSUM_BUCKETS)
+        is_same = tf.equal(expected, 0) | tf.equal(checksum, expected)
         with tf.control_dependencies([tf.raw_ops.Assert(condition=is_same, data=[CHANGED, name])]):
             return tf.identity(data)
+
+
+def make_pipelines(
+    datasets: Datasets, splits: Mapping[str, Examples], decoded: Decoded
+) -> dict[str, Pipeline]:
+    """Returns a pipeline for each split. They keep their resized images in `decoded`."""
+
+    def options(split: str) -> TrainDataset:
+        cache = getattr(datasets, split).cache
+        return datasets.train if cache is None else datasets.train.replace(cache=cache)
+
+    return {name: Pipeline(examples, options(name), decoded) for name, examples in splits.items()}
 
 
 def on_device(labels: tf.Tensor) -> tf.Tensor:

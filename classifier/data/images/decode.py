@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from classifier.data.images.direct import RATIOS
 from classifier.data.images.exif import orientation_of, upright
+from classifier.data.images.preprocessing import JPEG_RATIOS
 from classifier.runtime import private
 
-FULL_SIZE = [2**20, 2**20]  # as a `needed_size`, which no JPEG is reduced for
 _FILE = tf.TensorSpec([], tf.string)
 
 
@@ -63,8 +62,8 @@ def decode_crop(
 ) -> tf.Tensor:
     """The crop [top, left, height, width] that `choose` picks from the image's [height, width].
 
-    Of an upright JPEG, nothing else is decoded. Without a `needed_size`, that is done just as
-    Model Garden does it: at full size, with TensorFlow's less exact transform.
+    Of an upright JPEG, nothing else is decoded. Without a `needed_size`, it is decoded
+    at full size, with TensorFlow's less exact transform.
     """
 
     def of_any() -> tf.Tensor:
@@ -82,7 +81,7 @@ def decode_crop(
             return tf.image.decode_and_crop_jpeg(data, window // ratio, **options)
 
         choice = _ratio_choice(window[2:], needed_size)
-        return tf.switch_case(choice, [functools.partial(at_ratio, ratio) for ratio in RATIOS])
+        return tf.switch_case(choice, [functools.partial(at_ratio, ratio) for ratio in JPEG_RATIOS])
 
     return tf.ensure_shape(tf.cond(_is_upright_jpeg(data), of_jpeg, of_any), [None, None, 3])
 
@@ -108,7 +107,7 @@ def _is_upright_jpeg(data: tf.Tensor) -> tf.Tensor:
 def _ratio_choice(sides: tf.Tensor, needed_size: tf.Tensor | tuple[int, int]) -> tf.Tensor:
     """Twice what is needed stays, for the resize to filter."""
     spare = tf.reduce_min(sides) // tf.reduce_max(needed_size)
-    return tf.reduce_sum(tf.cast(spare >= 2 * tf.constant(RATIOS[1:]), tf.int32))
+    return tf.reduce_sum(tf.cast(spare >= 2 * tf.constant(JPEG_RATIOS[1:]), tf.int32))
 
 
 def _header(data: tf.Tensor, length: int) -> tf.Tensor:
@@ -141,7 +140,7 @@ def _decode_other(data: tf.Tensor) -> tf.Tensor:
 def _decode_jpeg(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     choice = _ratio_choice(tf.image.extract_jpeg_shape(data)[:2], needed_size)
     at_ratio = functools.partial(tf.io.decode_jpeg, data, channels=3, dct_method="INTEGER_ACCURATE")
-    return tf.switch_case(choice, [functools.partial(at_ratio, ratio=r) for r in RATIOS])
+    return tf.switch_case(choice, [functools.partial(at_ratio, ratio=r) for r in JPEG_RATIOS])
 
 
 def _on_white(image: tf.Tensor) -> tf.Tensor:

@@ -18,10 +18,10 @@ from classifier.config.dataset import AS_SHOWN
 from classifier.data.examples import Trait, checksum, digest
 from classifier.data.images import dicom, rasters, tiff
 from classifier.data.images.rasters import PixelOptions, Raster, TooLarge
-from classifier.runtime.startup import Later, tf
+from classifier.runtime.startup import LazyModule, tf
 from classifier.runtime.threads import shared
 
-decoding = Later("classifier.data.images.decode")
+decoding = LazyModule("classifier.data.images.decode")
 MAX_FILE_BYTES = 512 * 2**20
 MAX_JPEG_PIXELS = 500_000_000  # a JPEG is decoded at a reduced size
 MAX_OTHER_PIXELS = 250_000_000
@@ -57,7 +57,7 @@ class Checked(NamedTuple):
     def facts(self, stamp: int, data: bytes) -> tuple[Any, ...]:
         """Returns its row of FACTS. The cache names a converted file by its content."""
         shape, is_converted = (self.height, self.width, self.channels), bool(self.converted)
-        verified = 0 if is_converted else int(checksum(data))
+        verified = 0 if is_converted else checksum(data)
         details = (self.bits, self.is_turned, self.traits, self.patient)
         return (stamp, digest(data), *shape, is_converted, 0, 0, 0, verified, *details)
 

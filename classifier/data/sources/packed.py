@@ -47,8 +47,8 @@ class PackedShards:
     def over(self, paths: tuple[str, ...]) -> PackedShards:
         return dataclasses.replace(self, paths=paths)
 
-    def image_at(self, place: np.ndarray) -> bytes:
-        return self._fetch(place[None])[0]
+    def images_at(self, places: np.ndarray) -> list[bytes]:
+        return list(self._fetch(places))
 
     def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         wanted, at = tf.unique(tf.reshape(tf.cast(ids, tf.int64), [-1]))

@@ -28,8 +28,9 @@ from classifier.errors import UserError, listing
 from classifier.runtime.console import progress
 from classifier.runtime.files import files_at, is_remote
 from classifier.runtime.object_store import store_errors
-from classifier.runtime.startup import tf
+from classifier.runtime.startup import LazyModule, tf
 
+private = LazyModule("classifier.runtime.private")
 BLOCK = 32  # examples that are read in one go
 _FRAME_BYTES = 16  # a length and two checksums
 _PARALLEL_READS = 16
@@ -48,8 +49,10 @@ class RecordShards:
     def over(self, paths: tuple[str, ...]) -> RecordShards:
         return RecordShards(paths, self.image_key)
 
-    def image_at(self, place: np.ndarray) -> bytes:
-        return features_at(self.paths[place[0]], int(place[2]))[self.image_key].bytes_list.value[0]
+    def images_at(self, places: np.ndarray) -> list[bytes]:
+        with private.parallel_iterators():
+            records, rows = self.read(tf.constant(places), tf.range(len(places)))
+        return list(self.images(records, rows).numpy())
 
     def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Records, with one seek for each block, and where among them each of the examples is.

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.dataset import Source
 from classifier.data.account import Hint, OtherKind
@@ -18,6 +17,7 @@ from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts.tree import sub_folders
 from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
+from classifier.runtime.startup import tf
 
 INFO = "dataset_info.json"
 

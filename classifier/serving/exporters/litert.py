@@ -6,14 +6,14 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.data.examples import Examples
-from classifier.data.images.direct import LUMA
+from classifier.data.images.preprocessing import LUMA
 from classifier.errors import UserError
-from classifier.evaluation.decisions import VERDICTS
+from classifier.inference.decisions import VERDICTS
+from classifier.runs.export_folder import LITERT
 from classifier.runtime.hardware import usable_cpus
-from classifier.serving.destination import LITERT
-from classifier.serving.exporters import int8_weights, trial
+from classifier.serving.exporters import int8_weights, verification
 from classifier.serving.exporters.litert_metadata import with_metadata
-from classifier.serving.exporters.trial import Answers, Converted
+from classifier.serving.exporters.verification import Answers, Converted
 from classifier.serving.served import ServedModel
 from classifier.tasks.base import Task
 
@@ -22,7 +22,11 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
     """Yields the most quantized first. With `train`, that one has int8 activations too."""
     task, resize = served.task, tf.function(served.preprocessing.from_bytes)
     labels = {task.answer_name: task.class_names}
-    labels |= {"answer": task.class_names} if task.needs_rule or task.rule.recall_thresholds else {}
+    labels |= (
+        {"answer": task.class_names}
+        if task.calibration.needs_rule or task.rule.recall_thresholds
+        else {}
+    )
     labels |= {"decision": VERDICTS} if served.decisions.options.is_stated else {}
 
     height, width, channels = served.preprocessing.shape
@@ -33,7 +37,7 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
         if channels == 1:
             image = tf.reduce_sum(tf.cast(image, tf.float32) * LUMA, axis=3, keepdims=True)
         found = served.outputs(image)
-        found["answer"] = task.targets(task.labels_of(found))[:, : task.width]
+        found["answer"] = task.objective.targets(task.objective.labels_of(found))[:, : task.width]
         found["decision"] = tf.one_hot(found.get("decision_id", [0]), len(VERDICTS))
         return {name: found[name] for name in labels}
 
@@ -53,12 +57,12 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
         if precision == "float16":
             converter.target_spec.supported_types = [tf.float16]
         if calibration:
-            files = trial.files_of(calibration, trial.CALIBRATION_IMAGES)
+            files = verification.files_of(calibration, verification.CALIBRATION_IMAGES)
             converter.representative_dataset = [
                 [prepare(x)] for batch in files for x in batch
             ].__iter__
         try:
-            with trial.quietly():
+            with verification.quietly():
                 return converter.convert()
         except Exception as error:  # the converter's own kind is private
             reason = " ".join(str(error).split())[-300:]
@@ -83,7 +87,7 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
 def _runner(model: bytes, task: Task) -> Callable[[np.ndarray], Answers]:
     from ai_edge_litert.interpreter import Interpreter
 
-    with trial.quietly():
+    with verification.quietly():
         signature = Interpreter(
             model_content=model, num_threads=usable_cpus()
         ).get_signature_runner()

@@ -12,7 +12,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from classifier.serving.destination import labels_file
+from classifier.runs.export_folder import labels_file
 
 _FEATURES, _IMAGE = 1, 2  # kinds of content
 _RGB = 1  # a colour space

@@ -14,12 +14,12 @@ from onnx import helper, numpy_helper
 from tf2onnx.handler import tf_op
 
 from classifier.data.examples import Examples
-from classifier.data.images.decode import FULL_SIZE, decode_to_depth
+from classifier.data.images.decode import decode_to_depth
 from classifier.errors import UserError, listing
-from classifier.models.inference.session import onnx_runtime
-from classifier.serving.destination import ONNX
-from classifier.serving.exporters import int8_weights, trial
-from classifier.serving.exporters.trial import Answers, Converted
+from classifier.inference.onnx_session import onnx_runtime
+from classifier.runs.export_folder import ONNX
+from classifier.serving.exporters import int8_weights, verification
+from classifier.serving.exporters.verification import Answers, Converted
 from classifier.serving.served import ServedModel
 
 _OPSET = 18  # the first whose Resize antialiases
@@ -79,10 +79,11 @@ class _AntialiasedResize:
 def conversions(served: ServedModel, precision: str, train: Examples | None) -> Iterator[Converted]:
     """In the order of preference. With `train`, the first has int8 activations too."""
     preprocessing = served.preprocessing
-    needed = FULL_SIZE if preprocessing.is_gardens else preprocessing.shape[:2]
 
     def prepare(file: bytes) -> np.ndarray:
-        return decode_to_depth(file, needed, preprocessing.bit_depth).numpy()[None]
+        return decode_to_depth(file, preprocessing.needed_size, preprocessing.bit_depth).numpy()[
+            None
+        ]
 
     def converted(model: onnx.ModelProto, tolerance: float | None, how: str = "") -> Converted:
         model = _with_texts(model, served)
@@ -102,7 +103,9 @@ def conversions(served: ServedModel, precision: str, train: Examples | None) -> 
         return
     if train:
         files = (
-            file for batch in trial.files_of(train, trial.CALIBRATION_IMAGES) for file in batch
+            file
+            for batch in verification.files_of(train, verification.CALIBRATION_IMAGES)
+            for file in batch
         )
         yield converted(
             _with_int8_weights(
@@ -124,7 +127,7 @@ def _graph(served: ServedModel) -> onnx.ModelProto:
         autograph=bool(served.spec.config.model.import_path),
     )
     try:
-        with trial.quietly():
+        with verification.quietly():
             model = tf2onnx.convert.from_function(function, spec, opset=_OPSET)[0]
     except Exception as error:  # of as many kinds as there are operations
         reason = " ".join(str(error).split())[-300:]
@@ -179,7 +182,7 @@ def _calibrated(model: onnx.ModelProto, images: Iterator[np.ndarray]) -> onnx.Mo
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(({"images": each} for each in images), None)
 
-    with tempfile.TemporaryDirectory() as folder, trial.quietly():
+    with tempfile.TemporaryDirectory() as folder, verification.quietly():
         onnx.save(model, plain := f"{folder}/plain.onnx")
         quantization.quantize_static(
             plain,

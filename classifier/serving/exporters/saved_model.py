@@ -6,9 +6,13 @@ from pathlib import Path
 import tensorflow as tf
 
 from classifier.errors import StorageError
+from classifier.inference.engines import OnnxEngine
+from classifier.inference.exported_graph import GRAPH, VARIABLES, ExportedGraph
+from classifier.inference.model import Source
+from classifier.models import to_onnx
+from classifier.models.keras_engine import facts_of
 from classifier.runtime import hardware
-from classifier.serving import direct
-from classifier.serving.exporters.trial import Answers, Converted
+from classifier.serving.exporters.verification import Answers, Converted
 from classifier.serving.served import ServedModel
 
 
@@ -32,7 +36,11 @@ def conversion(served: ServedModel) -> Converted:
         return {name: values.numpy() for name, values in found.items()}
 
     others = []
-    if served.direct:
-        contents[direct.GRAPH] = direct.packed(served.direct, contents[direct.VARIABLES])
-        others = [direct.unpacked(contents).outputs]
+    if to_onnx.can_convert(served.network):
+        graph = to_onnx.convert(served.network, served.preprocessing)
+        exported = ExportedGraph(graph, facts_of(served.network), served.decisions)
+        contents[GRAPH] = exported.encode(contents[VARIABLES])
+        model = ExportedGraph.decode(contents, served.task).as_model(served.spec, Source("export"))
+        model.engine = OnnxEngine(model.network)  # also beside a GPU
+        others = [model.answer]
     return Converted(contents, lambda file: [file], run, 1e-3, run_files=(run, *others))

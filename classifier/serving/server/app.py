@@ -22,13 +22,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from classifier.data import samples
 from classifier.data.images import formats
-from classifier.data.images.rasters import PixelOptions
-from classifier.errors import RunError, UserError
+from classifier.errors import RunError, UserError, spell_arguments_as_flags
 from classifier.evaluation.answers import answers_of
 from classifier.evaluation.pictures import data_url
 from classifier.runtime.hardware import usable_cpus
-from classifier.serving import inputs
 from classifier.serving.predictor import Predictor, Result, Work
 from classifier.serving.server import requests, tf_serving
 from classifier.serving.server.batcher import Batcher, Full
@@ -44,25 +43,25 @@ class Service:
 
     def __init__(self, predictor: Predictor, version: int) -> None:
         self.version = version
-        self.predictor, self.model, self.batcher = predictor, predictor._model, Batcher()
+        self.predictor, self.model, self.batcher = predictor, predictor.model, Batcher()
         self._readers = concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), 4), "reading")
         self._under_way = 0
-        blank = next(inputs.expand(np.zeros((8, 8, 3), np.uint8), None, PixelOptions())).read()
-        predictor._answering(1)  # which refuses a model that has no answers
-        self.example_outputs = self.model.outputs([blank])  # and the first call is slow
+        self.model.require_classes()
+        blank = samples.as_png(np.zeros((8, 8, 3), np.uint8))
+        self.example_outputs = self.model.answer([blank])  # this also takes the slow first call
 
     async def predict(self, request: Request, top_k: int = 1, explain: bool = False) -> Response:
         with self._admitted():
             if odd := request.query_params.keys() - {"top_k", "explain"}:
                 raise UserError(f"{min(odd)}: is not known. Use top_k or explain.")
-            self.predictor._answering(top_k)
+            self.predictor.check_top_k(top_k)
             uploads = await requests.uploads_of(request)
             rows = await self._results(self._explained if explain else self._outputs, uploads)
         results = []
         for (name, *_), row in zip(uploads, rows, strict=True):
             more = {"heatmap": row.pop("heatmap")} if explain else {}
             (answer,) = answers_of(self.model.task, {key: [x] for key, x in row.items()}, top_k)
-            more |= {"text": self.model.task.line(answer).strip()} if explain else {}
+            more |= {"text": self.model.task.presentation.line(answer).strip()} if explain else {}
             results.append({"path": name} | answer | more)
         return _json(results)
 
@@ -99,7 +98,7 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
 
     async def _results(self, work: Work, uploads: list[Upload]) -> list[Result]:
-        files = await self._aside(requests.checked, uploads, self.model.pixels)
+        files = await self._aside(requests.checked, uploads, self.model.preprocessing.pixel_options)
         results = await self.batcher.results(work, files)
         for (name, *_), result in zip(uploads, results, strict=True):
             shown = name or "the body"
@@ -112,17 +111,17 @@ class Service:
         return results
 
     def _outputs(self, files: list[bytes]) -> list[Result]:
-        outputs = self.model.outputs(files)
+        outputs = self.model.answer(files)
         if not np.isfinite(outputs[self.model.task.answer_name]).all():
             raise RunError("the model's outputs are not finite.")
         return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
 
     def _explained(self, files: list[bytes]) -> list[Result]:
-        """`heatmap` is None for a model that has none."""
+        """Adds `heatmap`, which is None if the model has none or TensorFlow is missing."""
         try:
-            explainer = self.predictor._explainer
+            explainer = self.predictor.explainer
             maps: list[str | None] = [data_url(explainer.picture(file), "jpeg") for file in files]
-        except UserError:
+        except (UserError, ImportError):
             maps = [None] * len(files)
         return [row | {"heatmap": x} for row, x in zip(self._outputs(files), maps, strict=True)]
 
@@ -165,6 +164,7 @@ def serve(app: ASGIApp, listener: socket.socket, on_ready: Callable[[], None]) -
     )
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again at its end
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    spell_arguments_as_flags(False)  # from here on, errors are about the parameters of a request
     on_ready()
     with formats.decoders_prepared():
         server.run([listener])

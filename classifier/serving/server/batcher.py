@@ -6,7 +6,8 @@ import concurrent.futures
 import itertools
 from collections.abc import Sequence
 
-from classifier.serving.predictor import BATCH, Result, Work, isolate_failures
+from classifier.inference.model import BATCH_SIZE
+from classifier.serving.predictor import Result, Work, isolate_failures
 
 MOST_WAITING = 256  # images
 
@@ -35,7 +36,7 @@ class Batcher:
     async def _run(self) -> None:
         while self._waiting:
             work, batch = self._waiting[0][0], list[tuple[bytes, asyncio.Future[Result]]]()
-            while self._waiting and self._waiting[0][0] == work and len(batch) < BATCH:
+            while self._waiting and self._waiting[0][0] == work and len(batch) < BATCH_SIZE:
                 batch.append(self._waiting.popleft()[1:])
             await self._answer(work, batch)
 

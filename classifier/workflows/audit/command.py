@@ -16,8 +16,8 @@ from classifier.data.prepared import PreparedData
 from classifier.errors import UserError
 from classifier.evaluation import pictures
 from classifier.reports import page
+from classifier.runtime import ownership
 from classifier.runtime.console import show_logs
-from classifier.runtime.devices.strategy import one_device
 from classifier.runtime.files import absolute, files_at
 from classifier.text import as_cell
 from classifier.workflows.audit.findings import KINDS, Audit, Finding
@@ -39,7 +39,6 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     table, html = f"{folder}/findings.csv", f"{folder}/audit.html"
     _check_place(folder, table)
     page.check_place(html)
-    one_device()
     usual = ["train_dataset.validation_fraction=0", "train_dataset.on_bad_image=skip"]
     request = Request(data, 1, None, [*usual, *overrides], decides=False)
     splits = request.read(PreparedData())
@@ -88,13 +87,11 @@ def _check_keys(overrides: list[str]) -> None:
 
 
 def _check_place(folder: str, table: str) -> None:
-    files, start = files_at(folder), ",".join(_COLUMNS).encode()
+    files = files_at(folder)
     if files.is_taken(folder) and not files.is_folder(folder):
         raise UserError(f"--destination: {folder} is a file. Name a folder.")
-    if files.is_taken(table) and (
-        files.is_folder(table) or not files.read(table).startswith(start + b"\n")
-    ):
-        raise UserError(f"{table}: is not as we write it. Move it, or use --destination.")
+    header = ownership.starts_with(",".join(_COLUMNS) + "\n")
+    ownership.require_replaceable(table, header, "--destination")
 
 
 def _table(audit: Audit, unreadable: list[str]) -> bytes:

@@ -11,9 +11,11 @@ import numpy as np
 from classifier.config.dataset import TrainDataset
 from classifier.data.examples import Examples
 from classifier.data.holdout import lowest_linked
-from classifier.evaluation import neighbours
-from classifier.evaluation.decisions import NEIGHBOUR
-from classifier.tasks.base import SUSPECT, Outputs, make_task
+from classifier.inference import heads, neighbours
+from classifier.inference.decisions import NEIGHBOUR
+from classifier.tasks.base import make_task
+from classifier.tasks.records import Outputs
+from classifier.tasks.scoring import SUSPECT
 from classifier.workflows.audit import duplicates
 from classifier.workflows.audit.looks import Looks, faults, look_at
 
@@ -158,12 +160,14 @@ class Audit:
         train = next(iter(self.splits.values()))
         labels = np.concatenate([examples.labels for examples in self.splits.values()])
         task = make_task(name, train.class_names)
-        task = dataclasses.replace(task, statistics=task.statistics_of(labels))
+        task = dataclasses.replace(task, statistics=task.objective.statistics_of(labels))
         photos, folds = np.unique(self.photos), np.zeros(len(labels), int)
         order = np.lexsort((digests[photos], train.kind.strata(labels)[photos]))
         folds[photos[order]] = np.arange(len(photos)) % _FOLDS
-        logits = task.head_problem(labels).held_out_logits(features, folds[self.photos])
-        scores, suggested = task.suspicion(Outputs(labels, logits))
+        logits = heads.out_of_fold_logits(
+            task.objective.head_problem(labels), features, folds[self.photos]
+        )
+        scores, suggested = task.scoring.suspicion(Outputs(labels, logits))
         for image in np.flatnonzero(scores >= SUSPECT).tolist():
             label = train.kind.text(suggested[image], train.class_names)
             yield Finding("label", image, float(scores[image]), note=label)

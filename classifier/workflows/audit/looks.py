@@ -7,8 +7,9 @@ import cv2
 import numpy as np
 
 from classifier.config.dataset import TrainDataset
-from classifier.data.batching.pipeline import Pipeline
+from classifier.data import samples
 from classifier.data.examples import Examples
+from classifier.data.images.preprocessing import Preprocessing
 from classifier.runtime.console import progress_bar
 
 _MEASURED_SIDE, _KEPT_SIDE = 128, 64
@@ -29,12 +30,13 @@ def look_at(splits: Sequence[Examples], dataset: TrainDataset) -> Looks:
     facts = np.concatenate([examples.facts for examples in splits])
     sides = np.stack([facts["height"], facts["width"]], 1).astype(float)
     side = int(np.clip(np.median(sides.min(1)), 8, _MEASURED_SIDE))
-    keys = {"resize": "whole", "crop_fraction": None, "interpolation": "bilinear", "cache": False}
-    options = dataset.replace(image_size=side, num_channels=1, mean=0, std=1, **keys)
+    grey_square = Preprocessing((side, side, 1), (0,), (1,), bit_depth=dataset.bit_depth)
     kept = min(side, _KEPT_SIDE)
     copies, measures = np.empty((len(sides), kept, kept), np.uint8), np.empty((len(sides), 3))
     with progress_bar("Looking at the images", len(sides), "images", 0) as show:
-        for index, grey in enumerate(x for examples in splits for x in _greys(examples, options)):
+        for index, grey in enumerate(
+            x for examples in splits for x in _greys(examples, grey_square)
+        ):
             copies[index] = copy = cv2.resize(grey, (kept, kept), interpolation=cv2.INTER_AREA)
             edges = np.abs(cv2.Laplacian(grey, cv2.CV_16S)).ravel()
             contrast = float(copy.max()) - float(copy.min())
@@ -59,8 +61,8 @@ def faults(looks: Looks) -> Iterator[tuple[int, str, float]]:
         yield index, names[first], 1 - float(table[index, first])
 
 
-def _greys(examples: Examples, options: TrainDataset) -> Iterator[np.ndarray]:
-    for batch in Pipeline(examples, options).in_order(_BATCH):
+def _greys(examples: Examples, preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+    for batch in samples.resized_batches(examples, preprocessing, _BATCH):
         yield from batch[..., 0]
 
 

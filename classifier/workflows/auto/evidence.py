@@ -4,16 +4,15 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
-from classifier.data.batching.pipeline import Pipeline
+from classifier.data import samples
 from classifier.data.examples import Examples
-from classifier.evaluation.features import Features
-from classifier.models.weights import load_weights
-from classifier.planning.plan import network_of, task_of
+from classifier.data.images.preprocessing import Preprocessing
+from classifier.inference.model import Model
 from classifier.runs.directory import RunDirectory, open_saved
-from classifier.tasks.base import Outputs, Task
+from classifier.tasks.base import Task
+from classifier.tasks.records import Outputs
 from classifier.workflows.auto.record import Stage
 
 _MIXED_SHAPES = 2.0  # upright and level photos, at 4:3, differ by 1.78
@@ -47,14 +46,11 @@ def survives_mirroring(head: RunDirectory, validation: Examples) -> bool:
     """Whether a fitted head gives evidence that a mirror changes no label."""
     if len(validation) < _FEWEST_MIRRORED:
         return False
-    spec, checkpoint = open_saved(head)
-    some, pixels = _sample(validation, spec.config.train_dataset, _MOST_MIRRORED)
-    load_weights(network := network_of(spec), checkpoint.weights, checkpoint.path)
-    features = Features(spec, network)
-    both = (features.of(some, "validation"), features.of_pixels(pixels[:, :, ::-1]))
-    return task_of(spec).survives(
-        *(Outputs(some.labels, network.halves[1](x).numpy()) for x in both)
-    )
+    model = Model.of_checkpoint(*open_saved(head))
+    some, pixels = _sample(validation, model.spec.config.train_dataset, _MOST_MIRRORED)
+    upright = model.answer_split("sampled", some).outputs
+    mirrored = model.engine.outputs(np.ascontiguousarray(pixels[:, :, ::-1]))
+    return model.task.scoring.survives(upright, Outputs(upright.labels, mirrored.logits))
 
 
 def survives_relighting(head: RunDirectory, train: Examples) -> bool:
@@ -78,17 +74,17 @@ def _sample(examples: Examples, options: TrainDataset, most: int) -> tuple[Examp
     """Some from each class, and their resized images."""
     order, count = np.argsort(examples.strata(), kind="stable"), min(len(examples), most)
     some = examples.subset(order[np.linspace(0, len(order) - 1, count).astype(int)])
-    batches = Pipeline(some, options).for_evaluation(tf.distribute.InputContext(), batch=count)
-    return some, next(iter(batches))["images"].numpy()
+    batches = samples.resized_batches(some, Preprocessing.of(options), batch_size=8)
+    return some, np.concatenate(list(batches))
 
 
 def best_of(stages: list[Stage], monitor: str, task: Task) -> Stage:
     """By the monitor beyond its standard error; then by loss; and on a tie, the cheaper."""
     count = stages[0].scores["examples"]
     if not monitor.endswith("loss"):
-        sign = -1 if monitor.rpartition("/")[2] in task.minimised else 1
+        sign = -1 if monitor.rpartition("/")[2] in task.scoring.minimised else 1
         top = max((stage.scores for stage in stages), key=lambda scores: sign * scores[monitor])
-        least = sign * top[monitor] - task.standard_error(top, monitor)
+        least = sign * top[monitor] - task.scoring.standard_error(top, monitor)
         stages = [stage for stage in stages if sign * stage.scores[monitor] >= least]
     loss = monitor if monitor.endswith("loss") else "calibrated_loss"
     least = min(stage.scores[loss] for stage in stages)

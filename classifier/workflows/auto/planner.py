@@ -9,7 +9,7 @@ import numpy as np
 
 from classifier.data.splits import Splits
 from classifier.errors import RunError, UserError
-from classifier.evaluation.decisions import MOST_IN_BANK
+from classifier.inference.decisions import MOST_IN_BANK
 from classifier.runs.directory import AUTO, RunDirectory
 from classifier.workflows.auto import recipes
 from classifier.workflows.auto.evidence import Harmless
@@ -179,7 +179,7 @@ class Planner:
         )
         if recipes.BASE.name not in head.title:  # there was no time for it even then
             rungs = [rung for rung in rungs if rung.backbone is not recipes.BASE]
-        if self.task.skill(head.scores) >= _SUITS and "dinov2" in head.title:
+        if self.task.scoring.skill(head.scores) >= _SUITS and "dinov2" in head.title:
             rungs = [rung for rung in rungs if rung.backbone is not recipes.RESNET]
         if self._spare(done, left()) < 2 * self.rungs.starting(rungs[-1]):
             return None

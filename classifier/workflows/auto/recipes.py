@@ -134,7 +134,11 @@ def head() -> dict[str, Any]:
 
 
 def finetune(rung: Rung, examples: int, harmless: Harmless, task: Task) -> dict[str, Any]:
-    augmenter = {"crop": 0.4, "shift": 0.05, "rotate": 15} if task.survives_reframing else _IN_PLACE
+    augmenter = (
+        {"crop": 0.4, "shift": 0.05, "rotate": 15}
+        if task.objective.survives_reframing
+        else _IN_PLACE
+    )
     augmenter = {
         "name": "basic",
         **augmenter,
@@ -169,7 +173,7 @@ def scratch(side: float, examples: int, flips: bool, is_ours: bool, task: Task) 
     """`is_ours` unless the user has named the model."""
     is_tiny = side <= 32
     moves = {"crop": 1, "rotate": 0, "shift": 0.07, "erase": 0.5} if is_tiny else {}
-    moves = moves if task.survives_reframing else _IN_PLACE
+    moves = moves if task.objective.survives_reframing else _IN_PLACE
     smooths = "model.loss.label_smoothing" not in TASKS[task.name].refused
     wide = {"model.model_params": {"filters": [32, 64, 96, 96, 128, 128], "dropout": 0}}
     return {

@@ -1,5 +1,6 @@
 """The backbones at their sizes: their keys, whether they can be had, and what they cost."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -10,18 +11,20 @@ from typing import Any
 import numpy as np
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.data import cache
 from classifier.data.splits import Splits
 from classifier.errors import RunError, UserError
-from classifier.evaluation import feature_cache, rounding
-from classifier.evaluation.features import kind_of
+from classifier.inference import rounding
+from classifier.inference.encoder import Encoder
+from classifier.inference.engines import quickest_precision
 from classifier.models import hub
 from classifier.planning import pretrained
+from classifier.runs.spec import Origin
 from classifier.tasks.base import make_task
 from classifier.workflows.auto import evidence, recipes
 from classifier.workflows.auto.recipes import Backbone, Rung, merged
 from classifier.workflows.auto.request import Request
 from classifier.workflows.auto.speed import Speed
+from classifier.workflows.backbone import backbone_for
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ class Rungs:
         self.side = max(evidence.sides_of(self.train))
         self.download_seconds = 0.0
         self.failures: dict[str, Exception | None] = {}  # of each download that was tried
+        self._origins: dict[str, Origin] = {}
         self._timings: dict[tuple[str, str], float] = {}
 
     def offered(self, usual: list[Rung]) -> list[Rung]:
@@ -75,7 +79,7 @@ class Rungs:
     @functools.cached_property
     def shared_keys(self) -> dict[str, Any]:
         is_weighted = self.request.states("model.loss.class_weights")
-        return {} if is_weighted else self.task.suggested_keys(self.train.labels)
+        return {} if is_weighted else self.task.objective.suggested_keys(self.train.labels)
 
     def keys(self, rung: Rung) -> dict[str, Any]:
         keys = evidence.image_keys(self.train, rung.side, rung.backbone.multiple)
@@ -118,12 +122,23 @@ class Rungs:
             return "float32"
         config = self._config(rung)
         model = config.model.replace(**rung.backbone.stand_in)
-        return rounding.quickest_precision(config.replace(model=model))
+        return quickest_precision(config.replace(model=model))
 
     def missing(self, rung: Rung, split: str) -> int:
-        dataset, wanted = self._config(rung).train_dataset, self.splits[split].facts["digest"]
-        kind = kind_of(rung.backbone.name, dataset, self.precision(rung, split))
-        return feature_cache.count_missing(cache.folder(dataset.cache_dir), kind, wanted)
+        """Counts the split's images whose features the encoder of this rung has yet to compute."""
+        origin = self._downloaded_origin(rung.backbone.name)
+        if origin is None:
+            return len(self.splits[split])
+        encoder = Encoder(
+            backbone_for(self._config(rung), origin, self.train), self.precision(rung, split)
+        )
+        return encoder.count_missing(self.splits[split])
+
+    def _downloaded_origin(self, name: str) -> Origin | None:
+        if name not in self._origins and hub.Repository(name).is_downloaded():
+            with contextlib.suppress(UserError, RunError):
+                self._origins[name] = pretrained.fetch(name).origin
+        return self._origins.get(name)
 
     @functools.cached_property
     def decoding(self) -> float:

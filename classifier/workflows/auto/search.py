@@ -19,12 +19,12 @@ from classifier.data.splits import Splits
 from classifier.data.stored import Stored
 from classifier.errors import Stopped, UserError, listing
 from classifier.runs.directory import AUTO, RunDirectory
+from classifier.runs.export_folder import LITERT, ExportFolder
 from classifier.runs.lock import Lock
 from classifier.runtime import hardware, settings, signals
 from classifier.runtime.console import once_each, show_logs
-from classifier.serving.destination import LITERT, Destination
 from classifier.serving.export import export
-from classifier.serving.exporters.trial import TooLossy
+from classifier.serving.exporters.verification import TooLossy
 from classifier.serving.predictor import Predictor
 from classifier.training.loop import OUT_OF_TIME
 from classifier.training.state import Diverged
@@ -146,9 +146,8 @@ class Search:
             scores, epochs = stage.scores, self._config(stage).train.epochs
             result = stage.outcome
             if scores:
-                result = (
-                    f"{monitor} {task.show(scores[monitor])}, loss {scores['calibrated_loss']:.4f}"
-                )
+                score = task.presentation.show(scores[monitor])
+                result = f"{monitor} {score}, loss {scores['calibrated_loss']:.4f}"
             length = "" if stage.kind == "head" else f", {epochs} epoch{'s' * (epochs != 1)}"
             mark = "*" if stage is self.winner else " "
             lines.append(f"{mark} {stage.title}{length}: {result} ({stage.took:,.0f} s)")
@@ -315,7 +314,7 @@ class Search:
         return config, summary
 
     def _export_within(self, most: float, summary: dict[str, Any]) -> None:
-        place = Destination(self.home / "tflite", LITERT)
+        place = ExportFolder(self.home / "tflite", LITERT)
         wanted = {"precision": "int8", "step": summary["export"]["step"]}
         wanted |= {"decision": summary["decision"]} if "decision" in summary else {}
         if not (place.has_model and all(place.about().get(k) == x for k, x in wanted.items())):

@@ -8,10 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.config.experiment import ExperimentConfig
+from classifier.data import samples
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples
-from classifier.evaluation.engines import batch_for
-from classifier.evaluation.features import Features
+from classifier.inference.encoder import Encoder
+from classifier.inference.engines import batch_size_for
+from classifier.inference.network import LazyNetwork
 from classifier.planning.plan import Plan, make_plan, network_of
 from classifier.runtime import private
 from classifier.training.trainer import compile_learner
@@ -45,23 +47,23 @@ class Speed:
         return _seconds(trace, 0.3) / _USUAL_TRACING
 
     def decoding(self, config: ExperimentConfig) -> float:
-        options = self._plan(config).config.train_dataset.replace(cache=False)
+        preprocessing = self._plan(config).preprocessing
         sample = self._sample.subset(np.resize(np.arange(len(self._sample)), 4096))
-        batches = Pipeline(sample, options).in_order(8)
+        batches = samples.resized_batches(sample, preprocessing, 8)
         return _seconds(lambda: next(batches, None), 0.2) / 8
 
     def forward(self, config: ExperimentConfig, precision: str) -> float:
         plan = self._plan(config)
-        features = Features(plan.spec, network_of(plan.spec), precision)
-        shape = (4 * features.batch, *plan.preprocessing.shape)
-        pixels = np.zeros(shape, plan.preprocessing.dtype.as_numpy_dtype)
-        return _seconds(lambda: features.of_pixels(pixels)) / len(pixels)
+        encoder = Encoder(LazyNetwork.of_keras(plan.config, network_of(plan.spec)), precision)
+        shape = (4 * encoder.batch_size, *plan.preprocessing.shape)
+        pixels = np.zeros(shape, plan.preprocessing.dtype)
+        return _seconds(lambda: encoder.encode_pixels(pixels)) / len(pixels)
 
     def scoring(self, config: ExperimentConfig) -> float:
         """As a run evaluates: in TensorFlow, which on a CPU is slower than `forward`."""
         plan = self._plan(config)
         infer = tf.function(network_of(plan.spec).infer, autograph=False)
-        images = tf.zeros((2 * batch_for(plan.preprocessing), *plan.preprocessing.shape))
+        images = tf.zeros((2 * batch_size_for(plan.preprocessing), *plan.preprocessing.shape))
         return _seconds(lambda: infer(images).numpy()) / len(images)
 
     def training(self, config: ExperimentConfig) -> float:

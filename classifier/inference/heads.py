@@ -1,0 +1,224 @@
+"""A last layer, fitted to features under the penalty that cross-validation chooses."""
+
+import abc
+import concurrent.futures
+import contextlib
+import importlib
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, log_softmax
+from threadpoolctl import threadpool_limits
+
+from classifier.runtime.hardware import usable_cpus
+from classifier.tasks.objective import HeadProblem
+
+log = logging.getLogger(__name__)
+
+FOLDS = 3
+MOST_VALUES = 2**27  # of the features that are fitted to; of more examples, a sample is taken
+_MOST_IN_FOLDS = 3000  # for choosing the penalty
+_MOST_OTHERS = 20_000  # for held-out logits
+_USUAL_STRENGTH = 10.0  # where there are too few examples for folds
+_STRENGTHS = 10.0 ** np.arange(-1, 4.1, 0.5)  # scikit-learn's C, for features of length 1
+
+
+class LinearHead(NamedTuple):
+    """Holds a dense layer's weights."""
+
+    kernel: np.ndarray
+    bias: np.ndarray
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.kernel + self.bias
+
+
+class Fitter(abc.ABC):
+    """Fits one set of examples under one penalty after another, each from the last."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, tolerance: float) -> None:
+        self.x, self.y, self.weights, self.tolerance = x, y, weights, tolerance
+
+    @abc.abstractmethod
+    def fit(self, strength: float) -> LinearHead: ...
+
+    @abc.abstractmethod
+    def loss(self, logits: np.ndarray, y: np.ndarray) -> float:
+        """The sum over other examples."""
+
+
+def fit_head(problem: HeadProblem, features: np.ndarray, folds: np.ndarray | None) -> LinearHead:
+    """Fits a linear head, under the penalty that has the lowest loss on the held-out `folds`."""
+    strength = _USUAL_STRENGTH if folds is None else _choose_strength(problem, features, folds)
+    log.info(f"Fitting the last layer to the features, with C = {round(strength, 2):g}.")
+    chosen = _sample(problem.strata, MOST_VALUES // features.shape[1])
+    with _side_by_side():
+        return _fit(problem, features, chosen, strength)
+
+
+def out_of_fold_logits(problem: HeadProblem, features: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Returns each example's logits, from a head that was fitted without the example's fold."""
+    strength = _choose_strength(problem, features, folds)
+    logits = np.zeros((len(features), len(problem.output_weights)), np.float32)
+
+    def fill(is_held_out: np.ndarray) -> None:
+        others = np.flatnonzero(~is_held_out)
+        chosen = others[_sample(problem.strata[others], _MOST_OTHERS)]
+        head = _fit(problem, features, chosen, strength)
+        logits[is_held_out] = head.logits(features[is_held_out])
+
+    with _side_by_side() as pool:
+        list(pool.map(fill, folds == np.unique(folds)[:, None]))
+    return logits
+
+
+def _fit(
+    problem: HeadProblem, features: np.ndarray, chosen: np.ndarray, strength: float
+) -> LinearHead:
+    x, mean, scale = _normalised(features[chosen])
+    fitter = _FITTERS[problem.loss](x, problem.targets[chosen], problem.output_weights, 1e-4)
+    head = fitter.fit(strength)
+    kernel = head.kernel / scale
+    return LinearHead(kernel, head.bias - mean @ kernel)
+
+
+def _choose_strength(problem: HeadProblem, features: np.ndarray, folds: np.ndarray) -> float:
+    """Weakens the penalty step by step, for as long as the held-out loss falls."""
+    sample = _sample(problem.strata, _MOST_IN_FOLDS)
+    x, y, folds = _normalised(features[sample])[0], problem.targets[sample], folds[sample]
+    held_out = [folds == fold for fold in np.unique(folds)[:FOLDS] if (folds != fold).any()]
+    fitters = [
+        _FITTERS[problem.loss](x[~is_held], y[~is_held], problem.output_weights, 3e-4)
+        for is_held in held_out
+    ]
+
+    def held_out_loss(fitter: Fitter, is_held: np.ndarray, strength: float) -> float:
+        return fitter.loss(fitter.fit(strength).logits(x[is_held]), y[is_held])
+
+    best, lowest_loss = _USUAL_STRENGTH, np.inf
+    with _side_by_side() as pool:
+        for strength in _STRENGTHS:
+            loss = sum(pool.map(held_out_loss, fitters, held_out, itertools.repeat(strength)))
+            if not 0 < loss < lowest_loss:
+                break
+            best, lowest_loss = float(strength), loss
+    return best
+
+
+@contextlib.contextmanager
+def _side_by_side() -> Iterator[concurrent.futures.Executor]:
+    """A thread for each fit: the own threads of NumPy, SciPy and scikit-learn hinder each other."""
+    importlib.import_module("sklearn.linear_model")  # or its libraries would miss the limit
+    with (
+        threadpool_limits(1),
+        warnings.catch_warnings(action="ignore"),  # that the last digits still change
+        concurrent.futures.ThreadPoolExecutor(usable_cpus()) as pool,
+    ):
+        yield pool
+
+
+def _normalised(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Centred, and of length 1 on average; with that mean and scale."""
+    x = np.array(features, np.float32)
+    x -= (mean := x.mean(0))
+    x /= (scale := np.sqrt(np.einsum("ij,ij", x, x, dtype=float) / len(x)).astype("f4") or 1)
+    return x, mean, np.asarray(scale)
+
+
+def _sample(strata: np.ndarray, most: int) -> np.ndarray:
+    """Evenly from each stratum, whose first example is always taken."""
+    order = np.argsort(strata, kind="stable")
+    even = order[np.linspace(0, len(order) - 1, min(most, len(order))).round().astype(int)]
+    return np.union1d(even, np.unique(strata, return_index=True)[1])
+
+
+class Softmax(Fitter):
+    """Is a logistic regression. A class without examples is never answered, nor scored."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, tolerance: float) -> None:
+        from sklearn.linear_model import LogisticRegression  # slow to import
+
+        super().__init__(x, y, weights, tolerance)
+        self.model = LogisticRegression(tol=tolerance, max_iter=200, warm_start=True)
+
+    def fit(self, strength: float) -> LinearHead:
+        width, present = len(self.weights), np.unique(self.y)
+        kernel, bias = np.zeros((self.x.shape[1], width), "f4"), np.full(width, -30, "f4")
+        bias[present] = 0
+        if len(present) > 1:
+            model = self.model.set_params(C=strength)
+            model.fit(self.x, self.y, self.weights[self.y])
+            columns = present[-len(model.coef_) :]  # of two classes, the first has logit 0
+            kernel[:, columns], bias[columns] = model.coef_.T, model.intercept_
+        return LinearHead(kernel, bias)
+
+    def loss(self, logits: np.ndarray, y: np.ndarray) -> float:
+        own = log_softmax(logits, axis=1)[np.arange(len(y)), y]
+        return -float((self.weights[y] * np.isin(y, self.y)) @ own)
+
+
+class Sigmoids(Fitter):
+    """Is a logistic regression for each tag, on its known cells. All are solved at once."""
+
+    _last: np.ndarray | None = None
+
+    def fit(self, strength: float) -> LinearHead:
+        from scipy.optimize import minimize
+
+        (have, lack), (count, size) = self._masses(self.y), self.x.shape
+        prior = np.log((have.sum(0) + 0.5) / (lack.sum(0) + 0.5))
+        unit = np.float32(size**-0.5)  # of the bias, which then curves as a feature does
+
+        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            weights = flat.reshape(size + 1, -1).astype("f4")
+            logits = self.x @ weights[:-1] + unit * weights[-1]
+            slopes = (have + lack) * expit(logits) - have
+            gradient = np.vstack(
+                [self.x.T @ slopes + weights[:-1] / strength, unit * slopes.sum(0)]
+            )
+            penalty = np.square(weights[:-1], dtype=float).sum() / (2 * strength)
+            loss = _cross_entropy(logits, have, lack) + penalty
+            return loss / count, gradient.ravel().astype(float) / count
+
+        if self._last is None:
+            self._last = np.vstack([np.zeros((size, len(prior))), prior / unit]).ravel()
+        options = {"maxiter": 200, "gtol": self.tolerance / 10}
+        self._last = minimize(objective, self._last, jac=True, method="L-BFGS-B", options=options).x
+        weights = self._last.reshape(size + 1, -1).astype("f4")
+        return LinearHead(weights[:-1], unit * weights[-1])
+
+    def loss(self, logits: np.ndarray, y: np.ndarray) -> float:
+        return _cross_entropy(logits, *self._masses(y))
+
+    def _masses(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return ((y > 0) * self.weights).astype("f4"), (y == 0).astype("f4")
+
+
+def _cross_entropy(logits: np.ndarray, have: np.ndarray, lack: np.ndarray) -> float:
+    return float(np.sum((have + lack) * np.logaddexp(0, logits) - have * logits, dtype=float))
+
+
+class Ridge(Fitter):
+    """Is a ridge regression."""
+
+    def fit(self, strength: float) -> LinearHead:
+        from sklearn.linear_model import ridge_regression  # slow to import
+
+        x, y = self.x.mean(0), self.y.mean(0)
+        found = ridge_regression(self.x - x, self.y - y, 1 / strength, solver="cholesky")
+        kernel = found.reshape(len(y), -1).T.astype("f4")
+        return LinearHead(kernel, (y - x @ kernel).astype("f4"))
+
+    def loss(self, logits: np.ndarray, y: np.ndarray) -> float:
+        return float(np.square(logits - y).sum())
+
+
+_FITTERS: dict[str, type[Fitter]] = {
+    "softmax": Softmax,
+    "sigmoids": Sigmoids,
+    "squared_error": Ridge,
+}

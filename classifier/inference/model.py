@@ -1,0 +1,237 @@
+"""`Model`: a network and its decisions. Its answers are the ones that ship."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from classifier.data import samples
+from classifier.data.examples import Examples
+from classifier.data.images.preprocessing import Preprocessing
+from classifier.data.images.resizer import Resizer
+from classifier.errors import UserError
+from classifier.inference import heads
+from classifier.inference.decisions import Decisions, balanced_sample, bank_size, model_warnings
+from classifier.inference.encoder import Encoder, allocate_rows, pooled
+from classifier.inference.engines import Engine, choose_engine
+from classifier.inference.network import LazyNetwork
+from classifier.inference.rounding import recorded_precision
+from classifier.models.records import NetworkOutputs, Weights
+from classifier.runs.checkpoints import Checkpoint
+from classifier.runs.directory import RunDirectory
+from classifier.runs.spec import RunSpec
+from classifier.runtime.console import progress_bar
+from classifier.runtime.hardware import usable_cpus
+from classifier.tasks.base import Task, task_of
+from classifier.tasks.records import Outputs
+
+Answers = dict[str, np.ndarray]  # named as the SavedModel's outputs, with a row for each image
+
+BATCH_SIZE = 16
+
+
+class Source(NamedTuple):
+    """Says where a model was opened from."""
+
+    path: str  # of the checkpoint, the export or the published model
+    step: int | None = None
+    run: RunDirectory | None = None  # only if the model was opened as a run
+
+
+class AnsweredSplit(NamedTuple):
+    """Holds one split's examples, the network's outputs for them, and the model's answers."""
+
+    split: str
+    examples: Examples
+    outputs: Outputs
+    decided: Answers
+
+
+class Model:
+    """Answers for images, in the same way whether it is a run, an export or a published model."""
+
+    no_classes_reason: str | None = None  # set for a published backbone, which has only features
+
+    def __init__(
+        self, spec: RunSpec, network: LazyNetwork, decisions: Decisions, source: Source
+    ) -> None:
+        self.spec, self._network, self.decisions, self.source = spec, network, decisions, source
+        self.preprocessing = network.preprocessing
+
+    @classmethod
+    def of_checkpoint(
+        cls,
+        spec: RunSpec,
+        checkpoint: Checkpoint,
+        decisions: Decisions | None = None,
+        run: RunDirectory | None = None,
+    ) -> Model:
+        """Returns a checkpoint's model. Only with its `run` is the network's conversion cached."""
+        task, digest = task_of(spec), checkpoint.digest if run else None
+        weights = Weights(checkpoint.path, lambda: checkpoint.weights, digest)
+        network = LazyNetwork(spec.config, task.width, weights)
+        source = Source(checkpoint.path, checkpoint.step, run)
+        return cls(spec, network, decisions or Decisions(task), source)
+
+    @property
+    def network(self) -> LazyNetwork:
+        return self._network
+
+    @property
+    def task(self) -> Task:
+        return self.decisions.task
+
+    @property
+    def warnings(self) -> list[str]:
+        return model_warnings(self.spec, self.task)
+
+    def require_classes(self) -> None:
+        if self.no_classes_reason:
+            raise UserError(self.no_classes_reason)
+
+    def require_features(self) -> None:
+        if not self.network.has_features:
+            raise UserError(
+                "model.name: has no features. That takes a graph that ends in a dense layer."
+            )
+
+    def answer(self, files: list[bytes]) -> Answers:
+        """Returns the SavedModel's outputs for encoded images."""
+        outputs = self._run(self._resize(files))
+        return self.decisions.with_texts(self.decisions.outputs(*outputs))
+
+    def embed(self, files: list[bytes]) -> np.ndarray:
+        """Returns the features [N, width] of encoded images."""
+        return np.asarray(self.engine.outputs(self._resize(files)).features)
+
+    def answer_split(self, split: str, examples: Examples) -> AnsweredSplit:
+        """Answers for labelled examples. Of the validation split, `evaluation.steps` are taken."""
+        scored = self._scored_part(split, examples)
+        logits, features = self._run_examples(split, scored, self.decisions.bank is not None)
+        decided = self.decisions.of_split(logits, features)
+        return AnsweredSplit(split, examples, Outputs(scored.labels, logits), decided)
+
+    def fit_decisions(self, validation: Examples, train: Callable[[], Examples]) -> Decisions:
+        """Returns the config's decisions, fitted to this network's validation outputs."""
+        scored = self._scored_part("validation", validation)
+        needs_features = bool(self.spec.config.decision.unfamiliar)
+        logits, features = self._run_examples("validation", scored, needs_features)
+        outputs = Outputs(scored.labels, logits)
+        return fit_decisions(self.spec, self.network, outputs, lambda: np.asarray(features), train)
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        return choose_engine(self.network)
+
+    @functools.cached_property
+    def _resizer(self) -> Resizer:
+        return Resizer(self.preprocessing)
+
+    def _resize(self, files: list[bytes]) -> np.ndarray:
+        with concurrent.futures.ThreadPoolExecutor(usable_cpus()) as pool:
+            return np.stack(list(pool.map(self._resizer.from_bytes, files)))
+
+    def _run(self, images: np.ndarray) -> NetworkOutputs:
+        outputs = self.engine.outputs(images)
+        if not self.spec.config.model.average_flips:
+            return outputs
+        mirrored = self.engine.outputs(np.ascontiguousarray(images[:, :, ::-1]))
+        return outputs._replace(logits=(outputs.logits + mirrored.logits) / 2)
+
+    def _run_examples(self, split: str, examples: Examples, needs_features: bool) -> NetworkOutputs:
+        if head := self._head_on_frozen_backbone():  # training has cached many of the features
+            features = Encoder(self.network).encode(examples, split)
+            return NetworkOutputs(head.logits(features), features)
+        images = samples.resized_batches(examples, self.preprocessing, BATCH_SIZE)
+        return _collect(map(self._run, images), len(examples), needs_features)
+
+    def _head_on_frozen_backbone(self) -> heads.LinearHead | None:
+        model = self.spec.config.model
+        if not model.finetune.freeze_backbone or model.average_flips:
+            return None
+        if not (names := self.network.facts.linear_head):
+            return None
+        weights = self.network.read_weights()
+        return heads.LinearHead(*(weights[name] for name in names))
+
+    def _scored_part(self, split: str, examples: Examples) -> Examples:
+        config = self.spec.config
+        if split != "validation" or not config.evaluation.steps:
+            return examples
+        batch_size = config.validation_dataset.batch_size or self.spec.global_batch
+        return examples.subset(np.arange(min(config.evaluation.steps * batch_size, len(examples))))
+
+
+class SignatureModel(Model):
+    """Answers through a SavedModel's signature, for an export that has no ONNX graph."""
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        network: LazyNetwork | None,
+        decisions: Decisions,
+        source: Source,
+        preprocessing: Preprocessing,
+        signature: Callable[[list[bytes]], Answers],
+    ) -> None:
+        """`network` is None if it cannot be rebuilt from the export."""
+        self.spec, self._rebuilt, self.decisions, self.source = spec, network, decisions, source
+        self.preprocessing, self._signature = preprocessing, signature
+
+    @property
+    def network(self) -> LazyNetwork:
+        if self._rebuilt is None:
+            raise UserError(
+                f"{self.source.path}: has no features or heatmaps, since it is an older export, "
+                "or one of your own model function. Name its run."
+            )
+        return self._rebuilt
+
+    def answer(self, files: list[bytes]) -> Answers:
+        return self._signature(files)
+
+    def answer_split(self, split: str, examples: Examples) -> AnsweredSplit:
+        starts = range(BATCH_SIZE, len(examples), BATCH_SIZE)
+        batches = [
+            self.answer(samples.files_of(examples, ids))
+            for ids in np.split(np.arange(len(examples)), starts)
+        ]
+        decided = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+        logits = self.task.logits_of(decided[self.task.answer_name])
+        return AnsweredSplit(split, examples, Outputs(examples.labels, logits), decided)
+
+
+def fit_decisions(
+    spec: RunSpec,
+    network: LazyNetwork,
+    validation: Outputs,
+    validation_features: Callable[[], np.ndarray],
+    train: Callable[[], Examples],
+) -> Decisions:
+    """Fits a run's decisions. Only `decision.unfamiliar` calls the two functions."""
+
+    def features() -> tuple[np.ndarray, np.ndarray]:
+        held_out, examples = validation_features(), train()
+        size = bank_size(held_out.shape[1], network.facts.parameters)
+        sample = examples.subset(balanced_sample(examples, size))
+        return pooled(Encoder(network, recorded_precision(spec)).encode(sample, "train")), held_out
+
+    return Decisions.fit(task_of(spec), spec.config.decision, validation, features)
+
+
+def _collect(batches: Iterable[NetworkOutputs], count: int, keeps_features: bool) -> NetworkOutputs:
+    """Joins the batches' outputs, on disk if they are large."""
+    columns, done = list[np.ndarray](), 0
+    with progress_bar("Scoring", count, "images", 0) as show:
+        for batch in batches:
+            parts = [np.asarray(part) for part in (batch if keeps_features else batch[:1])]
+            columns = columns or [allocate_rows(count, part.shape[1:]) for part in parts]
+            for column, part in zip(columns, parts, strict=True):
+                column[done : done + len(part)] = part
+            done += len(batch.logits)
+            show(done)
+    return NetworkOutputs(columns[0], columns[1] if keeps_features else None)

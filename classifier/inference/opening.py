@@ -1,0 +1,205 @@
+"""Opens a run, an export or a published model as a `Model`."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+from typing import Any
+
+from classifier.config.experiment import ExperimentConfig
+from classifier.config.model import FAMILIES
+from classifier.data import run_data
+from classifier.data.examples import Examples
+from classifier.data.images.preprocessing import Preprocessing
+from classifier.errors import RunError, UserError, argument
+from classifier.inference.decisions import Decisions, is_fitted
+from classifier.inference.exported_graph import GRAPH, ExportedGraph
+from classifier.inference.model import Model, SignatureModel, Source
+from classifier.inference.network import LazyNetwork, keras_engine
+from classifier.models import hub
+from classifier.models.records import Weights
+from classifier.planning import pretrained
+from classifier.runs import garden
+from classifier.runs.checkpoints import Checkpoint, check_format
+from classifier.runs.directory import RECORD, RunDirectory, open_saved
+from classifier.runs.export_folder import CARD, SAVED_MODEL, ExportFolder
+from classifier.runs.spec import RunSpec
+from classifier.tasks.base import Task, task_of
+
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+def open_model(path: PathLike, checkpoint: PathLike | None = None) -> Model:
+    """Opens a run directory, a SavedModel export, or a model on the hub or in its layout.
+
+    For a run, `checkpoint` is `best`, `latest` or a path. The default is its `export.checkpoint`.
+    """
+    place = RunDirectory(path)
+    is_unfinished_auto = place.files.exists(place / RECORD)
+    if place.is_run or is_unfinished_auto or garden.is_model_dir(place.files, place.path):
+        return _open_run(place, checkpoint)
+    is_export = ExportFolder(place.path, SAVED_MODEL).has_model
+    if not (is_export or hub.is_hub_name(place.shown) or hub.is_model_folder(place.shown)):
+        exists = place.files.exists(place.path)
+        problem = "is no run and no SavedModel" if exists else "does not exist"
+        raise UserError(f"{place.shown}: {problem}. Name a model_dir, or its export/.")
+    if checkpoint is not None:
+        raise UserError(
+            f"{argument('checkpoint')}: only a run has checkpoints, and {place.shown} is no run. "
+            "Leave it out."
+        )
+    return _open_export(place) if is_export else _open_published(place.shown)
+
+
+def open_checkpoint(run: RunDirectory, spec: RunSpec, checkpoint: Checkpoint) -> Model:
+    """Returns the checkpoint's model. If the run has not stored its decisions, they are fitted."""
+    model = Model.of_checkpoint(spec, checkpoint, run=run)
+    task, options = model.task, spec.config.decision
+    if not is_fitted(task, options) or "validation" not in spec.data:
+        return model
+    if stored := Decisions.stored(run, checkpoint, task, options):
+        model.decisions = stored
+        return model
+
+    def read(split: str) -> Examples:
+        try:
+            return run_data.own_data(run, spec, split)
+        except UserError as error:
+            raise UserError(
+                f"{checkpoint.path}: its thresholds have not been fitted, and that takes the run's "
+                "data. Let the run finish, and use its export.checkpoint; or put the data back: "
+                f"{error}"
+            ) from None
+
+    log.info(f"Fitting the decisions of step {checkpoint.step} to the validation data.")
+    model.decisions = model.fit_decisions(read("validation"), lambda: read("train"))
+    return model
+
+
+def pretrained_network(config: ExperimentConfig, name: str, sha256: str) -> LazyNetwork:
+    """Returns the backbone of `model.pretrained`, whose weights are read only if it is built."""
+    weights = Weights(name, lambda: pretrained.fetch(name).weights, sha256, is_pretrained=True)
+    return LazyNetwork(config, outputs=1, weights=weights)
+
+
+def run_around(model: Model) -> RunDirectory | None:
+    """Returns the model's run. For an export, that is the run whose `export/` it is."""
+    if model.source.run:
+        return model.source.run
+    export = RunDirectory(model.source.path).path
+    run = RunDirectory(os.path.dirname(export))
+    with contextlib.suppress(UserError, RunError, OSError):
+        if export == run / "export" and run.spec().class_names == model.spec.class_names:
+            return run
+    return None
+
+
+def _open_run(run: RunDirectory, which: PathLike | None) -> Model:
+    model = _run_through_its_export(run, run.spec()) if which is None else None
+    return model or open_checkpoint(run, *open_saved(run, which))
+
+
+def _run_through_its_export(run: RunDirectory, spec: RunSpec) -> Model | None:
+    """Opens a finished run by its export, if that is of the same weights and decisions.
+
+    The export has the converted network, and is far smaller than a checkpoint with an optimizer.
+    """
+    exported = run.summary().get("export")
+    if not exported or exported["checkpoint"] != spec.config.export.checkpoint:
+        return None
+    export = ExportFolder(run / "export", SAVED_MODEL)
+    about, step = export.about(), exported["step"]
+    if "checkpoint" not in about or about["checkpoint"] != run.checkpoints.digest(step):
+        return None
+    graph = _read_graph(export, about, task_of(spec))
+    if graph is None or graph.decisions.options != spec.config.decision:
+        return None
+    return graph.as_model(spec, Source(run.checkpoints.path(step), step, run))
+
+
+def _open_export(place: RunDirectory) -> Model:
+    export = ExportFolder(place.path, SAVED_MODEL)
+    while True:
+        about = export.about()
+        check_format(about.get("format"), place.shown)
+        model = _model_of_export(export, about, place.shown) if about else None
+        if about == export.about():  # otherwise another export has replaced it meanwhile
+            break
+    if model is None:
+        raise UserError(
+            f"{place.shown}: is damaged, or not one of our exports. Export it again, to a new "
+            "folder."
+        )
+    # An earlier release's export does not record its features' precision, but its run may know.
+    if "feature_precision" not in about and (run := run_around(model)):
+        precision = run.spec().feature_precision
+        model.spec = dataclasses.replace(model.spec, feature_precision=precision)
+    return model
+
+
+def _model_of_export(export: ExportFolder, about: dict[str, Any], shown: str) -> Model | None:
+    preprocessing = Preprocessing.stored(about["preprocessing"])
+    # An export never makes us import its author's code, so only a built-in family is rebuilt.
+    can_rebuild = "dataset" in about and about["model"] in FAMILIES
+    spec = _spec_of_export(about, preprocessing, can_rebuild)
+    task, source = task_of(spec), Source(shown, about.get("step"))
+    if can_rebuild and (graph := _read_graph(export, about, task)):
+        return graph.as_model(spec, source)
+    loaded = keras_engine.load_export(export.folder)
+    if loaded is None:
+        return None
+    weights = Weights(shown, loaded.read_weights)
+    network = LazyNetwork(spec.config, task.width, weights) if can_rebuild else None
+    decisions = Decisions.described(task, about.get("decision", {}), bank=None)
+    return SignatureModel(spec, network, decisions, source, preprocessing, loaded.signature)
+
+
+def _spec_of_export(
+    about: dict[str, Any], preprocessing: Preprocessing, has_architecture: bool
+) -> RunSpec:
+    dataset = about.get("dataset", {}) | preprocessing.pixel_options._asdict()
+    keys = {"task": about.get("task"), "train_dataset": dataset}
+    if has_architecture:
+        keys["model"] = {
+            "name": about["model"],
+            "model_params": about["model_params"],
+            "average_flips": about["average_flips"],
+        }
+    return RunSpec.without_training(
+        ExperimentConfig.parse(keys),
+        about["class_names"],
+        label_statistics=about.get("label_statistics"),
+        feature_precision=about.get("feature_precision"),
+    )
+
+
+def _read_graph(export: ExportFolder, about: dict[str, Any], task: Task) -> ExportedGraph | None:
+    """Returns None unless the export has a graph, and its model is still as it was written."""
+    hashes = {name: value for name, value in about.get("files", {}).items() if name != CARD}
+    if GRAPH not in hashes:
+        return None
+    try:
+        files = {name: export.read(name) for name in (GRAPH, *SAVED_MODEL.names[1:])}
+    except FileNotFoundError:
+        return None
+    if hashes != {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}:
+        return None
+    return ExportedGraph.decode(files, task)
+
+
+def _open_published(name: str) -> Model:
+    published = pretrained.published(name)
+    spec = pretrained.spec_as_published(published)
+    task, digest = task_of(spec), published.origin.sha256
+    weights = Weights(name, lambda: published.weights, digest, is_pretrained=True)
+    network = LazyNetwork(spec.config, task.width, weights)
+    model = Model(spec, network, Decisions(task), Source(name))
+    if "logits/bias" not in published.weights:
+        model.no_classes_reason = (
+            f"{name}: has no classes of its own. Train it on yours: classifier auto DATA "
+            f"--set model.pretrained={name}"
+        )
+    return model

@@ -1,0 +1,50 @@
+"""Describes a network to the code that runs it without TensorFlow."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Weights(NamedTuple):
+    """Says where a network's weights come from, without reading them."""
+
+    source: str  # a name for messages
+    read: Callable[[], Mapping[str, np.ndarray]]
+    digest: str | None = None  # with one, the network's conversion is cached
+    is_pretrained: bool = False  # such weights may lack the head, or be for another image size
+
+
+class NetworkFacts(NamedTuple):
+    """Holds what building a network has shown."""
+
+    backbone_digest: str  # a hash of every weight but the head's
+    feature_shape: tuple[int, ...] | None  # None for a user's model that ends in no dense layer
+    linear_head: tuple[str, ...] | None  # the kernel's and the bias's names, if the head is linear
+    parameters: int
+    is_convertible: bool  # whether `to_onnx` knows all of its layers
+
+    @classmethod
+    def stored(cls, values: list) -> "NetworkFacts":
+        """Returns the facts from their JSON form."""
+        return cls._make(tuple(value) if isinstance(value, list) else value for value in values)
+
+
+class OnnxGraph(NamedTuple):
+    """Holds an ONNX model from resized `images` to `features` and `logits`, and its weights."""
+
+    model: bytes
+    weights: Mapping[str, np.ndarray]
+
+
+class NetworkOutputs(NamedTuple):
+    """Holds a network's outputs, with a row for each image."""
+
+    logits: np.ndarray
+    features: np.ndarray | None  # pooled to one vector an image
+
+    @classmethod
+    def joined(cls, batches: "list[NetworkOutputs]") -> "NetworkOutputs":
+        features = [batch.features for batch in batches if batch.features is not None]
+        logits = np.concatenate([batch.logits for batch in batches])
+        return cls(logits, np.concatenate(features) if features else None)

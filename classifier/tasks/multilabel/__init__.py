@@ -1,0 +1,48 @@
+"""Any number of tags for each image: a sigmoid and binary cross-entropy for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import logit
+
+from classifier.runtime.startup import tf
+from classifier.tasks import arrays
+from classifier.tasks.base import Task
+from classifier.tasks.multilabel.calibration import MultilabelCalibration
+from classifier.tasks.multilabel.objective import MultilabelObjective
+from classifier.tasks.multilabel.presentation import MultilabelPresentation
+from classifier.tasks.multilabel.scoring import MultilabelScoring
+from classifier.tasks.records import Decided
+
+
+class Multilabel(Task):
+    """Turns logits into tags for each image."""
+
+    objective_class = MultilabelObjective
+    scoring_class = MultilabelScoring
+    calibration_class = MultilabelCalibration
+    presentation_class = MultilabelPresentation
+
+    @property
+    def thresholds(self) -> Sequence[float]:
+        return self.rule.thresholds or [0.5] * self.width
+
+    def activate(self, logits: tf.Tensor) -> tf.Tensor:
+        return arrays.sigmoid(logits / self.rule.temperature)
+
+    def decide(self, answers: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"probabilities": answers, "is_present": answers >= np.array(self.thresholds, "f4")}
+
+    def logits_of(self, answers: np.ndarray) -> np.ndarray:
+        return logit(np.clip(answers.astype(float), 1e-30, 1 - 1e-9)) * self.rule.temperature
+
+    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
+        return (decided["is_present"] != others["is_present"]).any(1)
+
+    def decided_from(self, marks: np.ndarray) -> dict[str, np.ndarray]:
+        return {"is_present": marks > 0.5}
+
+
+TASK = Multilabel
