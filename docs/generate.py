@@ -12,7 +12,7 @@ from typing import Any
 from classifier.config.dataset import Environment, Source, TrainDataset
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.files import reading, yaml_text
-from classifier.config.model import FAMILIES, Model, find_family
+from classifier.config.model import FAMILIES, ModelSection, find_family
 from classifier.config.section import Choice, Section, adapter, default_of
 
 _INTRODUCTION = f"""\
@@ -82,7 +82,7 @@ def _section_schema(section: type[Section]) -> dict[str, Any]:
         "additionalProperties": False,
         "properties": {name: _field_schema(field) for name, field in section.fields().items()},
     }
-    if section is Model:
+    if section is ModelSection:
         schema["allOf"] = [
             _when_named(name, {"properties": {"model_params": _section_schema(params)}})
             for name, params in _model_options().items()
@@ -128,7 +128,7 @@ def _section_docs(section: type[Section], prefix: str, free: bool) -> Iterator[s
     if section is TrainDataset:
         yield "### An environment\n\nIt takes the keys from `builder` to `num_examples`, and:\n"
         yield _table([f for k, f in Environment.fields().items() if k not in Source.fields()], free)
-    if section is Model:
+    if section is ModelSection:
         for params in dict.fromkeys(_model_options().values()):
             names = ", ".join(f"`{name}`" for name, p in _model_options().items() if p is params)
             yield f"### `model.model_params` of {names}\n"

@@ -5,7 +5,7 @@ import os
 
 from classifier.config import values as v
 from classifier.config.dataset import Datasets, EvalDataset, TrainDataset
-from classifier.config.model import Model
+from classifier.config.model import ModelSection
 from classifier.config.runtime import Runtime
 from classifier.config.section import ConfigError, Section, not_one_of, option, subsection
 from classifier.config.tasks import TASKS, Decision
@@ -41,7 +41,7 @@ class ExperimentConfig(Section):
         "Images for `model.distill`. Without that, it switches on gradual self-training, with a "
         "stage for each of its environments. Its batch and `cache` are `train_dataset`'s.",
     )
-    model: Model = subsection(Model)
+    model: ModelSection = subsection(ModelSection)
     train: Train = subsection(Train)
     evaluation: Evaluation = subsection(Evaluation)
     decision: Decision = subsection(Decision, free=True)
@@ -58,6 +58,13 @@ class ExperimentConfig(Section):
     @property
     def self_trains(self) -> bool:
         return self.unlabelled_dataset.is_stated and not self.model.distill.teacher
+
+    @property
+    def only_fits_head(self) -> bool:
+        """Tells whether the fitted head is the whole model, since no step can change a weight."""
+        finetune = self.model.finetune
+        has_rate_zero = self.model.learning_rate.initial_lr == 0
+        return finetune.fit_head and finetune.freeze_backbone and has_rate_zero
 
     @property
     def logged_metrics(self) -> list[str]:

@@ -83,7 +83,7 @@ class Distill(Section):
                 raise ConfigError(key, "has no effect. Set teacher, or remove the key.", "teacher")
 
 
-class Model(Section):
+class ModelSection(Section):
     """Chooses the model, and how it is optimised."""
 
     name: str | None = option(
@@ -118,7 +118,7 @@ class Model(Section):
     def import_path(self) -> str | None:
         return self.name if self.name and v.is_import_path(self.name) else None
 
-    def with_every_option(self) -> "Model":
+    def with_every_option(self) -> "ModelSection":
         """With the defaults in `model_params` written out, under `pretrained` too."""
         if not self.name or self.import_path:
             return self

@@ -12,7 +12,7 @@ from typing import Protocol, Self
 import farmhash
 import numpy as np
 
-from classifier.data.labels import Classes, kind_of
+from classifier.data.labels import Classes, label_kind_of
 from classifier.errors import UserError, listing
 from classifier.runtime.files import is_remote
 from classifier.runtime.startup import tf
@@ -113,7 +113,7 @@ class Examples:
 
     @property
     def kind(self) -> Classes:
-        return kind_of(self.labels)
+        return label_kind_of(self.labels)
 
     @property
     def is_encoded(self) -> bool:

@@ -292,5 +292,5 @@ CLASSES, TAGS, NUMBERS = Classes(), Tags(), Numbers()
 KINDS = {"classes": CLASSES, "tags": TAGS, "numbers": NUMBERS}
 
 
-def kind_of(labels: np.ndarray) -> Classes:
+def label_kind_of(labels: np.ndarray) -> Classes:
     return CLASSES if labels.ndim == 1 else NUMBERS if labels.dtype.kind == "f" else TAGS

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from classifier.data.examples import FACTS, Examples
-from classifier.data.labels import kind_of
+from classifier.data.labels import label_kind_of
 from classifier.errors import listing
 
 
@@ -23,7 +23,7 @@ class Manifest(NamedTuple):
     facts: np.ndarray
 
     def label_texts(self) -> list[str]:
-        kind = kind_of(self.labels)
+        kind = label_kind_of(self.labels)
         return [kind.text(label, self.class_names) for label in self.labels]
 
 

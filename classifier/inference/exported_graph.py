@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from classifier.inference.decisions import Decisions
-from classifier.inference.model import Model, Source
+from classifier.inference.model import Model, ModelSource
 from classifier.inference.network import LazyNetwork
-from classifier.models.records import NetworkFacts, OnnxGraph, Weights
+from classifier.models.records import NetworkFacts, OnnxGraph, WeightsSource
 from classifier.runs.spec import RunSpec
 from classifier.tasks.base import Task
 
@@ -60,8 +60,8 @@ class ExportedGraph(NamedTuple):
         decisions = Decisions.described(task, about["decision"], bank)
         return cls(OnnxGraph(model, weights), facts, decisions)
 
-    def as_model(self, spec: RunSpec, source: Source) -> Model:
-        weights = Weights(source.path, lambda: self.graph.weights)
+    def as_model(self, spec: RunSpec, source: ModelSource) -> Model:
+        weights = WeightsSource(source.path, lambda: self.graph.weights)
         outputs = self.decisions.task.width
         network = LazyNetwork(spec.config, outputs, weights, graph=self.graph, facts=self.facts)
         return Model(spec, network, self.decisions, source)

@@ -20,7 +20,7 @@ from classifier.inference.encoder import Encoder, allocate_rows, pooled
 from classifier.inference.engines import Engine, choose_engine
 from classifier.inference.network import LazyNetwork
 from classifier.inference.rounding import recorded_precision
-from classifier.models.records import NetworkOutputs, Weights
+from classifier.models.records import NetworkOutputs, WeightsSource
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -34,7 +34,7 @@ Answers = dict[str, np.ndarray]  # named as the SavedModel's outputs, with a row
 BATCH_SIZE = 16
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     """Says where a model was opened from."""
 
     path: str  # of the checkpoint, the export or the published model
@@ -57,7 +57,7 @@ class Model:
     no_classes_reason: str | None = None  # set for a published backbone, which has only features
 
     def __init__(
-        self, spec: RunSpec, network: LazyNetwork, decisions: Decisions, source: Source
+        self, spec: RunSpec, network: LazyNetwork, decisions: Decisions, source: ModelSource
     ) -> None:
         self.spec, self._network, self.decisions, self.source = spec, network, decisions, source
         self.preprocessing = network.preprocessing
@@ -72,9 +72,9 @@ class Model:
     ) -> Model:
         """Returns a checkpoint's model. Only with its `run` is the network's conversion cached."""
         task, digest = task_of(spec), checkpoint.digest if run else None
-        weights = Weights(checkpoint.path, lambda: checkpoint.weights, digest)
+        weights = WeightsSource(checkpoint.path, lambda: checkpoint.weights, digest)
         network = LazyNetwork(spec.config, task.width, weights)
-        source = Source(checkpoint.path, checkpoint.step, run)
+        source = ModelSource(checkpoint.path, checkpoint.step, run)
         return cls(spec, network, decisions or Decisions(task), source)
 
     @property
@@ -174,7 +174,7 @@ class SignatureModel(Model):
         spec: RunSpec,
         network: LazyNetwork | None,
         decisions: Decisions,
-        source: Source,
+        source: ModelSource,
         preprocessing: Preprocessing,
         signature: Callable[[list[bytes]], Answers],
     ) -> None:

@@ -15,7 +15,7 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.data import cache
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.inference.network_cache import NetworkCache
-from classifier.models.records import NetworkFacts, OnnxGraph, Weights
+from classifier.models.records import NetworkFacts, OnnxGraph, WeightsSource
 from classifier.runtime.startup import LazyModule
 
 keras_engine = LazyModule("classifier.models.keras_engine")
@@ -31,7 +31,7 @@ class LazyNetwork:
         self,
         config: ExperimentConfig,
         outputs: int,
-        weights: Weights,
+        weights: WeightsSource,
         *,
         graph: OnnxGraph | None = None,
         facts: NetworkFacts | None = None,
@@ -45,7 +45,7 @@ class LazyNetwork:
     @classmethod
     def of_keras(cls, config: ExperimentConfig, network: KerasNetwork) -> LazyNetwork:
         """Wraps a network that is already built, outside any strategy's scope."""
-        lazy = cls(config, outputs=0, weights=Weights("the network in memory", dict))
+        lazy = cls(config, outputs=0, weights=WeightsSource("the network in memory", dict))
         lazy._keras = network
         return lazy
 

@@ -15,10 +15,10 @@ from classifier.data.images.preprocessing import Preprocessing
 from classifier.errors import RunError, UserError, argument
 from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.exported_graph import GRAPH, ExportedGraph
-from classifier.inference.model import Model, SignatureModel, Source
+from classifier.inference.model import Model, ModelSource, SignatureModel
 from classifier.inference.network import LazyNetwork, keras_engine
 from classifier.models import hub
-from classifier.models.records import Weights
+from classifier.models.records import WeightsSource
 from classifier.planning import pretrained
 from classifier.runs import garden
 from classifier.runs.checkpoints import Checkpoint, check_format
@@ -81,7 +81,9 @@ def open_checkpoint(run: RunDirectory, spec: RunSpec, checkpoint: Checkpoint) ->
 
 def pretrained_network(config: ExperimentConfig, name: str, sha256: str) -> LazyNetwork:
     """Returns the backbone of `model.pretrained`, whose weights are read only if it is built."""
-    weights = Weights(name, lambda: pretrained.fetch(name).weights, sha256, is_pretrained=True)
+    weights = WeightsSource(
+        name, lambda: pretrained.fetch(name).weights, sha256, is_pretrained=True
+    )
     return LazyNetwork(config, outputs=1, weights=weights)
 
 
@@ -117,7 +119,7 @@ def _run_through_its_export(run: RunDirectory, spec: RunSpec) -> Model | None:
     graph = _read_graph(export, about, task_of(spec))
     if graph is None or graph.decisions.options != spec.config.decision:
         return None
-    return graph.as_model(spec, Source(run.checkpoints.path(step), step, run))
+    return graph.as_model(spec, ModelSource(run.checkpoints.path(step), step, run))
 
 
 def _open_export(place: RunDirectory) -> Model:
@@ -145,13 +147,13 @@ def _model_of_export(export: ExportFolder, about: dict[str, Any], shown: str) ->
     # An export never makes us import its author's code, so only a built-in family is rebuilt.
     can_rebuild = "dataset" in about and about["model"] in FAMILIES
     spec = _spec_of_export(about, preprocessing, can_rebuild)
-    task, source = task_of(spec), Source(shown, about.get("step"))
+    task, source = task_of(spec), ModelSource(shown, about.get("step"))
     if can_rebuild and (graph := _read_graph(export, about, task)):
         return graph.as_model(spec, source)
     loaded = keras_engine.load_export(export.folder)
     if loaded is None:
         return None
-    weights = Weights(shown, loaded.read_weights)
+    weights = WeightsSource(shown, loaded.read_weights)
     network = LazyNetwork(spec.config, task.width, weights) if can_rebuild else None
     decisions = Decisions.described(task, about.get("decision", {}), bank=None)
     return SignatureModel(spec, network, decisions, source, preprocessing, loaded.signature)
@@ -194,9 +196,9 @@ def _open_published(name: str) -> Model:
     published = pretrained.published(name)
     spec = pretrained.spec_as_published(published)
     task, digest = task_of(spec), published.origin.sha256
-    weights = Weights(name, lambda: published.weights, digest, is_pretrained=True)
+    weights = WeightsSource(name, lambda: published.weights, digest, is_pretrained=True)
     network = LazyNetwork(spec.config, task.width, weights)
-    model = Model(spec, network, Decisions(task), Source(name))
+    model = Model(spec, network, Decisions(task), ModelSource(name))
     if "logits/bias" not in published.weights:
         model.no_classes_reason = (
             f"{name}: has no classes of its own. Train it on yours: classifier auto DATA "

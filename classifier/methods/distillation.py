@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from classifier.config.dataset import TrainDataset
 from classifier.config.model import Distill
-from classifier.data.batching.order import Stage
+from classifier.data.batching.order import DataStage
 from classifier.data.batching.pipeline import Batch
 from classifier.data.examples import Examples, joined
-from classifier.data.images.preprocess import LUMA
+from classifier.data.images.preprocessing import LUMA
 from classifier.methods.base import Context, Method, Microbatch, Teacher
 from classifier.optim.hooks import Weights
 
@@ -20,13 +20,13 @@ def has_fixed_views(dataset: TrainDataset) -> bool:
     return dataset.augmenter.name == "none"
 
 
-def in_one_pool(train: Examples, unlabelled: Examples) -> tuple[Examples, list[Stage]]:
+def in_one_pool(train: Examples, unlabelled: Examples) -> tuple[Examples, list[DataStage]]:
     """Both as one set for the pipeline. The training environments share the unlabelled images."""
     both = joined({"train_dataset": train, "unlabelled_dataset": unlabelled})
     labels = np.concatenate([train.labels, train.kind.blank(len(unlabelled), train.class_names)])
     sets, others = train.members(), np.arange(len(train), len(both))
     members = [np.concatenate([ids, others[n :: len(sets)]]) for n, ids in enumerate(sets)]
-    return dataclasses.replace(both, labels=labels), [Stage(members)]
+    return dataclasses.replace(both, labels=labels), [DataStage(members)]
 
 
 class Distillation(Method):

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from classifier.config import methods as config
 from classifier.config.timeline import Timeline
-from classifier.data.batching.order import Stage
+from classifier.data.batching.order import DataStage
 from classifier.data.batching.pipeline import Batch
 from classifier.data.examples import Examples, joined
 from classifier.methods.base import Context, Method
@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 def in_stages(
     train: Examples, unlabelled: Examples, timeline: Timeline
-) -> tuple[Examples, list[Stage]]:
+) -> tuple[Examples, list[DataStage]]:
     """Both as one set for the pipeline, and which of its examples each stage takes."""
     first, *ends = timeline.stage_ends
     later = zip(unlabelled.members(), ends, strict=True)
-    stages = [Stage([len(train) + ids], end, is_labelled=False) for ids, end in later]
+    stages = [DataStage([len(train) + ids], end, is_labelled=False) for ids, end in later]
     both = joined({"train_dataset": train, "unlabelled_dataset": unlabelled})
-    return both, [Stage(train.members(), first), *stages]
+    return both, [DataStage(train.members(), first), *stages]
 
 
 class SelfTraining(Method):

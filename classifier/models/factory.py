@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from classifier.config.model import Model
+from classifier.config.model import ModelSection
 from classifier.models.custom import custom_network
 from classifier.models.family import Shape, family_of
 from classifier.models.network import Network
@@ -15,7 +15,7 @@ from classifier.runtime.settings import layers_in, seeded
 
 
 def build_network(
-    config: Model, shape: Shape, outputs: int, *, seed: int = 0, precision: str = "float32"
+    config: ModelSection, shape: Shape, outputs: int, *, seed: int = 0, precision: str = "float32"
 ) -> Network:
     """The same seed gives the same weights, under the same names, with any strategy."""
     params = config.model_params or {}

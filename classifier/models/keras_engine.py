@@ -20,14 +20,14 @@ from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.models import to_onnx
 from classifier.models.factory import build_network
 from classifier.models.network import Network
-from classifier.models.records import NetworkFacts, NetworkOutputs, OnnxGraph, Weights
+from classifier.models.records import NetworkFacts, NetworkOutputs, OnnxGraph, WeightsSource
 from classifier.models.weights import load_pretrained, load_weights
 from classifier.runtime import hardware, private, settings
 from classifier.runtime.devices.strategy import one_device
 from classifier.runtime.failures import explained_errors
 
 
-def load_network(config: ExperimentConfig, outputs: int, weights: Weights) -> Network:
+def load_network(config: ExperimentConfig, outputs: int, weights: WeightsSource) -> Network:
     _start_devices()
     shape = Preprocessing.of(config.train_dataset).shape
     network = build_network(config.model, shape, outputs, seed=config.seed)

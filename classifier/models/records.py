@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Weights(NamedTuple):
+class WeightsSource(NamedTuple):
     """Says where a network's weights come from, without reading them."""
 
     source: str  # a name for messages

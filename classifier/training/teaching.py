@@ -11,9 +11,9 @@ from classifier.config.dataset import PIXEL_KEYS
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.examples import Examples
 from classifier.data.images.tf_preprocessing import in_tensorflow
+from classifier.data.run_data import trained_on
 from classifier.errors import UserError
 from classifier.evaluation.evaluator import Evaluator
-from classifier.evaluation.saved_data import trained_on
 from classifier.methods.base import Teacher
 from classifier.methods.distillation import has_fixed_views
 from classifier.planning.plan import network_of

@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.data.batching.order import Stage
+from classifier.data.batching.order import DataStage
 from classifier.data.batching.pipeline import Pipeline, make_pipelines
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
@@ -175,7 +175,7 @@ def _batches(
     learner: Learner, evaluator: Evaluator, host: HostState
 ) -> tf.distribute.DistributedDataset:
     plan = learner.plan
-    pipeline, stages = evaluator.pipelines["train"], list[Stage]()
+    pipeline, stages = evaluator.pipelines["train"], list[DataStage]()
     if unlabelled := evaluator.pipelines.get("unlabelled"):
         pair, features = (
             (pipeline.examples, unlabelled.examples),

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from classifier.config.model import Model
+from classifier.config.model import ModelSection
 from classifier.models.factory import build_network
 from classifier.models.kernels import winograd
 from classifier.models.kernels.choice import speed_up
@@ -133,7 +133,9 @@ def test_float32_with_avx2_gets_winograds_where_it_pays(
     ],
 )
 def test_layer_norm_gelu_and_attention_have_tensorflows_gradients(name, params):
-    network = build_network(Model.parse({"name": name, "model_params": params}), (16, 12, 3), 3)
+    network = build_network(
+        ModelSection.parse({"name": name, "model_params": params}), (16, 12, 3), 3
+    )
     model, random = network.model, np.random.default_rng(0)
     model.set_weights([random.normal(0, 0.5, w.shape) for w in model.weights])
     images = tf.constant(random.normal(size=(3, 16, 12, 3)), tf.float32)

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-from classifier.config.model import Model
+from classifier.config.model import ModelSection
 from classifier.errors import UserError
 from classifier.models import replay
 from classifier.models.factory import build_network
@@ -15,7 +15,7 @@ from classifier.models.network import named_weights
 
 
 def network_of(name, shape=(32, 32, 3), classes=10, seed=0, **params):
-    return build_network(Model(name=name, model_params=params), shape, classes, seed=seed)
+    return build_network(ModelSection(name=name, model_params=params), shape, classes, seed=seed)
 
 
 def build(*arguments, **options):
@@ -157,7 +157,7 @@ def test_gaussian_noise_has_its_mean_and_deviation():
 def test_a_kernel_that_is_wider_than_its_input_has_a_true_gradient_in_bfloat16():
     params = {"stem": "standard", "padding": "same", "init": "model_garden"}
     network = build_network(
-        Model(name="resnet18", model_params=params), (16, 16, 3), 3, precision="bfloat16"
+        ModelSection(name="resnet18", model_params=params), (16, 16, 3), 3, precision="bfloat16"
     ).model
     kernel = network.get_layer("layer4.0.conv1").kernel  # 3x3, on one pixel
     with tf.GradientTape() as tape:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from classifier.config.model import Model
+from classifier.config.model import ModelSection
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.inference.onnx_session import Session
 from classifier.models import to_onnx
@@ -31,7 +31,9 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (3, 21, 26, 3), np.uint8)
 
 def shaken(name, params):
     """No weight keeps a value, such as 0 or 1, that would hide a mistake."""
-    network = build_network(Model.parse({"name": name, "model_params": params}), (21, 26, 3), 5)
+    network = build_network(
+        ModelSection.parse({"name": name, "model_params": params}), (21, 26, 3), 5
+    )
     random = np.random.default_rng(1)
     for weight in network.model.weights:
         if weight.shape.rank == 1:

@@ -73,7 +73,7 @@ class Order:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class DataStage:
     """Until its end, each step takes an equal batch from each of these sets of examples."""
 
     members: list[np.ndarray]
@@ -81,12 +81,12 @@ class Stage:
     is_labelled: bool = True
 
 
-def staged_windows(whole: Order, stages: Sequence[Stage], first_step: int) -> tf.data.Dataset:
+def staged_windows(whole: Order, stages: Sequence[DataStage], first_step: int) -> tf.data.Dataset:
     """As `whole.windows`. The sets take turns along the batch, and each has an order of its own."""
     if len(stages) == len(stages[0].members) == 1:
         return whole.windows(first_step)
 
-    def rows(stage: Stage, ids: np.ndarray, number: int, done: int) -> tf.data.Dataset:
+    def rows(stage: DataStage, ids: np.ndarray, number: int, done: int) -> tf.data.Dataset:
         order = dataclasses.replace(
             whole,
             seed=int(fold(whole.seed, "environment", number)),

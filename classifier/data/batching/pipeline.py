@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from classifier.config.dataset import Datasets, TrainDataset
 from classifier.data.augment import mixing, transforms
-from classifier.data.batching.order import Order, Stage, staged_windows
+from classifier.data.batching.order import DataStage, Order, staged_windows
 from classifier.data.examples import CHECKSUM_BUCKETS, Examples, digest
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.data.images.tf_preprocessing import RandomCrop, as_bytes, in_tensorflow
@@ -55,7 +55,7 @@ class Pipeline:
         seed: int,
         batch: int,
         first_step: int,
-        stages: Sequence[Stage] = (),
+        stages: Sequence[DataStage] = (),
     ) -> tf.data.Dataset:
         """Endless `images`, `labels` and `keys` (each example's randomness); see `mixing` too."""
         augmenter, positions = self.options.augmenter, _positions(context, batch)
@@ -81,7 +81,7 @@ class Pipeline:
         area = getattr(augmenter, "resized_crop", None) or 0.0
         usual_crop = RandomCrop(transforms.crop_draws, transforms.random_crop)
         draw, choose = self.preprocessing.random_crop() or usual_crop
-        stages = stages or [Stage(self.examples.members())]
+        stages = stages or [DataStage(self.examples.members())]
         windows = staged_windows(order, stages, first_step).map(describe)
         return self._batches(windows, positions, finish, crop if area else None)
 

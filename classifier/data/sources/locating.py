@@ -9,7 +9,7 @@ from classifier.data.examples import Examples
 from classifier.data.sources import archives, readers, tfds, unread, webdataset
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts.layout import Layout
-from classifier.data.sources.readers import READERS, Opened
+from classifier.data.sources.readers import READERS, OpenedSource
 from classifier.data.split_names import standard_split
 from classifier.errors import UserError, listing
 from classifier.runtime.files import absolute, files_at
@@ -21,7 +21,7 @@ class Location:
 
     source: Source  # with its builder, and an absolute `data_dir`
     split: str | None
-    opened: Opened | None  # None if each of its environments is a source of its own
+    opened: OpenedSource | None  # None if each of its environments is a source of its own
     is_builder_stated: bool = False
 
     @property

@@ -32,7 +32,7 @@ Read = Callable[[Source, str | None, ReadContext], Examples]
 FindLayout = Callable[[Source, str, str, ReadContext], Layout]
 
 
-class Opened(NamedTuple):
+class OpenedSource(NamedTuple):
     """Holds what a source has, and the way to read one split of it."""
 
     splits: list[str]  # none, if the data is all one
@@ -41,7 +41,7 @@ class Opened(NamedTuple):
 
 
 # Takes the source, its section's key for messages, and its `data_dir` once that is unpacked.
-Open = Callable[[Source, str, str, ReadContext], Opened]
+Open = Callable[[Source, str, str, ReadContext], OpenedSource]
 
 
 class Reader(NamedTuple):
@@ -59,7 +59,7 @@ class Reader(NamedTuple):
 def _numbered(read: Read, splits: Callable[[Source, ReadContext], list[str]] | None = None) -> Open:
     """Makes the `open` of a source whose images have numbers, and no names."""
 
-    def open_source(source: Source, key: str, path: str, context: ReadContext) -> Opened:
+    def open_source(source: Source, key: str, path: str, context: ReadContext) -> OpenedSource:
         source = source.replace(data_dir=path or None)
 
         def read_split(split: str | None, context: ReadContext) -> Examples:
@@ -71,7 +71,7 @@ def _numbered(read: Read, splits: Callable[[Source, ReadContext], list[str]] | N
                 examples = LABEL_READERS[context.labels].of_classes(examples)
             return context.rules.corrected(examples, examples.origin, context.class_names is None)
 
-        return Opened(splits(source, context) if splits else [], read_split)
+        return OpenedSource(splits(source, context) if splits else [], read_split)
 
     return open_source
 
@@ -79,7 +79,7 @@ def _numbered(read: Read, splits: Callable[[Source, ReadContext], list[str]] | N
 def _named(find: FindLayout, index: items.Index = items.index_files) -> Open:
     """Makes the `open` of a source whose images have names, and so a `Layout`."""
 
-    def open_source(source: Source, key: str, path: str, context: ReadContext) -> Opened:
+    def open_source(source: Source, key: str, path: str, context: ReadContext) -> OpenedSource:
         layout, account = find(source, key, path, context), context.account
         account.layouts.pop(source.data_dir or "", None)
         account.layouts[layout.path] = layout.description
@@ -87,12 +87,12 @@ def _named(find: FindLayout, index: items.Index = items.index_files) -> Open:
         account.others.update(layout.others)
         account.tables.update(layout.tables)
         names = [name for name in layout.splits if name is not None]
-        return Opened(names, functools.partial(items.read, layout, source, index), layout)
+        return OpenedSource(names, functools.partial(items.read, layout, source, index), layout)
 
     return open_source
 
 
-def _open_given(source: Source, key: str, path: str, context: ReadContext) -> Opened:
+def _open_given(source: Source, key: str, path: str, context: ReadContext) -> OpenedSource:
     found = given.by_split(context.given)
     if all(map(given.is_frame, found.values())):
         open_source = _named(lambda *_: given.layout_of(found, source, context))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from classifier.errors import StorageError
 from classifier.inference.engines import OnnxEngine
 from classifier.inference.exported_graph import GRAPH, VARIABLES, ExportedGraph
-from classifier.inference.model import Source
+from classifier.inference.model import ModelSource
 from classifier.models import to_onnx
 from classifier.models.keras_engine import facts_of
 from classifier.runtime import hardware
@@ -40,7 +40,9 @@ def conversion(served: ServedModel) -> Converted:
         graph = to_onnx.convert(served.network, served.preprocessing)
         exported = ExportedGraph(graph, facts_of(served.network), served.decisions)
         contents[GRAPH] = exported.encode(contents[VARIABLES])
-        model = ExportedGraph.decode(contents, served.task).as_model(served.spec, Source("export"))
+        model = ExportedGraph.decode(contents, served.task).as_model(
+            served.spec, ModelSource("export")
+        )
         model.engine = OnnxEngine(model.network)  # also beside a GPU
         others = [model.answer]
     return Converted(contents, lambda file: [file], run, 1e-3, run_files=(run, *others))

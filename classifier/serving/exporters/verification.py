@@ -17,6 +17,7 @@ import tensorflow as tf
 from classifier.data import samples
 from classifier.data.examples import Examples
 from classifier.errors import RunError, UserError
+from classifier.inference.model import Answers
 from classifier.runtime.startup import native_stderr_hidden
 from classifier.serving.served import ServedModel
 from classifier.tasks.records import Outputs
@@ -27,7 +28,6 @@ _BATCH = 16
 _TIMED_IMAGES = 3  # where the answers come from batches
 _MOST_LOST = 0.01  # of the score
 MOST_CHANGED = 0.03  # of the images, whose class, tags, numbers or decision may differ
-Answers = dict[str, np.ndarray]  # a batch's outputs, named as `ServedModel.outputs` names them
 
 
 class TooLossy(UserError):
