@@ -56,7 +56,7 @@ def unflipped(run: Path) -> float:
     """Averaging changes no step, so the same weights serve."""
     from classifier.data.batching.pipeline import Pipeline
     from classifier.evaluation.evaluator import Evaluator
-    from classifier.evaluation.saved_data import own_data
+    from classifier.data.run_data import own_data
     from classifier.runs.directory import RunDirectory, open_saved
     from classifier.runtime.devices.strategy import one_device
 
