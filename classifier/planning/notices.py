@@ -17,14 +17,20 @@ _FEW_PHOTOS = 10_000
 def describe_plan(plan: Plan, splits: Splits, parameters: int) -> list[str]:
     train, timeline, model = splits["train"], plan.timeline, plan.config.model
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
-    later = f", then {sum(timeline.stage_steps):,} steps of self-training"
     shape = "x".join(map(str, plan.preprocessing.shape))
+    if plan.config.only_fits_head:
+        training = f"a linear head on the frozen backbone's features of {len(train):,} images"
+    else:
+        training = (
+            f"{model.optimizer.name}, {model.learning_rate.name} rate; "
+            f"{_counted(timeline.epochs, 'epoch')} of {_counted(timeline.steps_per_epoch, 'step')}"
+        )
+        if timeline.stage_steps:
+            training += f", then {sum(timeline.stage_steps):,} steps of self-training"
     return [
         *splits.account.lines(),
         f"Data: {counts}; {shape}; {train.kind.describe(train.labels, train.class_names)}.",
-        f"Model: {model.name}, {parameters:,} parameters; {model.optimizer.name}, "
-        f"{model.learning_rate.name} rate; {_counted(timeline.epochs, 'epoch')} of "
-        f"{_counted(timeline.steps_per_epoch, 'step')}{later if timeline.stage_steps else ''}.",
+        f"Model: {model.name}, {parameters:,} parameters; {training}.",
         *(
             f"Environments of the {name} data: {listing(examples.environment_names)}."
             for name, examples in splits.items()
