@@ -55,8 +55,8 @@ def held_out(recipe: str, overrides: list[str], data: Path, run: Path) -> dict[s
 def unflipped(run: Path) -> float:
     """Averaging changes no step, so the same weights serve."""
     from classifier.data.batching.pipeline import Pipeline
-    from classifier.evaluation.evaluator import Evaluator
     from classifier.data.run_data import own_data
+    from classifier.evaluation.evaluator import Evaluator
     from classifier.runs.directory import RunDirectory, open_saved
     from classifier.runtime.devices.strategy import one_device
 

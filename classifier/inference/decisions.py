@@ -1,9 +1,10 @@
-"""From logits to answers: the task's rule, and whether an image is like those of training."""
+"""`Decisions` turn logits into answers, by the task's thresholds and the guard for odd images."""
 
 from __future__ import annotations
 
 import dataclasses
 import io
+import itertools
 import json
 import math
 import zipfile
@@ -26,21 +27,21 @@ from classifier.tasks.thresholds import share
 
 Array = Any  # a NumPy array, or in an export's graph a tensor
 VERDICTS = ("accepted", "unsure", "unfamiliar")
-NEIGHBOUR = 5
+NEIGHBOUR = 5  # an image's distance is that to this nearest training image, counted from 1
 MOST_IN_BANK = 1000
-_FEWEST_BANK_VALUES = 200_000  # a bank may have these, or a twentieth of the network's weights
+_MIN_BANK_BUDGET = 200_000  # values; a larger network's bank may have a twentieth of its weights
 _ROWS_AT_ONCE = 4096
 _FILE = "decision.npz"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Decisions:
-    """Holds all that was fitted to validation data, and answers by it."""
+    """Holds everything that was fitted to the validation data, and applies it to logits."""
 
-    task: Task  # with its rule
+    task: Task  # with its fitted rule
     options: Decision = dataclasses.field(default_factory=Decision)
-    bank: np.ndarray | None = None  # the features of some training images, each of length 1
-    farthest: float = 0.0  # from those, of an image that is familiar
+    bank: np.ndarray | None = None  # unit-length features of a sample of the training images
+    max_distance: float = 0.0  # an image that is farther from the bank is unfamiliar
 
     @classmethod
     def fit(
@@ -50,27 +51,29 @@ class Decisions:
         validation: Outputs,
         features: Callable[[], tuple[np.ndarray, np.ndarray]],
     ) -> Decisions:
-        """`features` gives those of the bank's images, and of the validation images."""
-        rule, count = task.calibration.fit_rule(validation, options), len(validation.labels)
-        has_guard = bool(options.unfamiliar)
-        if options.unfamiliar and count < (fewest := math.ceil(2 / options.unfamiliar)):
+        """Fits the temperature, the thresholds and the guard that `options` ask for.
+
+        Only the guard calls `features`, which returns the bank's features and the validation's.
+        """
+        rule = task.calibration.fit_rule(validation, options)
+        count = len(validation.labels)
+        refused_share = options.unfamiliar
+        if refused_share and count < (needed := math.ceil(2 / refused_share)):
             warning = (
                 f"decision.unfamiliar: {count:,} validation images are too few to calibrate a "
-                f"share of {options.unfamiliar:g}, which takes {fewest:,}. The guard is left out, "
+                f"share of {refused_share:g}, which takes {needed:,}. The guard is left out, "
                 "so this model calls no image unfamiliar."
             )
-            rule, has_guard = rule._replace(warnings=[*rule.warnings, warning]), False
+            rule = rule._replace(warnings=[*rule.warnings, warning])
+            refused_share = None
         task = dataclasses.replace(task, rule=rule)
-        if not (options.unfamiliar and has_guard):
+        if not refused_share:
             return cls(task, options)
-        known, ours = features()
-        fitted = cls(task, options, unit(np.asarray(known, np.float32)))
-        distances = np.concatenate(
-            [fitted._distances(x) for x in _pieces(ours[: len(validation.labels)])]
-        )
-        return dataclasses.replace(
-            fitted, farthest=float(np.quantile(distances, 1 - options.unfamiliar)) + 1e-6
-        )
+        bank, held_out = features()
+        fitted = cls(task, options, unit(np.asarray(bank, np.float32)))
+        distances = np.concatenate([fitted._distances(rows) for rows in _chunks(held_out[:count])])
+        max_distance = float(np.quantile(distances, 1 - refused_share)) + 1e-6
+        return dataclasses.replace(fitted, max_distance=max_distance)
 
     def require_targets(self) -> None:
         """Refuses to ship a model that cannot meet its targets."""
@@ -81,22 +84,22 @@ class Decisions:
 
     @property
     def texts(self) -> dict[str, tuple[str, Any]]:
-        """For each output that is an index: the output that has it as text, and the texts."""
+        """Maps each output that is an index to the name of its text output, and to the texts."""
         return {
             "class_id": ("class_name", self.task.class_names),
             "decision_id": ("decision", VERDICTS),
         }
 
     def outputs(self, logits: Array, features: Array) -> dict[str, Array]:
-        """Those that are numbers. `features` are needed if there is a bank."""
-        found = self.task.decide(self.task.activate(logits))
+        """Returns the export's numeric outputs. `features` may be None if there is no bank."""
+        decided = self.task.decide(self.task.activate(logits))
         if not self.options.is_stated:
-            return found
-        verdicts = 1 - arrays.cast(self.task.is_sure(found), "int32")
+            return decided
+        verdicts = 1 - arrays.cast(self.task.is_sure(decided), "int32")
         if self.bank is not None:
-            is_strange = arrays.cast(self._distances(features) > self.farthest, "int32")
-            verdicts = arrays.maximum(verdicts, 2 * is_strange)
-        return found | {"decision_id": verdicts}
+            is_unfamiliar = arrays.cast(self._distances(features) > self.max_distance, "int32")
+            verdicts = arrays.maximum(verdicts, VERDICTS.index("unfamiliar") * is_unfamiliar)
+        return decided | {"decision_id": verdicts}
 
     def with_texts(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Adds the class and the decision as UTF-8 bytes, as the SavedModel gives them."""
@@ -108,31 +111,32 @@ class Decisions:
         return outputs | named
 
     def of_split(self, logits: np.ndarray, features: np.ndarray | None) -> dict[str, np.ndarray]:
-        others = _pieces(logits if features is None else features[: len(logits)])
-        found = list(map(self.outputs, _pieces(logits), others))
-        return {key: np.concatenate([each[key] for each in found]) for key in found[0]}
+        """Returns `outputs` for a whole split, whose arrays may be too large to copy at once."""
+        feature_chunks = itertools.repeat(None) if features is None else _chunks(features)
+        chunks = list(map(self.outputs, _chunks(logits), feature_chunks))
+        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def scores(self, labels: np.ndarray, decided: Decided, was_fitted_to_these: bool) -> Scores:
-        """If `decision` is stated, gives the share of each verdict, and whether each target held.
+        """Returns the share of each verdict and whether each target held, if `decision` is set.
 
-        On the images that it was fitted to, a target holds by construction, so `held` is None.
+        A target holds by construction on the images that it was fitted to, so there `held` is None.
         """
         if not self.options.is_stated:
             return {}
         verdicts = decided["decision_id"]
-        found = self.task.calibration.judge(
-            labels, {**decided, "is_accepted": verdicts == 0}, self.options
-        )
-        for each in found.setdefault("targets", {}).values():
-            is_unknown = was_fitted_to_these or each["value"] is None
-            each["held"] = None if is_unknown else each["value"] >= each["target"]
-        shares = (share(verdicts == index) for index in range(len(VERDICTS)))
-        return {"decision": dict(zip(("answered", *VERDICTS[1:]), shares, strict=True)) | found}
+        with_acceptance = {**decided, "is_accepted": verdicts == VERDICTS.index("accepted")}
+        judged = self.task.calibration.judge(labels, with_acceptance, self.options)
+        for target in judged.setdefault("targets", {}).values():
+            is_unknown = was_fitted_to_these or target["value"] is None
+            target["held"] = None if is_unknown else target["value"] >= target["target"]
+        names = ("answered", *VERDICTS[1:])
+        shares = {name: share(verdicts == index) for index, name in enumerate(names)}
+        return {"decision": shares | judged}
 
     def describe(self) -> dict[str, Any]:
-        """For the summary, and the export's description."""
-        limit = {} if self.bank is None else {"farthest": self.farthest, "bank": len(self.bank)}
-        return {"options": self.options.to_dict(), **self.task.rule.to_dict(), **limit}
+        """Returns everything but the bank as JSON values, for the summary and the exports."""
+        guard = {} if self.bank is None else {"farthest": self.max_distance, "bank": len(self.bank)}
+        return {"options": self.options.to_dict(), **self.task.rule.to_dict(), **guard}
 
     def in_words(self) -> Iterator[str]:
         """States what turns the network's outputs into answers, for the model card."""
@@ -142,20 +146,21 @@ class Decisions:
         if self.bank is not None:
             yield (
                 f"An image is unfamiliar if the cosine distance from its features to the fifth "
-                f"nearest of {len(self.bank):,} training images is over {self.farthest:.4g}."
+                f"nearest of {len(self.bank):,} training images is over {self.max_distance:.4g}."
             )
 
     def store(self, run: RunDirectory, checkpoint: Checkpoint) -> None:
         about = json.dumps(self.describe() | {"checkpoint": checkpoint.digest})
         bank: dict[str, Any] = {} if self.bank is None else {"bank": self.bank}
-        np.savez(data := io.BytesIO(), about=about, **bank)
+        data = io.BytesIO()
+        np.savez(data, about=about, **bank)
         run.files.write(run / _FILE, data.getvalue())
 
     @classmethod
     def stored(
         cls, run: RunDirectory, checkpoint: Checkpoint, task: Task, options: Decision
     ) -> Decisions | None:
-        """None unless the run has those of this checkpoint and these options."""
+        """Returns the run's stored decisions if they fit this checkpoint and options, or None."""
         try:
             with np.load(io.BytesIO(run.files.read(run / _FILE))) as stored:
                 about, bank = json.loads(str(stored["about"])), stored.get("bank")
@@ -167,30 +172,30 @@ class Decisions:
 
     @classmethod
     def described(cls, task: Task, description: Mapping[str, Any], bank: Array) -> Decisions:
-        """Returns the decisions that `describe` has described, for a task without a rule."""
+        """Rebuilds the decisions from the result of `describe`, and from their bank."""
         task = dataclasses.replace(task, rule=Rule.from_dict(description, task.name))
         options = Decision.parse(description.get("options"))
         return cls(task, options, bank, description.get("farthest", 0))
 
     def _distances(self, features: Array) -> Array:
-        """The cosine distance to the NEIGHBOUR-th nearest in the bank."""
+        """Returns each image's cosine distance to its NEIGHBOUR-th nearest image in the bank."""
         assert self.bank is not None
         return 1 - arrays.nth_cosine(features, self.bank, min(NEIGHBOUR, len(self.bank)))
 
 
 def is_fitted(task: Task, options: Decision) -> bool:
-    """Whether the answers depend on validation data."""
+    """Tells whether the model's answers depend on anything fitted to the validation data."""
     return options.is_stated or task.calibration.needs_rule
 
 
-def bank_size(width: int, weights: int) -> int:
-    return int(
-        np.clip(max(weights // 20, _FEWEST_BANK_VALUES) // width, 4 * NEIGHBOUR, MOST_IN_BANK)
-    )
+def bank_size(feature_width: int, parameters: int) -> int:
+    """Returns how many training images the guard may keep without swelling the export."""
+    budget = max(parameters // 20, _MIN_BANK_BUDGET)
+    return int(np.clip(budget // feature_width, 4 * NEIGHBOUR, MOST_IN_BANK))
 
 
 def balanced_sample(train: Examples, most: int) -> np.ndarray:
-    """The classes take turns, each in the order of its images' contents. No image comes twice."""
+    """Returns the indices of at most `most` distinct images, taken from each class in turn."""
     order = np.unique(train.facts["digest"], return_index=True)[1]
     order = order[np.argsort(train.strata()[order], kind="stable")]
     strata = train.strata()[order]
@@ -198,7 +203,7 @@ def balanced_sample(train: Examples, most: int) -> np.ndarray:
     return np.sort(order[np.argsort(turns, kind="stable")[:most]])
 
 
-def _pieces(rows: np.ndarray) -> Iterator[np.ndarray]:
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         yield np.asarray(rows[start : start + _ROWS_AT_ONCE], np.float32)
 

@@ -20,11 +20,11 @@ from classifier.runtime.files import files_at
 
 log = logging.getLogger(__name__)
 MOST_BYTES = 20 * 2**30
-_MOST_UNSAVED_BYTES = 2**30
+_MAX_UNSAVED_BYTES = 2**30
 _FOLDER = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 _FILE = re.compile(r"(\d+)-([0-9a-f]{16})\.rows")  # that many digests, and then as many rows
 _PARTIAL = re.compile(rf"{_FILE.pattern}\.[0-9a-f]{{32}}\.partial")
-_FAILURES = (OSError, StorageError, UserError)  # of a disk or bucket that is full or read-only
+_FAILURES = (OSError, StorageError, UserError)  # from a full or read-only disk or bucket
 # The digests and rows that could not be written, by folder. `auto` needs them several times.
 _unsaved = collections.defaultdict[str, list[tuple[np.ndarray, np.ndarray]]](list)
 
@@ -37,11 +37,11 @@ class FeatureCache:
         self._files, self._seen = files_at(home), set[str]()
 
     def read_new(self, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the wanted digests and their rows, from each whole file not seen before."""
+        """Yields the wanted images' digests and features, from each file not read before."""
         for digests, rows in _unsaved.get(self.folder, ()):
             if (is_wanted := np.isin(digests, wanted)).any():
                 yield digests[is_wanted], rows[is_wanted]
-        for name, digests in _contents(self.folder, self._seen):
+        for name, digests in _list_files(self.folder, self._seen):
             self._seen.add(name)
             if not (is_wanted := np.isin(digests, wanted)).any():
                 continue
@@ -55,13 +55,14 @@ class FeatureCache:
 
     def count_missing(self, wanted: np.ndarray) -> int:
         """Counts the wanted digests that the cache lacks, without reading any features."""
-        held = [digests for _, digests in _contents(self.folder, set())]
+        held = [digests for _, digests in _list_files(self.folder, set())]
         held += [digests for digests, _ in _unsaved.get(self.folder, ())]
         return int((~np.isin(wanted, np.concatenate([wanted[:0], *held]))).sum())
 
     def add(self, digests: np.ndarray, rows: np.ndarray) -> None:
         data = digests.astype("<u8").tobytes() + rows.astype("<f4").tobytes()
-        self._seen.add(name := f"{len(digests)}-{digest(data):016x}.rows")
+        name = f"{len(digests)}-{digest(data):016x}.rows"
+        self._seen.add(name)
         try:
             cache.put(f"{self.folder}/{name}", [data])
         except cache.Vanished:  # the cache is being cleared
@@ -69,11 +70,11 @@ class FeatureCache:
         except _FAILURES:
             self._keep_in_memory(digests, rows)
 
-    def make_room(self, coming: int) -> None:
-        """Deletes other folders, the longest unchanged first, until all fit in MOST_BYTES."""
+    def make_room(self, new_bytes: int) -> None:
+        """Deletes other keys' features, the oldest first, until the new ones fit in the limit."""
         with contextlib.suppress(*_FAILURES):
             folders = sizes(self.home)
-            total = coming + sum(folders.values())
+            total = new_bytes + sum(folders.values())
             for folder, size in folders.items():
                 if total > MOST_BYTES and folder != self.folder:
                     clear(folder)
@@ -87,18 +88,19 @@ class FeatureCache:
                 "train_dataset.cache_dir."
             )
         held_bytes = sum(each.nbytes for pairs in _unsaved.values() for _, each in pairs)
-        if held_bytes < _MOST_UNSAVED_BYTES:
+        if held_bytes < _MAX_UNSAVED_BYTES:
             _unsaved[self.folder].append((digests, rows))
 
 
 def sizes(home: str) -> dict[str, int]:
-    """Each folder's bytes, the longest unchanged first."""
-    files, found = files_at(home), []
+    """Returns the size in bytes of each key's folder, the least recently written first."""
+    files, folders = files_at(home), []
     for name in filter(_FOLDER.fullmatch, files.names(f"{home}/features")):
-        entries = list(filter(None, files.entries(_own_files(folder := f"{home}/features/{name}"))))
-        changed = max((entry.version for entry in entries), default=0)
-        found.append((changed, folder, sum(entry.size for entry in entries)))
-    return {folder: size for _, folder, size in sorted(found)}
+        folder = f"{home}/features/{name}"
+        entries = [entry for entry in files.entries(_own_files(folder)) if entry]
+        last_written = max((entry.version for entry in entries), default=0)
+        folders.append((last_written, folder, sum(entry.size for entry in entries)))
+    return {folder: size for _, folder, size in sorted(folders)}
 
 
 def clear(folder: str) -> None:
@@ -120,7 +122,8 @@ def _names(folder: str) -> list[str]:
         return []
 
 
-def _contents(folder: str, seen: set[str]) -> Iterator[tuple[str, np.ndarray]]:
+def _list_files(folder: str, seen: set[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the name and the images' digests of each file that is not in `seen`."""
     for name in _names(folder):
         if name not in seen and (match := _FILE.fullmatch(name)):
             try:

@@ -1,4 +1,4 @@
-"""A last layer, fitted to features under the penalty that cross-validation chooses."""
+"""Fits a linear head to features, with the L2 penalty that cross-validation chooses."""
 
 import abc
 import concurrent.futures
@@ -20,9 +20,10 @@ from classifier.tasks.objective import HeadProblem
 log = logging.getLogger(__name__)
 
 FOLDS = 3
-MOST_VALUES = 2**27  # of the features that are fitted to; of more examples, a sample is taken
-_MOST_IN_FOLDS = 3000  # for choosing the penalty
-_MOST_OTHERS = 20_000  # for held-out logits
+# With more examples than these limits allow, a stratified sample is taken.
+_MAX_FEATURE_VALUES = 2**27
+_MAX_EXAMPLES_FOR_PENALTY = 3000
+_MAX_EXAMPLES_PER_FOLD_FIT = 20_000
 _USUAL_STRENGTH = 10.0  # where there are too few examples for folds
 _STRENGTHS = 10.0 ** np.arange(-1, 4.1, 0.5)  # scikit-learn's C, for features of length 1
 
@@ -38,7 +39,7 @@ class LinearHead(NamedTuple):
 
 
 class Fitter(abc.ABC):
-    """Fits one set of examples under one penalty after another, each from the last."""
+    """Fits a head to one set of examples. Each fit starts from the solution of the one before."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, tolerance: float) -> None:
         self.x, self.y, self.weights, self.tolerance = x, y, weights, tolerance
@@ -48,15 +49,15 @@ class Fitter(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, logits: np.ndarray, y: np.ndarray) -> float:
-        """The sum over other examples."""
+        """Returns the summed loss of held-out logits against their targets."""
 
 
 def fit_head(problem: HeadProblem, features: np.ndarray, folds: np.ndarray | None) -> LinearHead:
     """Fits a linear head, under the penalty that has the lowest loss on the held-out `folds`."""
     strength = _USUAL_STRENGTH if folds is None else _choose_strength(problem, features, folds)
     log.info(f"Fitting the last layer to the features, with C = {round(strength, 2):g}.")
-    chosen = _sample(problem.strata, MOST_VALUES // features.shape[1])
-    with _side_by_side():
+    chosen = _stratified_sample(problem.strata, _MAX_FEATURE_VALUES // features.shape[1])
+    with _pool_of_single_threaded_fits():
         return _fit(problem, features, chosen, strength)
 
 
@@ -67,11 +68,11 @@ def out_of_fold_logits(problem: HeadProblem, features: np.ndarray, folds: np.nda
 
     def fill(is_held_out: np.ndarray) -> None:
         others = np.flatnonzero(~is_held_out)
-        chosen = others[_sample(problem.strata[others], _MOST_OTHERS)]
+        chosen = others[_stratified_sample(problem.strata[others], _MAX_EXAMPLES_PER_FOLD_FIT)]
         head = _fit(problem, features, chosen, strength)
         logits[is_held_out] = head.logits(features[is_held_out])
 
-    with _side_by_side() as pool:
+    with _pool_of_single_threaded_fits() as pool:
         list(pool.map(fill, folds == np.unique(folds)[:, None]))
     return logits
 
@@ -88,7 +89,7 @@ def _fit(
 
 def _choose_strength(problem: HeadProblem, features: np.ndarray, folds: np.ndarray) -> float:
     """Weakens the penalty step by step, for as long as the held-out loss falls."""
-    sample = _sample(problem.strata, _MOST_IN_FOLDS)
+    sample = _stratified_sample(problem.strata, _MAX_EXAMPLES_FOR_PENALTY)
     x, y, folds = _normalised(features[sample])[0], problem.targets[sample], folds[sample]
     held_out = [folds == fold for fold in np.unique(folds)[:FOLDS] if (folds != fold).any()]
     fitters = [
@@ -100,7 +101,7 @@ def _choose_strength(problem: HeadProblem, features: np.ndarray, folds: np.ndarr
         return fitter.loss(fitter.fit(strength).logits(x[is_held]), y[is_held])
 
     best, lowest_loss = _USUAL_STRENGTH, np.inf
-    with _side_by_side() as pool:
+    with _pool_of_single_threaded_fits() as pool:
         for strength in _STRENGTHS:
             loss = sum(pool.map(held_out_loss, fitters, held_out, itertools.repeat(strength)))
             if not 0 < loss < lowest_loss:
@@ -110,34 +111,36 @@ def _choose_strength(problem: HeadProblem, features: np.ndarray, folds: np.ndarr
 
 
 @contextlib.contextmanager
-def _side_by_side() -> Iterator[concurrent.futures.Executor]:
-    """A thread for each fit: the own threads of NumPy, SciPy and scikit-learn hinder each other."""
+def _pool_of_single_threaded_fits() -> Iterator[concurrent.futures.Executor]:
+    """Gives each fit one thread, since the libraries' own thread pools hinder each other."""
     importlib.import_module("sklearn.linear_model")  # or its libraries would miss the limit
     with (
         threadpool_limits(1),
-        warnings.catch_warnings(action="ignore"),  # that the last digits still change
+        warnings.catch_warnings(action="ignore"),  # the solvers warn about the last digits
         concurrent.futures.ThreadPoolExecutor(usable_cpus()) as pool,
     ):
         yield pool
 
 
 def _normalised(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Centred, and of length 1 on average; with that mean and scale."""
+    """Returns the features centred and scaled to a mean length of 1, with the mean and scale."""
     x = np.array(features, np.float32)
-    x -= (mean := x.mean(0))
-    x /= (scale := np.sqrt(np.einsum("ij,ij", x, x, dtype=float) / len(x)).astype("f4") or 1)
+    mean = x.mean(0)
+    x -= mean
+    scale = np.sqrt(np.einsum("ij,ij", x, x, dtype=float) / len(x)).astype("f4") or 1
+    x /= scale
     return x, mean, np.asarray(scale)
 
 
-def _sample(strata: np.ndarray, most: int) -> np.ndarray:
-    """Evenly from each stratum, whose first example is always taken."""
+def _stratified_sample(strata: np.ndarray, most: int) -> np.ndarray:
+    """Returns about `most` indices, taken evenly from the strata, with at least one from each."""
     order = np.argsort(strata, kind="stable")
     even = order[np.linspace(0, len(order) - 1, min(most, len(order))).round().astype(int)]
     return np.union1d(even, np.unique(strata, return_index=True)[1])
 
 
 class Softmax(Fitter):
-    """Is a logistic regression. A class without examples is never answered, nor scored."""
+    """Fits a multinomial logistic regression. A class without examples is never answered."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, tolerance: float) -> None:
         from sklearn.linear_model import LogisticRegression  # slow to import
@@ -162,26 +165,27 @@ class Softmax(Fitter):
 
 
 class Sigmoids(Fitter):
-    """Is a logistic regression for each tag, on its known cells. All are solved at once."""
+    """Fits a logistic regression for each tag, all at once, ignoring the unknown labels."""
 
     _last: np.ndarray | None = None
 
     def fit(self, strength: float) -> LinearHead:
         from scipy.optimize import minimize
 
-        (have, lack), (count, size) = self._masses(self.y), self.x.shape
-        prior = np.log((have.sum(0) + 0.5) / (lack.sum(0) + 0.5))
-        unit = np.float32(size**-0.5)  # of the bias, which then curves as a feature does
+        positives, negatives = self._masses(self.y)
+        count, size = self.x.shape
+        prior = np.log((positives.sum(0) + 0.5) / (negatives.sum(0) + 0.5))
+        unit = np.float32(size**-0.5)  # gives the bias the curvature of a feature
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             weights = flat.reshape(size + 1, -1).astype("f4")
             logits = self.x @ weights[:-1] + unit * weights[-1]
-            slopes = (have + lack) * expit(logits) - have
+            slopes = (positives + negatives) * expit(logits) - positives
             gradient = np.vstack(
                 [self.x.T @ slopes + weights[:-1] / strength, unit * slopes.sum(0)]
             )
             penalty = np.square(weights[:-1], dtype=float).sum() / (2 * strength)
-            loss = _cross_entropy(logits, have, lack) + penalty
+            loss = _cross_entropy(logits, positives, negatives) + penalty
             return loss / count, gradient.ravel().astype(float) / count
 
         if self._last is None:
@@ -195,22 +199,25 @@ class Sigmoids(Fitter):
         return _cross_entropy(logits, *self._masses(y))
 
     def _masses(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the weight of each positive label, and of each negative one."""
         return ((y > 0) * self.weights).astype("f4"), (y == 0).astype("f4")
 
 
-def _cross_entropy(logits: np.ndarray, have: np.ndarray, lack: np.ndarray) -> float:
-    return float(np.sum((have + lack) * np.logaddexp(0, logits) - have * logits, dtype=float))
+def _cross_entropy(logits: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> float:
+    return float(
+        np.sum((positives + negatives) * np.logaddexp(0, logits) - positives * logits, dtype=float)
+    )
 
 
 class Ridge(Fitter):
-    """Is a ridge regression."""
+    """Fits a ridge regression."""
 
     def fit(self, strength: float) -> LinearHead:
         from sklearn.linear_model import ridge_regression  # slow to import
 
         x, y = self.x.mean(0), self.y.mean(0)
-        found = ridge_regression(self.x - x, self.y - y, 1 / strength, solver="cholesky")
-        kernel = found.reshape(len(y), -1).T.astype("f4")
+        coefficients = ridge_regression(self.x - x, self.y - y, 1 / strength, solver="cholesky")
+        kernel = coefficients.reshape(len(y), -1).T.astype("f4")
         return LinearHead(kernel, (y - x @ kernel).astype("f4"))
 
     def loss(self, logits: np.ndarray, y: np.ndarray) -> float:

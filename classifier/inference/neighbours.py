@@ -1,41 +1,49 @@
-"""The nearest images, by the cosine of their features."""
+"""Finds the nearest images by the cosine distance between their features."""
 
 import numpy as np
 
-_MOST_AT_FULL_WIDTH = 10_000
-_NARROW = 128
-_VALUES_AT_ONCE = 2**24
+_MAX_IMAGES_AT_FULL_WIDTH = 10_000
+_REDUCED_WIDTH = 128
+_SIMILARITIES_AT_ONCE = 2**24
+_EXCLUDED = -2  # lower than any cosine
 
 
 def unit(rows: np.ndarray) -> np.ndarray:
+    """Scales each row to length 1."""
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
 
 
 def narrowed(features: np.ndarray) -> np.ndarray:
-    """Of very many images, only the directions that hold most of their length."""
-    if len(features) <= _MOST_AT_FULL_WIDTH or features.shape[1] <= _NARROW:
+    """Projects very many images' features onto their main directions, to make a search quicker."""
+    if len(features) <= _MAX_IMAGES_AT_FULL_WIDTH or features.shape[1] <= _REDUCED_WIDTH:
         return features
-    sample = features[:: len(features) // _MOST_AT_FULL_WIDTH]
-    return features @ np.linalg.eigh(sample.T @ sample)[1][:, -_NARROW:]
+    sample = features[:: len(features) // _MAX_IMAGES_AT_FULL_WIDTH]
+    _, directions = np.linalg.eigh(sample.T @ sample)
+    return features @ directions[:, -_REDUCED_WIDTH:]
 
 
 def nearest(
-    known: np.ndarray, count: int, asked: np.ndarray | None = None
+    known: np.ndarray, count: int, queries: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Their indices and cosine distances, the nearest first: to `asked`, or else to each other.
+    """Returns the indices and cosine distances of each query's nearest `known` rows, nearest first.
 
-    For a few neighbours, a pass of `argmax` for each is several times as quick as a partition.
+    Without `queries`, each known row is a query, and is not its own neighbour. For a few
+    neighbours, one pass of `argmax` for each is several times as quick as a partition.
     """
     known = unit(known)
-    rows = known if asked is None else unit(asked)
-    count = min(count, len(known) - (asked is None))
-    ids, distances = np.zeros((len(rows), count), int), np.zeros((len(rows), count), np.float32)
-    for start in range(0, len(rows), step := max(_VALUES_AT_ONCE // len(known), 1)):
-        nearness = rows[start : start + step] @ known.T
-        own = np.arange(len(nearness))
-        if asked is None:
-            nearness[own, start + own] = -2
+    rows = known if queries is None else unit(queries)
+    count = min(count, len(known) - 1 if queries is None else len(known))
+    indices = np.zeros((len(rows), count), int)
+    distances = np.zeros((len(rows), count), np.float32)
+    chunk_size = max(_SIMILARITIES_AT_ONCE // len(known), 1)
+    for start in range(0, len(rows), chunk_size):
+        cosines = rows[start : start + chunk_size] @ known.T
+        chunk = np.arange(len(cosines))
+        if queries is None:
+            cosines[chunk, start + chunk] = _EXCLUDED
         for rank in range(count):
-            ids[start + own, rank] = best = nearness.argmax(1)
-            distances[start + own, rank], nearness[own, best] = 1 - nearness[own, best], -2
-    return ids, distances
+            best = cosines.argmax(1)
+            indices[start + chunk, rank] = best
+            distances[start + chunk, rank] = 1 - cosines[chunk, best]
+            cosines[chunk, best] = _EXCLUDED
+    return indices, distances

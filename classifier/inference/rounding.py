@@ -39,7 +39,7 @@ class Agreement(NamedTuple):
 
     @property
     def is_close(self) -> bool:
-        """The lowest cosine has a margin, since the worst of all images is not in the sample."""
+        """Tells whether rounding is safe. The limits leave a margin for unsampled images."""
         return self.mean_cosine >= 0.993 and self.lowest_cosine >= 0.985 and self.error_share <= 0.1
 
 
@@ -48,18 +48,19 @@ def checked_precision(network: LazyNetwork, train: Examples) -> str:
     precision = quickest_precision(network.config)
     if precision == "float32" or len(train) < FEWEST_IMAGES:
         return "float32"
-    found = agreement_on(network, precision, sample_of(train))
-    verdict = "they are used for the training images" if found.is_close else "float32 is used"
+    agreement = agreement_on(network, precision, sample_of(train))
+    verdict = "they are used for the training images" if agreement.is_close else "float32 is used"
     log.info(
-        f"On {SAMPLE_SIZE} images, {precision} features have a cosine of {found.mean_cosine:.3f} "
-        f"to float32's (the lowest is {found.lowest_cosine:.3f}), and their error is "
-        f"{found.error_share:.1%} of the variance between images, so {verdict}."
+        f"On {SAMPLE_SIZE} images, {precision} features have a cosine of "
+        f"{agreement.mean_cosine:.3f} to float32's (the lowest is {agreement.lowest_cosine:.3f}), "
+        f"and their error is {agreement.error_share:.1%} of the variance between images, so "
+        f"{verdict}."
     )
-    return precision if found.is_close else "float32"
+    return precision if agreement.is_close else "float32"
 
 
 def sample_of(examples: Examples) -> Examples:
-    """Chooses by content, so that the sample stays much the same when labels or images change."""
+    """Picks the images to compare by their content, so that new labels leave the sample alone."""
     distinct = np.unique(examples.facts["digest"], return_index=True)[1]
     return examples.subset(np.sort(distinct[:SAMPLE_SIZE]))
 
