@@ -40,5 +40,7 @@ def run(flags: argparse.Namespace) -> None:
     if name := tpu.wanted_tpu(config.runtime):
         tpu.prepare_environment(name)
     summary = classifier.train_and_eval(config, restart=flags.restart)
-    finished = f"Finished at epoch {summary['epoch']:g} (step {summary['step']:,})."
-    closing.show([finished, *closing.words(config, summary)])
+    lines = closing.words(config, summary)
+    if not config.only_fits_head:
+        lines.insert(0, f"Finished at epoch {summary['epoch']:g} (step {summary['step']:,}).")
+    closing.show(lines)

@@ -14,7 +14,7 @@ import jinja2
 from classifier.config.files.reading import dump_config
 from classifier.data import manifest
 from classifier.errors import UserError, listing
-from classifier.reports import charts, figures
+from classifier.reports import charts, figures, fitted_head
 from classifier.reports.charts import Series
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -93,7 +93,14 @@ class History:
     def status(self) -> str:
         return self.summary.get("status", "running, or killed")
 
+    @property
+    def head_description(self) -> str | None:
+        """Says how the model was made if the run only fits a head, and is None otherwise."""
+        return fitted_head.describe_fit(self.spec) if self.spec.config.only_fits_head else None
+
     def points(self, split: str, key: str) -> list[tuple[float, float]]:
+        if self.spec.config.only_fits_head:
+            return []
         return [(s["epoch"], s[key]) for s in self.lines if s["split"] == split and key in s]
 
     def stops(self) -> list[float]:
@@ -171,7 +178,12 @@ def comparison(histories: list[History]) -> str:
     values = [{key: value for key, value, _ in h.spec.config.leaves()} for h in histories]
     keys = dict.fromkeys(key for each in values for key in each if key != "model_dir")
     rows = {
-        key: [json.dumps(each.get(key), ensure_ascii=False, default=str) for each in values]
+        key: [
+            "not used"
+            if history.spec.config.only_fits_head and fitted_head.is_unused_key(key)
+            else json.dumps(each.get(key), ensure_ascii=False, default=str)
+            for history, each in zip(histories, values, strict=True)
+        ]
         for key in keys
     }
     curves = (curve(key, split) for split in ("validation", "train") for key in titles)

@@ -32,10 +32,10 @@ def announce(job: Job, plan: Plan, splits: Splits, parameters: int) -> None:
     microbatches = (
         f" in {plan.accumulation_steps} microbatches" if plan.accumulation_steps > 1 else ""
     )
-    log.info(
-        f"Strategy: {strategy_name(job.strategy)}, {replicas}, global batch "
-        f"{plan.spec.global_batch}{microbatches}, {job.precision}."
-    )
+    parts = [strategy_name(job.strategy), replicas]
+    if not plan.config.only_fits_head:
+        parts.append(f"global batch {plan.spec.global_batch}{microbatches}")
+    log.info(f"Strategy: {', '.join(parts)}, {job.precision}.")
 
 
 def describe_scores(task: Task, scores: Scores) -> str:
@@ -51,11 +51,12 @@ class Display:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.task = plan, plan.task
+        self._shows_steps = not plan.config.only_fits_head
         self._drawn_at = 0.0
         self._bar: Progress | None = None
 
     def __enter__(self) -> "Display":
-        if Forgiving(sys.stderr).isatty() and log.isEnabledFor(logging.INFO):
+        if self._shows_steps and Forgiving(sys.stderr).isatty() and log.isEnabledFor(logging.INFO):
             columns = (
                 TextColumn("{task.description}"),
                 BarColumn(None),
@@ -96,18 +97,21 @@ class Display:
             )
 
     def train_line(self, line: Scores, speed: float) -> None:
-        if not self._bar:
+        if self._shows_steps and not self._bar:
             step, total = line["step"], self.plan.timeline.total_steps
             scores = describe_scores(self.task, line)
             log.info(f"Step {step:,}/{total:,}: {scores}, {self._pace(step, speed)}")
 
     def result(self, step: int, train: Scores | None, validation: Scores | None) -> None:
-        named = {"train": train, "validation": validation}
+        named = {"train": train if self._shows_steps else None, "validation": validation}
         scores = "; ".join(
             f"{name} {describe_scores(self.task, s)}" for name, s in named.items() if s
         )
         partial = " (partial)" if validation and validation.get("partial") else ""
-        log.info(f"{self._epoch(step) if train else f'Step {step:,}'}: {scores}{partial}")
+        if self._shows_steps:
+            log.info(f"{self._epoch(step) if train else f'Step {step:,}'}: {scores}{partial}")
+        elif validation:
+            log.info(f"The fitted head: {scores}{partial}")
 
     def _epoch(self, step: int) -> str:
         timeline = self.plan.timeline

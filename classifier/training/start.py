@@ -15,6 +15,7 @@ from classifier.inference.rounding import checked_precision
 from classifier.models import weights
 from classifier.planning.plan import Plan
 from classifier.planning.pretrained import Pretrained, fetch
+from classifier.reports.fitted_head import describe_fit
 from classifier.runs import garden
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import find_checkpoint
@@ -114,13 +115,18 @@ def restore(learner: Learner, start: Start, machine: dict[str, object]) -> HostS
 def _resume(learner: Learner, own: Checkpoint, machine: dict[str, object]) -> HostState:
     saved, accumulation = own.metadata, learner.plan.accumulation_steps
     _load_state(learner, own, own.path, ("",))
-    log.info(f"Resuming at step {own.step:,} (epoch {saved.epoch:g}).")
+    if learner.plan.config.only_fits_head:
+        log.info("Loaded the linear head that this run has already fitted.")
+        consequence = "The head is unchanged, but its scores may differ slightly."
+    else:
+        log.info(f"Resuming at step {own.step:,} (epoch {saved.epoch:g}).")
+        consequence = "It will end close to an unbroken run, but not bit-identical."
     then = saved.versions | saved.hardware | {"accumulation steps": saved.accumulation_steps}
     now = hardware.versions() | machine | {"accumulation steps": accumulation}
     if found := changes.differences(then, {key: now.get(key) for key in then}):
         log.warning(
-            f"this run was saved with other hardware or versions ({'; '.join(found)}). It will end "
-            "close to an unbroken run, but not bit-identical."
+            f"this run was saved with other hardware or versions ({'; '.join(found)}). "
+            f"{consequence}"
         )
     if skipped := own.step - int(learner.state.step.numpy()):
         log.warning(
@@ -150,6 +156,9 @@ def _start_from(learner: Learner, borrowed: Pretrained) -> None:
     goes_by_size = config.train.pruning.rate or config.model.optimizer.name in ("lamb", "lars")
     if not (is_kept or goes_by_size):
         weights.zero_head(learner.network)
+    if config.only_fits_head:
+        log.info(f"The backbone is {borrowed.path}. {describe_fit(learner.plan.spec)}")
+        return
     head, ours = "its last layer" if is_kept else "a new last layer", learner.plan.spec.class_names
     if config.model.finetune.fit_head:
         head = "a fitted last layer"

@@ -158,7 +158,8 @@ def _keep_features(
     plan, state = learner.plan, learner.state
     if any(method.needs_images for method in state.methods) or not evaluator.can_keep_features():
         return
-    log.info("The backbone is frozen, so each image needs its features once.")
+    if not plan.config.only_fits_head:
+        log.info("The backbone is frozen, so each image needs its features once.")
     scores = not plan.config.evaluation.skip_eval
     trains = not host.is_finished(plan.timeline.total_steps)
     is_needed = {

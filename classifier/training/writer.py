@@ -188,7 +188,11 @@ class RunWriter:
             yield
         except Stopped:
             self._end_unfinished(self.summary("stopped"))
-            if step := self.spec.saved_step:
+            step = self.spec.saved_step
+            if self.plan.config.only_fits_head:
+                saved = ", with the fitted head saved" if step else ""
+                log.info(f"Stopped{saved}. Run the same command to go on.")
+            elif step:
                 log.info(f"Stopped, with step {step:,} saved. Run the same command to go on.")
             else:
                 log.info(f"Stopped at step {self.host.step:,}.")
