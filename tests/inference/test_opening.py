@@ -113,7 +113,7 @@ def test_an_export_elsewhere_is_scored_on_named_data_which_keys_describe(finishe
         ({}, "has no data of its own. Name some with data_dir"),
         ({"checkpoint": "best"}, "^checkpoint: only a run"),
         ({"overrides": "train_dataset.image_size=9"}, "image_size: is not for `evaluate`"),
-        ({"overrides": "train.epochs=9"}, "train.epochs: is not for `evaluate`"),
+        ({"overrides": "train.epochs=9"}, "^train: is not for `evaluate`"),
         ({"overrides": "seed=9"}, "seed: is not for `evaluate`"),
     ):
         with pytest.raises(UserError, match=words):
