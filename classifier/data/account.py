@@ -13,9 +13,10 @@ IGNORED = "in ignore_labels"
 EXCLUDED = "in exclude"  # or in corrections
 UNREADABLE = "unreadable"
 MASKS = "masks of other images"
+THUMBNAILS = "thumbnails of other images"
 MARKED_UNLABELLED = "marked as unlabelled"
 # These need no warning of their own.
-EXPECTED = (UNLABELLED_TEST, IGNORED, EXCLUDED, UNREADABLE, MASKS, MARKED_UNLABELLED)
+EXPECTED = (UNLABELLED_TEST, IGNORED, EXCLUDED, UNREADABLE, MASKS, THUMBNAILS, MARKED_UNLABELLED)
 
 
 class Hint(NamedTuple):

@@ -1,11 +1,15 @@
 """Where the data supports two readings, it stops, and each setting that it offers works."""
 
+import io
+import itertools
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.io import savemat
 
 import classifier
@@ -297,3 +301,157 @@ def test_every_warning_of_check_is_in_its_json(capsys):
     out, err = capsys.readouterr()
     shown = [line.removeprefix("warning: ") for line in err.splitlines() if "warning: " in line]
     assert json.loads(out)["warnings"] == shown and len(shown) > 3
+
+
+def counts(*overrides):
+    """Returns the number of images of each class, in each split."""
+    return {
+        name: dict(zip(examples.class_names, examples.class_counts(), strict=True))
+        for name, examples in read(*overrides).items()
+    }
+
+
+def in_both_splits(**class_counts):
+    return {"train": class_counts, "test": class_counts}
+
+
+def fill(*parts, count=2):
+    """Writes images into each folder that a choice of one word from each part spells."""
+    for folder in itertools.product(*map(str.split, parts)):
+        for _ in range(count):
+            number = len(list(Path().rglob("*.png")))
+            put(f"data/{'/'.join(folder)}/{number}.png", png(number))
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_split_folders_are_honoured_at_any_depth(depth):
+    parts = ["art sketch", "cat dog"]
+    parts.insert(depth, "train test")
+    fill(*parts)
+    inner, grouped, as_it_is = offers("holds only sub-folders")
+    assert counts(*inner) == in_both_splits(cat=4, dog=4)
+    assert counts(*as_it_is) == in_both_splits(art=4, sketch=4)
+    assert len(set(read(*grouped)["train"].groups)) == 4
+
+
+def test_a_test_folder_in_one_class_stops_and_in_every_class_is_a_split():
+    fill("cat dog owl cat/test dog/blood_test")
+    without, as_it_is = offers("folders called test,")
+    assert counts(*without) == {"train": {"cat": 2, "dog": 4, "owl": 2}}
+    assert counts(*as_it_is) == {"train": {"cat": 4, "dog": 4, "owl": 2}}
+    shutil.rmtree("data/dog/blood_test")
+    fill("dog owl", "test")
+    assert counts() == in_both_splits(cat=2, dog=2, owl=2)
+
+
+def test_classes_that_only_the_test_folders_have_are_offered():
+    fill("bottle cable", "train/good test/good test/cut")
+    inner, _, as_it_is = offers("holds only sub-folders")
+    assert counts(*inner) == {"train": {"cut": 4, "good": 4}}
+    assert counts(*as_it_is)["test"] == {"bottle": 4, "cable": 4}
+    (of_test,) = offers("only the class good", "train_dataset.data_dir=data/bottle")
+    assert counts(*of_test) == {"train": {"cut": 2, "good": 2}}
+
+
+def test_a_stray_image_does_not_hide_the_sub_folders():
+    fill("art sketch", "cat dog")
+    fill("art sketch", count=1)
+    inner, grouped, _ = offers("holds only sub-folders")
+    assert counts(*inner) == {"train": {"cat": 4, "dog": 4}}
+    assert len(set(read(*grouped)["train"].groups)) == 6
+
+
+@pytest.mark.parametrize(
+    "place", ["thumbnails/{1}", "{0}/thumbs/{1}", "thumbs/{0}/{1}", "{0}/{1}_thumb", "small/{1}"]
+)
+def test_thumbnails_are_left_out_or_asked_about(place):
+    for photo in PHOTOS:
+        image = Image.open(io.BytesIO(photo.data)).resize((48, 48), Image.Resampling.BICUBIC)
+        image.save(put(f"data/{photo.label}/{photo.name}", b""))
+        path = f"data/{place.format(photo.label, photo.stem)}.png"
+        image.resize((16, 16)).save(put(path, b""))
+    keys = [] if "thumb" in place else offers("look like the thumbnails")[0]
+    assert labels(*keys) == LABELS
+
+
+@pytest.mark.parametrize(("ending", "separator"), [("txt", " "), ("csv", ",")])
+def test_celebas_numbered_partitions_are_its_splits(ending, separator):
+    flat(PHOTOS, "data/Img")
+    rows = [[name, (-1, 1)[n % 2], (-1, 1)[n % 4 > 0]] for n, name in enumerate(LABELS)]
+    table("data/Anno/list_attr_celeba.csv", ["image_id", "Male", "Young"], rows)
+    lines = [f"{name}{separator}{max(n - 3, 0) // 2}" for n, name in enumerate(LABELS)]
+    header = ["image_id,partition"] if ending == "csv" else []
+    put(f"data/Eval/list_eval_partition.{ending}", "\n".join(header + lines))
+    sizes = {"train": 5, "validation": 2, "test": 2}
+    assert {k: len(x) for k, x in read("train_dataset.label_column=Male").items()} == sizes
+    put("data/Anno/identity.txt", "".join(f"{x} {n % 2}\n" for n, x in enumerate(LABELS)))
+    for keys in offers("identity.txt lists"):
+        assert {name: len(examples) for name, examples in read(*keys).items()} == sizes
+    put("data/Anno/identity.txt", "".join(f"{x} {n // 3}\n" for n, x in enumerate(LABELS)))
+    by_identity, _ = offers(r"splits \(.*\) go unused")
+    assert counts(*by_identity) == {"train": {"0": 3, "1": 3, "2": 3}}
+
+
+def test_other_numbered_splits_name_their_own_table_and_a_setting():
+    forms.table_above_one_folder(PHOTOS)
+    table("data/sets.csv", ["file", "split"], ([x, n // 6] for n, x in enumerate(LABELS)))
+    (keys,) = offers(r"sets\.csv:2: the split '0'")
+    assert [len(examples) for examples in read(*keys).values()] == [6, 3]
+
+
+def test_a_few_cvat_tags_do_not_override_the_shapes():
+    flat(PHOTOS, "data/images")
+    tags = ["<tag label='dark'/>", "<tag label='blurry'/>", *[""] * 7]
+    images = (
+        f"<image name='{photo.name}'><box label='{photo.label}'/>{tag}</image>"
+        for photo, tag in zip(PHOTOS, tags, strict=True)
+    )
+    put("data/annotations.xml", f"<annotations>{''.join(images)}</annotations>")
+    offers("label_column to one of tags, shapes")
+    assert labels("train_dataset.label_column=shapes") == LABELS
+    (as_it_is,) = offers("7 of its 9 images would go unused", "train_dataset.label_column=tags")
+    assert counts(*as_it_is) == {"train": {"blurry": 1, "dark": 1}}
+
+
+def test_annotations_without_an_extension_are_no_class_and_unused_splits_are_named(caplog):
+    save(PHOTOS, lambda p: f"data/Images/{p.label}/{p.name}")
+    for photo in PHOTOS:
+        put(f"data/Annotation/{photo.label}/{photo.stem}", f"<annotation>{photo.label}")
+    savemat("data/test_list.mat", {"file_list": np.array(list(LABELS)[:3], object)})
+    put("data/image_class_labels.txt", "".join(f"{n} {n % 3}\n" for n in range(9)))
+    (as_it_is,) = offers("image_class_labels.txt, test_list.mat may hold")
+    assert labels(*as_it_is) == LABELS
+    assert "the splits that test_list.mat may give are not used" in caplog.text
+
+
+def test_a_table_that_fits_two_folders_offers_each():
+    flat(PHOTOS, "data/cropped")
+    flat(PHOTOS, "data/raw")
+    table("data/labels.csv", ["file", "label"], LABELS.items())
+    cropped, raw, _ = offers("fit the images of several folders")
+    assert labels(*cropped) == labels(*raw) == LABELS
+    assert all("/raw/" in path for path in read(*raw)["train"].paths)
+
+
+def test_yolos_labels_in_split_folders_are_refused_by_name():
+    for photo in forms.photos():
+        put(f"data/{photo.split}/images/{photo.name}", photo.data)
+        put(f"data/{photo.split}/labels/{photo.stem}.txt", "0 .5 .5 .2 .2")
+    assert offers("YOLO's detection format") == []
+
+
+def test_a_column_of_corrections_with_empty_cells_is_offered_with_a_setting_that_works():
+    flat(PHOTOS, "data")
+    rows = ([name, "ant", label if label != "fly" else ""] for name, label in LABELS.items())
+    table("data/labels.csv", ["image", "label", "corrected"], rows)
+    assert counts(*offers("both label and corrected")[0]) == {"train": {"ant": 3, "bee": 3}}
+
+
+def test_the_layouts_line_says_what_gave_the_labels_and_splits():
+    fill("train", "cat dog", count=3)
+    put("data/train/to sort/a.png", png(99))
+    table("data/train/cat/boxes.csv", None, [["0.png", 1, 2], ["1.png", 3, 4]])
+    assert counts() == {"train": {"cat": 3, "dog": 3}}
+    assert list(read().account.layouts.values()) == ["class folders in train"]
+    by_pattern = read("train_dataset.label_pattern=([^/]+)/[^/]+$")
+    assert list(by_pattern.account.layouts.values()) == ["label_pattern in train"]

@@ -53,4 +53,4 @@ def format_of_sidecar(path: str) -> str:
     if b'"shapes"' in start:
         return "LabelMe's format"
     is_yolos = path.endswith(".txt") and re.match(rb"\s*(\d+( +[-\d.e]+){4}|$)", start)
-    return "YOLO's format" if is_yolos else "a format of its own"
+    return "YOLO's detection format" if is_yolos else "a format of its own"

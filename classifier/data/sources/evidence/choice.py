@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from classifier.config.dataset import Source
 from classifier.config.suggesting import as_flags
 from classifier.data.sources.context import ReadContext
-from classifier.data.sources.layouts.layout import Item, Layout
+from classifier.data.sources.layouts.layout import Item, Layout, is_many
+from classifier.data.sources.tables.grid import is_several
 from classifier.errors import UserError
 
 
@@ -43,7 +44,11 @@ class Choice:
         return as_flags({f"{self.split}_dataset.{key}": value for key, value in keys.items()})
 
     def as_it_is(self) -> str:
-        return self.setting(layout=self.layout.setting)
+        flags = self.setting(layout=self.layout.setting)
+        with_several = sum(is_several(item.label) for item in self.items)
+        if self.context.labels == "classes" and is_many(with_several, len(self.items)):
+            return f"{flags} {as_flags({'task': 'multilabel'})}"
+        return flags
 
     def stop(self, evidence: str, readings: Mapping[str, str], place: str = "") -> UserError:
         """`readings` has the setting for each."""

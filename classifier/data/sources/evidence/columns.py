@@ -48,10 +48,17 @@ def two_for_the_label(choice: Choice) -> None:
             is_answer = table.is_label_studios and may_hold_labels(name, cells) and not agree(pairs)
             if is_rival or is_answer:
                 differing = sum(a != b for a, b in pairs)
+                readings = {f"{name} is": choice.setting(label_column=name)}
+                if len(pairs) < len(cells) and not table.allows_blank:
+                    ignored = [*(choice.context.train.ignore_labels or ()), ""]
+                    flags = as_flags({"train_dataset.ignore_labels": ignored})
+                    reading = f"{name} is, and its {len(cells) - len(pairs):,} empty rows go unused"
+                    readings = {reading: f"{choice.setting(label_column=name)} {flags}"}
+                readings[f"{table.label_name} is"] = choice.setting(label_column=table.label_name)
                 raise choice.stop(
                     f"both {table.label_name} and {name} may be the label, and they differ in "
                     f"{differing:,} rows.",
-                    {f"{x} is": choice.setting(label_column=x) for x in (name, table.label_name)},
+                    readings,
                     table.grid.path,
                 )
 

@@ -1,20 +1,22 @@
 """Files that are not used, and that name most of the images: they may hold labels or splits."""
 
+import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from classifier.data.sources import unread
 from classifier.data.sources.evidence.choice import Choice
 from classifier.data.sources.evidence.columns import may_hold_labels, values_of
 from classifier.data.sources.layouts import mentions, sidecars
 from classifier.data.sources.layouts.layout import Listed, agree, is_many
-from classifier.data.sources.layouts.paths import comparable
-from classifier.data.sources.layouts.tree import within
+from classifier.data.sources.layouts.paths import AmbiguousImageFolder, comparable
+from classifier.data.sources.layouts.tree import is_under, within
 from classifier.data.split_names import standard_split, words
-from classifier.errors import listing
+from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 
+log = logging.getLogger(__name__)
 _SIDECARS = (".txt", ".xml", ".json", ".mat", ".csv", ".label", ".lbl")
 _SAMPLED_SIDECARS = 9
 
@@ -60,11 +62,33 @@ def tables_with_other_labels(choice: Choice) -> None:
             continue
         has_ours = any(agree(zip(ours, cells, strict=True)) for cells in columns.values())
         if not has_ours or len(set(ours)) == 1:
-            table = choice.setting(data_dir=each.path, label_column=likely[0])
             raise choice.stop(
                 f"{name} lists {count:,} of the images, and may have labels: {listing(likely, 3)}.",
-                {f"{likely[0]} holds the labels": table, **_as_it_is(choice)},
+                _labels_from_column(choice, each, likely[0]) | _as_it_is(choice),
             )
+
+
+def _labels_from_column(choice: Choice, listed: Listed, column: str) -> dict[str, str]:
+    """Returns the reading that takes the labels from one column of a table, with its flags."""
+    reading = f"{column} holds the labels"
+    if len(choice.layout.splits) > 1:
+        if _can_keep_splits(choice, listed, column):
+            return {reading: choice.setting(layout="tables", label_column=column)}
+        reading += f", and the data's splits ({listing(map(str, choice.layout.splits))}) go unused"
+    keys = {"data_dir": listed.path, "label_column": column}
+    if not all(is_under(item.path, os.path.dirname(listed.path)) for item in listed.items):
+        keys["image_dir"] = choice.layout.root
+    return {reading: choice.setting(**keys)}
+
+
+def _can_keep_splits(choice: Choice, listed: Listed, column: str) -> bool:
+    """Tells whether no other table has the column, and the training split has all its values."""
+    others = [other for other in choice.layout.listed if other is not listed and other.items]
+    if any(column in table.header for other in others if (table := other.items[0].table)):
+        return False
+    training_paths = {item.path for item in choice.by_split[choice.split]}
+    training_rows = [row for row in listed.items if row.path in training_paths]
+    return set(values_of(listed.items, column)) <= {"", *values_of(training_rows, column)}
 
 
 def others_that_name_the_images(choice: Choice) -> None:
@@ -81,13 +105,47 @@ def others_that_name_the_images(choice: Choice) -> None:
     found = mentions.likely_labels(list(choice.labels), unread_files)
     if _are_labels_stated(choice):
         found = list(filter(mentions.is_named_for_splits, found))
+    for table in layout.listed:
+        if isinstance(table.error, AmbiguousImageFolder) and table.path in found:
+            raise _which_image_folder(choice, table.path, table.error.folders)
     if found:
+        if not _are_labels_stated(choice):
+            numbered = mentions.with_a_line_for_each_image(len(layout.images), unread_files)
+            found = sorted({*found, *numbered})
         names = listing((within(path, layout.root) for path in found), 4)
         errors = (str(each.error) for each in layout.listed if each.error and each.path in found)
         why = next(errors, None) or unread.describe(found) or ""
         raise choice.stop(
             f"{names} may hold labels or splits, and would go unused. {why}".strip(),
             _readings(choice, "it holds" if len(found) == 1 else "they hold"),
+        )
+
+
+def _which_image_folder(choice: Choice, table: str, image_folders: Sequence[str]) -> UserError:
+    root = choice.layout.root
+    readings = {
+        f"it labels the images in {within(folder, root)}": choice.setting(image_dir=folder)
+        for folder in image_folders
+    }
+    classes = listing(sorted(set(choice.labels.values())), 4)
+    readings[f"it is not needed, and the classes are {classes}"] = choice.as_it_is()
+    return choice.stop(
+        f"the names in {within(table, root)} fit the images of several folders.", readings
+    )
+
+
+def warn_of_unused_splits(choice: Choice) -> None:
+    """Warns of lists of splits that a stated `layout` leaves unused, since it prevents the stop."""
+    layout = choice.layout
+    if not choice.source.layout or len(layout.splits) > 1:
+        return
+    unused = [path for path in layout.others if path not in layout.tables]
+    named = filter(mentions.is_named_for_splits, unused)
+    if lists := mentions.likely_labels(list(choice.labels), named):
+        names = listing((within(path, layout.root) for path in lists), 4)
+        log.warning(
+            f"{layout.path}: the splits that {names} may give are not used, so all the images are "
+            "one set. To use them, write a table with the columns path, label and split."
         )
 
 

@@ -1,6 +1,6 @@
 """Sets files aside before a layout is worked out, so that they count for nothing in it."""
 
-from classifier.data.account import EXCLUDED, MASKS
+from classifier.data.account import EXCLUDED, MASKS, THUMBNAILS
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts import masks
@@ -21,6 +21,8 @@ def excluded_and_masks(
     """Also sets aside the masks that are called so. Returns the others too, which are a doubt."""
     reasons = excluded(folder, data_dir, context)
     found = masks.find(context.tree.images(folder), folder, only_called_masks=bool(context.stored))
-    reasons |= {path: MASKS for each in found if each.kind.is_called_mask for path in each.paths}
+    for each in found:
+        if each.is_certain:
+            reasons |= dict.fromkeys(each.paths, MASKS if each.role == "masks" else THUMBNAILS)
     context.tree.set_aside(reasons)
-    return reasons, [each for each in found if not each.kind.is_called_mask]
+    return reasons, [each for each in found if not each.is_certain]

@@ -136,7 +136,11 @@ def _readings(labeller: Labeller, top: str, known: set[str]) -> Readings:
                 classes = classes or set(map(comparable, readings[name].classes))
     if readings and (is_stated or splitting.are_splits(tree, top, labeller.key, usual, readings)):
         return readings
-    return {None: labeller.read(top, known, is_split=False)}
+    reading = labeller.read(top, known, is_split=False)
+    items = folders.with_splits_from_folders(reading.items, top)
+    if items is not reading.items:
+        reading = reading._replace(items=items, how=f"{reading.how}, split by folders")
+    return {None: reading}
 
 
 def _subsets(top: str, readings: Readings, tables: list[Listed]) -> Iterator[Subset]:

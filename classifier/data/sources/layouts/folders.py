@@ -1,6 +1,7 @@
 """Labels from the names of folders and of files."""
 
 import collections
+import functools
 import os
 import re
 import statistics
@@ -11,8 +12,6 @@ from classifier.data.sources.layouts.paths import comparable
 from classifier.data.sources.layouts.tree import Tree, within
 from classifier.data.split_names import HOLDER_WORDS, split_of_folder, standard_split, words
 
-# As a `label_pattern` and a `group_pattern`: an image's own folder, and its first two.
-OWN_FOLDER, TWO_FOLDERS = "([^/]+)/[^/]+$", "^([^/]+/[^/]+)/"
 _UNLABELLED = re.compile(
     r"unlabell?ed|no[-_ ]?label|unsup|unknown|unsorted|pred|infer|^new\b|^new_", re.IGNORECASE
 )
@@ -59,6 +58,62 @@ def by_class_with_splits(tree: Tree, folder: str) -> list[Item]:
         if split := split_of_folder(name):
             items += [item._replace(split=split) for item in by_class(tree, f"{folder}/{name}")]
     return items
+
+
+def with_splits_from_folders(items: list[Item], root: str) -> list[Item]:
+    """Gives the items the splits that their folders name, at any depth below `root`.
+
+    The items are returned unchanged if any has a split already, or if the folders may be no splits:
+    there is no training folder, and most classes have no validation or test folder either.
+    """
+    if any(item.split for item in items):
+        return items
+    named = [split_folder_of(item, root) for item in items]
+    splits = [name and split_of_folder(name) for name in named]
+    if len(set(splits)) < 2:
+        return items
+    if "train" in splits:
+        if set(splits) <= {"train", None}:
+            return items
+        # `seg_train` and `seg_test` are splits, but `steam_train` and `blood_test` are not.
+        prefixes = {tuple(_other_words(name)) for name in set(named) if name}
+        are_splits = len(prefixes) < len(set(splits) - {None}) or () in prefixes
+    else:
+        classes = {item.label for item in items}
+        scored = {
+            item.label
+            for item, name in zip(items, named, strict=True)
+            if name and is_plain_split_name(name)
+        }
+        are_splits = 2 * len(scored) > len(classes)
+    if not are_splits:
+        return items
+    return [item._replace(split=split) for item, split in zip(items, splits, strict=True)]
+
+
+def split_folder_of(item: Item, root: str) -> str | None:
+    """Returns the first of an item's folders below `root` that is named as a split is."""
+    return _split_folder_in(within(item.path, root).rpartition("/")[0], item.label)
+
+
+@functools.lru_cache(2**14)
+def _split_folder_in(folder: str, label: str) -> str | None:
+    names = [name for name in folder.split("/") if split_of_folder(name)]
+    return next((name for name in names if comparable(name) != comparable(label)), None)
+
+
+def is_plain_split_name(name: str) -> bool:
+    """Tells whether a name can only mean a split, as `test_images` does and `blood_test` not."""
+    return split_of_folder(name) is not None and not _other_words(name)
+
+
+def _other_words(name: str) -> list[str]:
+    """Returns the words of a folder's name that name no split and are not generic."""
+    return [
+        word
+        for word in words(name)
+        if len(word) > 1 and word not in HOLDER_WORDS and not standard_split(word)
+    ]
 
 
 def by_name(tree: Tree, folder: str, pattern: str | None) -> list[Item]:

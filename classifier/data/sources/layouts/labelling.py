@@ -21,6 +21,7 @@ from classifier.data.sources.layouts.layout import (
 from classifier.data.sources.layouts.mentions import is_harmless
 from classifier.data.sources.layouts.paths import comparable
 from classifier.data.sources.layouts.tree import Tree, is_under, within
+from classifier.data.split_names import split_of_folder
 from classifier.errors import UserError, listing
 
 
@@ -58,7 +59,7 @@ class Labeller:
         if stated == "class_folders" and not self.source.wants_table:
             return by_class
         if self.source.label_pattern or stated == "file_names":
-            return self._noted(self._by_name(inner))
+            return self._noted(self._by_name(inner), folder)
         is_needed = self.source.wants_table or not (fits or self._names_agree_with_a_column(inner))
         by_table = self._by_table(folder, is_needed)
         if by_table and self._table_wins(folder, by_table, by_class if fits else None):
@@ -66,12 +67,12 @@ class Labeller:
         if not fits:
             by_name = self._by_name(inner)
             if len(by_name.classes) > 1 or any(comparable(n) in known for n in by_name.classes):
-                return self._noted(by_name)
+                return self._noted(by_name, folder)
             if known and all(
                 folders.are_holders([n]) or folders.is_for_prediction(n) for n in names
             ):
                 return Reading("split_folders", "no labels", [], set(), NO_LABEL)
-        return self._noted(by_class)
+        return self._noted(by_class, folder)
 
     def _names_agree_with_a_column(self, folder: str) -> bool:
         """Of a table whose label's column is unclear, one may number the classes of the names."""
@@ -91,13 +92,11 @@ class Labeller:
 
     def _by_name(self, folder: str) -> Reading:
         items = folders.by_name(self.tree, folder, self.source.label_pattern)
-        return Reading(
-            "file_names",
-            "file names",
-            items,
-            {i.label for i in items},
-            "without a label in the name",
-        )
+        labels = {item.label for item in items}
+        if self.source.label_pattern:
+            reason = "not matched by label_pattern"
+            return Reading("file_names", "label_pattern", items, labels, reason)
+        return Reading("file_names", "file names", items, labels, "without a label in the name")
 
     def _by_table(self, folder: str, is_needed: bool) -> Reading | None:
         mine = [(t, [item for item in t.items if is_under(item.path, folder)]) for t in self.tables]
@@ -113,8 +112,10 @@ class Labeller:
         for table, items in mine if is_needed else ():
             if table.error and items and covered.isdisjoint(item.path for item in items):
                 raise table.error
-        items = self._with_splits([item for _, items in good for item in items])
+        rows = [item for _, items in good for item in items]
+        items = self._with_splits(rows)
         how = listing(os.path.basename(table.path) for table, _ in good)
+        how += _split_note(folder, rows, items)
         labels = {item.label for item in items} - {""}
         return Reading("tables", how, items, labels, UNLISTED) if labels else None
 
@@ -163,7 +164,7 @@ class Labeller:
             },
         )
 
-    def _noted(self, reading: Reading) -> Reading:
+    def _noted(self, reading: Reading, folder: str) -> Reading:
         """Tables that don't label these images may still give their splits and other columns."""
         good = [table for table in self.tables if table.is_used]
         rows = {item.path: item for table in good for item in table.items}
@@ -174,9 +175,7 @@ class Labeller:
             for item in reading.items
         ]
         split = self._with_splits(items, [table for table in good if not table.is_beside])
-        how = reading.how + ", split by tables" * any(
-            a.split != b.split for a, b in zip(items, split, strict=True)
-        )
+        how = reading.how + _split_note(folder, items, split)
         return reading._replace(items=split, how=how)
 
     def _with_splits(self, items: list[Item], tables: Iterable[Listed] | None = None) -> list[Item]:
@@ -204,3 +203,11 @@ class Labeller:
             i._replace(split=splits[i.path].split) if i.split is None and i.path in splits else i
             for i in items
         ]
+
+
+def _split_note(folder: str, before: list[Item], after: list[Item]) -> str:
+    """Returns the words for the layout's line, if tables put images into another split."""
+    default = split_of_folder(os.path.basename(folder)) or "train"
+    pairs = zip(before, after, strict=True)
+    is_split = any((old.split or default) != (new.split or default) for old, new in pairs)
+    return ", split by tables" if is_split else ""

@@ -96,3 +96,17 @@ def _is_in(name: str, data: bytes) -> bool:
     wanted = os.fsencode(stem if is_telling else name)
     whole = rb"%s(?<![0-9]%s)(?![0-9])" % (re.escape(wanted), re.escape(wanted))
     return wanted in data and bool(re.search(whole, data))
+
+
+def with_a_line_for_each_image(image_count: int, files: Iterable[str]) -> list[str]:
+    """Returns the text files that are named as labels are, and have one line for each image."""
+    named = [
+        path
+        for path in files
+        if path.lower().endswith((".txt", ".csv")) and any(map(_OF_LABELS.search, _words(path)))
+    ]
+    return [
+        path
+        for path in named[:_MOST_FILES]
+        if len(_content(path, _MOST_FILE_BYTES).splitlines()) == image_count
+    ]

@@ -14,6 +14,19 @@ from classifier.errors import UserError, listing
 Found = tuple[str, str]  # a file's path, and its name: as much of the path as the cell has
 
 
+class AmbiguousImageFolder(UserError):
+    """Raised when the names in a table fit the images of several folders."""
+
+    def __init__(self, table: str, folders: Sequence[str]) -> None:
+        super().__init__(
+            f"{table}: its images may be in {listing(folders)}. Set image_dir to one of them."
+        )
+        self.folders = folders
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return UserError, (str(self),)
+
+
 def composed(name: str) -> str:
     """macOS spells an accent as two characters, and other systems as one."""
     return unicodedata.normalize("NFC", name)
@@ -111,9 +124,7 @@ class Finder:
             named = [root for root, count in own.items() if split and count == max(own.values())]
             best = named or [r for r in best if self.endings and r == self.endings.folder] or best
             if len(best) > 1 and (hits[best[0]] == len(sample) or not self.endings):
-                raise UserError(
-                    f"{self.table}: its images may be in {listing(best)}. Set image_dir."
-                )
+                raise AmbiguousImageFolder(self.table, best)
         root = best[0]
         direct = [self._direct(root, cell) for cell in cells]
         if self.endings and not hits[root]:  # they lead only to masks, or to nothing

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from classifier.config.dataset import Source
+from classifier.config.suggesting import as_flags
 from classifier.data.account import MARKED_UNLABELLED, UNLABELLED_TEST
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts import folders, unlabelled
@@ -10,6 +11,7 @@ from classifier.data.sources.layouts.labelling import Readings
 from classifier.data.sources.layouts.layout import (
     NO_LABEL,
     OTHER_SPLIT,
+    Item,
     Layout,
     Split,
     Subset,
@@ -17,7 +19,7 @@ from classifier.data.sources.layouts.layout import (
 )
 from classifier.data.sources.layouts.paths import comparable
 from classifier.data.sources.layouts.tree import Tree
-from classifier.data.split_names import split_of_folder, standard_split
+from classifier.data.split_names import SPLIT_NAMES, split_of_folder, standard_split
 from classifier.errors import UserError, listing
 
 
@@ -71,14 +73,39 @@ def assembled(
             and first.split == name
             and not (is_free or source.split or standard_split(name or ""))
         ):
-            raise UserError(
-                f"{first.table.place(first.row)}: the split {name!r} is not train, validation or "
-                "test. Change it, or name each dataset's split."
-            )
+            raise _unknown_split(first, layout, splits)
         else:
             layout.splits[name] = splits[name]
         layout.images |= {item.path: reason for item in items if item.path in layout.images}
     return layout
+
+
+def _unknown_split(item: Item, layout: Layout, splits: dict[str | None, Split]) -> UserError:
+    """Returns the error for an item whose split has no usual name, with settings that read it."""
+    # The split may come from another table than the one that gives the label.
+    rows = (row for table in layout.listed for row in table.items)
+    row = next((x for x in rows if (x.path, x.split) == (item.path, item.split)), item)
+    assert row.table
+    problem = (
+        f"{row.table.place(row.row)}: the split {item.split!r} is not train, validation or test."
+    )
+    if not item.split:
+        return UserError(f"{problem} Fill in the cell.")
+    names = sorted(filter(None, splits))
+    roles = {role: name for name in names if (role := standard_split(name))}
+    unknown = [name for name in names if not standard_split(name)]
+    if "train" not in roles:
+        roles["train"] = max(unknown, key=lambda name: len(splits[name].items))
+        unknown.remove(roles["train"])
+    roles |= zip([role for role in SPLIT_NAMES if role not in roles], unknown, strict=False)
+    sizes = listing(f"{name!r} ({len(splits[name].items):,} images)" for name in names)
+    flags = as_flags(
+        {f"{role}_dataset.split": roles[role] for role in SPLIT_NAMES if role in roles}
+    )
+    return UserError(
+        f"{problem} The splits are {sizes}. Rename them in the table, or say which split each "
+        f"dataset reads, as in:\n  {flags}"
+    )
 
 
 def _without_unlabelled(

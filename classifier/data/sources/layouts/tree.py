@@ -98,8 +98,26 @@ class Tree:
         here = os.path.realpath(folder)
         paths = {name: os.path.join(folder, name) for name in self.contents(folder).folders}
         return [
-            n for n, path in paths.items() if os.path.realpath(path) != here and self.images(path)
+            name
+            for name, path in paths.items()
+            if os.path.realpath(path) != here and self._holds_images(path)
         ]
+
+    def _holds_images(self, folder: str) -> bool:
+        """Tells whether a folder has images. Files without an extension may be annotations."""
+        images = self.images(folder)
+        if not images or is_image_name(images[0]):
+            return bool(images)
+        return not (_is_markup(images[0]) and _is_markup(images[-1]))
+
+
+def _is_markup(path: str) -> bool:
+    """Tells whether a file starts as XML or JSON does."""
+    try:
+        start = files_at(path).read_range(path, 0, 200)
+    except OSError:
+        return False
+    return start.lstrip().startswith((b"<", b"{")) and b"\0" not in start
 
 
 def is_visible(name: str) -> bool:

@@ -7,7 +7,8 @@ from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts.paths import composed
 
 _NO_LABEL = re.compile(
-    r"(nolabels?|(un|not|non)label+ed|(un|not)annotated|tolabel|tobelabel+ed|unsorted)"
+    r"(nolabels?|(un|not|non)label+ed|(un|not)annotated|tolabel|tobelabel+ed|unsorted"
+    r"|notsorted|tosort|tobesorted)"
     r"(images?|data|photos?|set)?"
 )
 

@@ -1,6 +1,7 @@
 """The files of annotation tools and data sets, each as a table of images and their labels."""
 
 import collections
+import dataclasses
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -66,13 +67,22 @@ def of_cvat(path: str, data: bytes) -> Grid:
     """An image's labels are its tags; or, in a file without tags, the labels of its shapes."""
     images = list(_cvat_images(path, data))
     has_tags = any(tags for _, tags, _ in images)
+    only_shapes = sum(bool(shapes and not tags) for _, tags, shapes in images)
+    is_ambiguous = has_tags and 5 * only_shapes > len(images)
+    splits = [standard_split(attributes.get("subset", "")) for attributes, _, _ in images]
+    has_splits = all(splits)
     records = []
-    for attributes, tags, shapes in images:
-        record = {"path": attributes["name"], "label": sorted(tags if has_tags else shapes)}
-        records.append(record | {"split": standard_split(attributes.get("subset", ""))})
-    if not all(record["split"] for record in records):
-        records = [{"path": record["path"], "label": record["label"]} for record in records]
-    return _labelled(path, records, labels_whole_images=has_tags)
+    for (attributes, tags, shapes), split in zip(images, splits, strict=True):
+        record: Record = {"path": attributes["name"]}
+        if is_ambiguous:
+            record |= {"tags": sorted(tags), "shapes": sorted(shapes)}
+        else:
+            record["label"] = sorted(tags if has_tags else shapes)
+        if has_splits:
+            record["split"] = split
+        records.append(record)
+    grid = _labelled(path, records, labels_whole_images=has_tags)
+    return dataclasses.replace(grid, label_columns=["tags", "shapes"]) if is_ambiguous else grid
 
 
 def _cvat_images(path: str, data: bytes) -> Iterator[tuple[dict[str, str], set[str], set[str]]]:

@@ -1,6 +1,10 @@
 """Lists of attributes as CelebA has them: a count, the names, and rows of 1 and -1."""
 
+import os
+
 from classifier.data.sources.tables.grid import SIGNS, Cells, Grid
+
+_PARTITIONS = {"0": "train", "1": "validation", "2": "test"}
 
 
 def grid_of(text: str, path: str) -> Grid | None:
@@ -23,3 +27,18 @@ def grid_of(text: str, path: str) -> Grid | None:
     if any(len(cells) <= count or not SIGNS.keys() >= set(cells[1:]) for _, cells in rows):
         return None
     return Grid(path, rows, ["path", *header[-count:]], image_column="path")
+
+
+def with_named_partitions(grid: Grid) -> Grid:
+    """Names the splits of CelebA's `list_eval_partition`, and returns any other table unchanged.
+
+    Only that file is known to mean train, validation and test by 0, 1 and 2.
+    """
+    if not os.path.basename(grid.path).lower().startswith("list_eval_partition."):
+        return grid
+    has_header = bool(grid.rows) and grid.rows[0][1][-1] not in _PARTITIONS
+    body = grid.rows[1:] if has_header else grid.rows
+    if not all(len(cells) == 2 and cells[1] in _PARTITIONS for _, cells in body):
+        return grid
+    rows: list[Cells] = [(line, [cells[0], _PARTITIONS[cells[1]]]) for line, cells in body]
+    return Grid(grid.path, rows, ["path", "split"], image_column="path")

@@ -49,7 +49,8 @@ def read(path: str, encoding: str | None, only_start: bool = False) -> list[Grid
             text = decode_text(data, path, _FIX, encoding)
         if name.endswith(_JSON):
             return [_json(path, text.lstrip("\ufeff"))]
-        return [attribute_lists.grid_of(text, path) or delimited.grid_of(text, path)]
+        grid = attribute_lists.grid_of(text, path) or delimited.grid_of(text, path)
+        return [attribute_lists.with_named_partitions(grid)]
 
 
 @contextlib.contextmanager
