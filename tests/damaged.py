@@ -1,4 +1,4 @@
-"""Seeded damage to a file of each reader."""
+"""Corrupts a file of each supported format at random, from a seed."""
 
 import contextlib
 import io
@@ -42,6 +42,7 @@ def of_tiff(**options):
     return lambda: of_images(data.getvalue(), "tif")
 
 
+# Each function writes a data set, and returns its config keys and a glob of the file to corrupt.
 DAMAGED = {
     "coco": of_form("coco_over_camera_sites", "*.json"),
     "cvat": of_form("cvat", "*.xml"),
@@ -71,15 +72,15 @@ DAMAGED = {
 }
 
 
-def mutated(data, draw):
-    """Cuts it off, or changes, repeats or drops a few bytes, most often near its start."""
+def mutated(data, rng):
+    """Truncates the data, or changes, repeats or drops a few bytes, most often near the start."""
     data = bytearray(data)
-    for _ in range(draw.randint(1, 3)):
-        at = draw.randrange(min(len(data), draw.choice([200, 2000, len(data)])) or 1)
-        end = draw.choice([at + 1, at + 1, at + 2, at + 4, len(data)])
-        fitting = bytes(draw.choice(b'\0\xff\x7f019-"[,') for _ in data[at:end][:4])
-        data[at:end] = draw.choice(
-            [fitting, fitting, draw.randbytes(len(fitting)), b"", data[at : end + 9]]
+    for _ in range(rng.randint(1, 3)):
+        start = rng.randrange(min(len(data), rng.choice([200, 2000, len(data)])) or 1)
+        end = rng.choice([start + 1, start + 1, start + 2, start + 4, len(data)])
+        plausible = bytes(rng.choice(b'\0\xff\x7f019-"[,') for _ in data[start:end][:4])
+        data[start:end] = rng.choice(
+            [plausible, plausible, rng.randbytes(len(plausible)), b"", data[start : end + 9]]
         )
     return bytes(data)
 
@@ -87,11 +88,12 @@ def mutated(data, draw):
 def damage(name, rounds, seed=0):
     """Yields, for each damaged file, the message that refused it, or None if it was read."""
     keys, pattern = DAMAGED[name]()
-    path, draw = min(Path().rglob(pattern)), random.Random(f"{name} {seed}")
-    whole = path.read_bytes()
+    path = min(Path().rglob(pattern))
+    rng = random.Random(f"{name} {seed}")
+    original = path.read_bytes()
     assert len(load(**keys, validation_fraction=0)["train"])
     for _ in range(rounds):
-        path.write_bytes(mutated(whole, draw))
+        path.write_bytes(mutated(original, rng))
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(".cache")
         try:

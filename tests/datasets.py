@@ -1,4 +1,4 @@
-"""A folder of photos, written again as each other kind of source."""
+"""Rewrites a folder of photos as each other kind of source."""
 
 from pathlib import Path
 
@@ -6,11 +6,10 @@ import tensorflow as tf
 
 
 def photos_in(folder):
-    """Each photo's path and class id, and the class names."""
+    """Returns each photo's path and class id, and the class names."""
     names = sorted(path.name for path in Path(folder).iterdir())
-    return [
-        (path, names.index(path.parent.name)) for path in sorted(Path(folder).glob("*/*"))
-    ], names
+    paths = sorted(Path(folder).glob("*/*"))
+    return [(path, names.index(path.parent.name)) for path in paths], names
 
 
 def example(**features):
@@ -56,7 +55,7 @@ def write_table(splits, table):
 
 
 def write_tfds(splits, data_dir, monkeypatch):
-    """With its own builder, as the data set `photos`."""
+    """Prepares the folders as the TFDS data set `photos`, and returns its builder."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
 

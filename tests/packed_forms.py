@@ -1,4 +1,4 @@
-"""Twelve tiny images as arrays in a file, and a list of attributes."""
+"""Writes twelve tiny images in each format that packs arrays, and writes attribute lists."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ ARRAYS = {}
 
 
 def arrays(function):
+    """Registers a function that writes the images and returns their `data_dir`."""
     ARRAYS[function.__name__] = function
     return function
 
@@ -57,7 +58,9 @@ def a_column_for_each_pixel():
 
 
 def attributes(path="list_attr.txt", start="9\nred round\n", separator="  "):
-    forms.flat(photos := forms.photos()[:9])
+    """Writes nine photos and a CelebA-style list of their attributes."""
+    photos = forms.photos()[:9]
+    forms.flat(photos)
     signs = [[(-1, 1)[n % 2], (-1, 1)[n % 3 > 0]] for n in range(9)]
     rows = (separator.join(map(str, [p.name, *x])) for p, x in zip(photos, signs, strict=True))
     return forms.put(path, start + "\n".join(rows))

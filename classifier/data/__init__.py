@@ -1,1 +1,1 @@
-"""Sources of labelled images, and the batches made from them."""
+"""Reads labelled images from each kind of source, and makes training batches from them."""

@@ -1,7 +1,7 @@
-"""Converted images, and unpacked shards and archives, named by their source.
+"""Stores converted images and unpacked shards and archives, under a hash of their source.
 
-Any number of jobs may share the folder, and be killed: an entry is written under a name of the
-writer's own and then renamed, and all writers of one entry write the same bytes.
+Any number of jobs may share the folder, and any may be killed. An entry is written under a unique
+temporary name and then renamed, and all writers of one entry write the same bytes.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from classifier.data.examples import digest
 from classifier.errors import StorageError, UserError
 from classifier.runtime.files import Entry, absolute, files_at, is_remote
 
-_SETTINGS = "v1"  # changes whenever the same source would give another entry
+_FORMAT_VERSION = "v1"  # Change this whenever the same source would give a different entry.
 
 
 class Vanished(UserError):
@@ -22,26 +22,28 @@ class Vanished(UserError):
 
 
 def folder(stated: str | None = None) -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return absolute(stated or f"{home}/classifier")
+    """Returns the cache folder: `stated`, or else `classifier` in the user's cache directory."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return absolute(stated or f"{user_cache}/classifier")
 
 
 def stamp(path: str, entry: Entry | None) -> int:
-    """Stands for a file's content while its size and time stay."""
+    """Hashes a file's path, size and modification time, as a cheap stand-in for its content."""
     return digest(os.fsencode(f"{path}:{entry and (entry.size, entry.version)}"))
 
 
-def entry_path(home: str, key: int, ending: str) -> str:
-    return f"{home}/{_SETTINGS}/{key >> 56:02x}/{key:016x}{ending}"
+def entry_path(cache_dir: str, key: int, ending: str) -> str:
+    return f"{cache_dir}/{_FORMAT_VERSION}/{key >> 56:02x}/{key:016x}{ending}"
 
 
-def entry_pattern(home: str, ending: str) -> str:
+def entry_pattern(cache_dir: str, ending: str) -> str:
     """Returns the glob pattern that matches every `entry_path` with that ending."""
     digit = "[0-9a-f]"
-    return f"{glob.escape(home)}/{_SETTINGS}/{digit * 2}/{digit * 16}{ending}"
+    return f"{glob.escape(cache_dir)}/{_FORMAT_VERSION}/{digit * 2}/{digit * 16}{ending}"
 
 
 def put(path: str, chunks: Iterable[bytes]) -> None:
+    """Writes a cache entry atomically."""
     if is_remote(path):
         files_at(path).write(path, b"".join(chunks))
         return
@@ -70,11 +72,14 @@ def delete(path: str) -> None:
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[None]:
+    """Turns an OSError from writing `path` into a UserError that names `cache_dir`."""
     try:
         yield
     except OSError as error:
-        if error.errno is None:  # the source's fault, not the cache's
+        if error.errno is None:  # An error without an errno comes from the source, not the cache.
             raise
-        raise (Vanished if isinstance(error, FileNotFoundError) else UserError)(
-            f"train_dataset.cache_dir: cannot write {path}: {error.strerror}. Choose another."
+        error_type = Vanished if isinstance(error, FileNotFoundError) else UserError
+        raise error_type(
+            f"train_dataset.cache_dir: cannot write {path}: {error.strerror}. Choose another "
+            "folder."
         ) from None

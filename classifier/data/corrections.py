@@ -1,4 +1,4 @@
-"""`train_dataset.corrections`: reads the file, and refuses rows that cannot be what was meant."""
+"""Parses the `train_dataset.corrections` file, and refuses rows that must be mistakes."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ FIX = "Name the file that audit.html has saved."
 
 
 class Correction(NamedTuple):
-    """Holds one row of the file."""
+    """Holds one row of the corrections file."""
 
     place: str  # the file and the line, for messages
     image: str
@@ -22,26 +22,30 @@ class Correction(NamedTuple):
 
     @property
     def effect(self) -> str:
+        """Describes what the row does to its image, for messages."""
         return "leaves it out" if self.label is None else f"labels it {self.label!r}"
 
 
 def parse(text: str, path: str) -> list[Correction]:
-    rows, found = delimited.grid_of(text, path).rows, []
+    """Parses the CSV text of a corrections file. `path` names the file in messages."""
+    rows = delimited.grid_of(text, path).rows
+    corrections = []
     if rows and tuple(rows[0][1]) != COLUMNS:
         raise UserError(f"{path}: should have the columns {listing(COLUMNS)}. {FIX}")
     for line, cells in rows[1:]:
         image, action, label, *rest = (*map(from_cell, cells), "", "")
         if action not in ("exclude", "relabel") or any(rest):
             raise UserError(
-                f"{path}:{line}: should have a path, then exclude, or relabel and a label."
+                f"{path}:{line}: should have a path, then exclude, or relabel and a label. "
+                "Correct the row."
             )
         new_label = composed(label) if action == "relabel" else None
-        found.append(Correction(f"{path}:{line}", image, new_label))
-    return found
+        corrections.append(Correction(f"{path}:{line}", image, new_label))
+    return corrections
 
 
 def check_agree(rows: Iterable[Correction]) -> None:
-    """Refuses rows about one image that say different things."""
+    """Raises an error if the rows, which all name one image, contradict each other."""
     first, *others = rows
     for other in others:
         if other.label != first.label:
@@ -51,12 +55,14 @@ def check_agree(rows: Iterable[Correction]) -> None:
             )
 
 
-def check_known(row: Correction, name: str, usual: Collection[str], new: Collection[str]) -> None:
+def check_known(
+    row: Correction, name: str, existing: Collection[str], new: Collection[str]
+) -> None:
     """Refuses a class or tag that no training image has, unless `new_labels` lists it."""
-    if name in usual or name in new:
+    if name in existing or name in new:
         return
-    guess = nearest(name, [*usual, *new])
-    hint = f"Did you mean {guess!r}?" if guess else f"The labels are {listing(sorted(usual))}."
+    guess = nearest(name, [*existing, *new])
+    hint = f"Did you mean {guess!r}?" if guess else f"The labels are {listing(sorted(existing))}."
     raise UserError(
         f"{row.place}: no training image has the label {name!r}. {hint} If it is a new one, list "
         "it in train_dataset.new_labels."

@@ -1,4 +1,4 @@
-"""A set of labelled images: what every source returns, and all that the pipeline needs."""
+"""Defines `Examples`, the labelled images that every source returns and the pipeline reads."""
 
 from __future__ import annotations
 
@@ -19,20 +19,22 @@ from classifier.runtime.startup import tf
 
 MAX_CLASSES = 100_000
 CHECKSUM_BUCKETS = 2**63 - 1
+# FACTS is the row type of what indexing learns about each image. A run's manifest stores it.
 FACTS = np.dtype(
     [
-        ("stamp", "u8"),  # a file's path, size and time: while that stays, it isn't read again
-        ("digest", "u8"),
+        # While this hash of a file's path, size and time is unchanged, the file isn't read again.
+        ("stamp", "u8"),
+        ("digest", "u8"),  # a hash of the image's content
         ("height", "u4"),
         ("width", "u4"),
-        ("channels", "u1"),  # 0 for what is no image
-        ("is_converted", "?"),
-        ("offset", "i8"),  # these three are of records only
-        ("label", "i8"),
-        ("shard_length", "u4"),
-        ("checksum", "i8"),  # for the pipeline to verify what it reads; 0 where it need not
-        ("bits", "u1"),  # that the values of a 16-bit image use; 0 for other images
-        ("is_turned", "?"),  # the file stores its height and width the other way round
+        ("channels", "u1"),  # 0 if the file is not a readable image
+        ("is_converted", "?"),  # whether a converted PNG is decoded in place of the file
+        ("offset", "i8"),  # TFRecords only: the record's first byte
+        ("label", "i8"),  # TFRecords only: the stored label
+        ("shard_length", "u4"),  # TFRecords only: the number of records in the shard
+        ("checksum", "i8"),  # what the pipeline verifies each read against; 0 skips the check
+        ("bits", "u1"),  # how many bits a 16-bit image's values use; 0 for other images
+        ("is_turned", "?"),  # whether the EXIF orientation swaps the stored height and width
         ("traits", "u1"),
         ("patient", "u8"),  # a hash of a DICOM file's patient id; 0 where there is none
     ]
@@ -44,14 +46,15 @@ class Trait(enum.IntFlag):
 
     NONE = 0
     DICOM = 1
-    TIFF_VALUES = 2  # read by `tifffile`, and scaled from a range
-    PICTURE_VALUES = 4  # the same for a deep image of another format
-    SEVERAL_BANDS = 8  # and some of them were chosen
-    DATA_IN_ALPHA = 16  # what is marked as its transparency looks like a measurement
+    TIFF_VALUES = 2  # read by `tifffile`, and scaled from a value range
+    PICTURE_VALUES = 4  # a 16-bit or 32-bit image of another format, scaled from a value range
+    SEVERAL_BANDS = 8  # several bands, of which some were chosen
+    DATA_IN_ALPHA = 16  # an alpha channel that looks like a measurement
     SCALED = DICOM | TIFF_VALUES | PICTURE_VALUES
 
 
 def digest(data: bytes) -> int:
+    """Returns a 64-bit BLAKE2 hash, which identifies content."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big")
 
 
@@ -61,46 +64,52 @@ def checksum(data: bytes) -> int:
 
 
 class Shards(Protocol):
-    """Reads images that are packed into large files. A place is four numbers, its shard first."""
+    """Reads images that are packed into large files.
+
+    An image's place is a row of four integers. The first is the index of the shard in `paths`, and
+    the other three depend on the format.
+    """
 
     @property
     def paths(self) -> tuple[str, ...]: ...
 
     def over(self, paths: tuple[str, ...]) -> Self:
-        """The same reader, for other files."""
+        """Returns a copy of this reader that reads the shards at `paths`."""
 
     def images_at(self, places: np.ndarray) -> list[bytes]:
         """Returns the encoded files at those places, outside any graph."""
 
     def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """What is stored of these examples, and where in that each of them is."""
+        """Fetches the examples `ids` in a graph. Returns the raw data, and each id's row in it."""
 
-    def images(self, stored: tf.Tensor, rows: tf.Tensor) -> tf.Tensor: ...
+    def images(self, stored: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        """Returns the encoded images at `rows` of the raw data that `read` has fetched."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
     """Holds each image's name, label, facts and place, whatever its source."""
 
-    origin: str  # for messages
-    class_names: tuple[str, ...]  # or those of the tags or targets
-    labels: np.ndarray  # of one of the kinds in `labels.py`
+    origin: str  # the name of the data in messages
+    class_names: tuple[str, ...]  # the names of the classes, tags or regression targets
+    labels: np.ndarray  # classes, tags or numbers; `labels.py` gives the dtype and shape of each
     names: np.ndarray  # str [N]: the path within the data folder, or else the index
     facts: np.ndarray  # FACTS [N]
     images: np.ndarray  # uint8 [N, H, W, C], the files' paths as bytes [N], or places in `shards`
     shards: Shards | None = None
-    first_label: int | None = None  # what records call the first class
+    first_label: int | None = None  # the number that TFRecords store for the first class
     environment_names: tuple[str, ...] = ()
     environments: np.ndarray | None = None  # int32 [N]
-    groups: np.ndarray | None = None  # str [N]: the images of one are held out together
+    groups: np.ndarray | None = None  # str [N]: images in the same group are held out together
     paths: np.ndarray | None = None  # str [N]: the user's own files, where there are any
-    columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # a table's others
+    # `columns` holds the other columns of the source's table.
+    columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     is_corrected: np.ndarray | None = None  # bool [N]: whether `corrections` changed the label
-    left_out: int = 0  # images that `corrections` removed
+    left_out: int = 0  # how many images `corrections` removed
 
     @classmethod
     def from_pixels(cls, origin: str, pixels: np.ndarray, labels: np.ndarray) -> Examples:
-        """Classes are the numbers up to the largest label, so that a class's id is its name."""
+        """Builds examples from arrays. The classes are named "0" up to the largest label."""
         facts = np.zeros(len(pixels), FACTS)
         facts["height"], facts["width"], facts["channels"] = pixels.shape[1:]
         facts["digest"] = np.array([digest(image.tobytes()) for image in pixels], np.uint64)
@@ -113,92 +122,105 @@ class Examples:
 
     @property
     def kind(self) -> Classes:
+        """Returns the object that handles this kind of label: classes, tags or numbers."""
         return label_kind_of(self.labels)
 
     @property
     def is_encoded(self) -> bool:
+        """Tells whether the images are files or records to decode, rather than pixel arrays."""
         return self.images.dtype != np.uint8
 
     def have(self, traits: Trait) -> np.ndarray:
-        """Returns whether each image has any of those traits."""
+        """Returns a mask of the images that have any of `traits`."""
         return self.facts["traits"] & int(traits) != 0
 
     def local_file(self) -> str | None:
-        """One that the pipeline would read from this machine's disk, if there is any."""
-        paths = self.shards.paths if self.shards else self.images if self.is_encoded else ()
-        return next((path for path in map(os.fsdecode, paths) if not is_remote(path)), None)
+        """Returns a file that the pipeline would read from the local disk, or None if none is."""
+        if self.shards:
+            paths = map(os.fsdecode, self.shards.paths)
+        elif self.is_encoded:
+            paths = map(os.fsdecode, self.images)
+        else:
+            return None
+        return next((path for path in paths if not is_remote(path)), None)
 
     def class_counts(self) -> list[int]:
         return self.kind.counts(self.labels, self.class_names)
 
     def strata(self) -> np.ndarray:
+        """Returns an integer for each example, by which folds and samples are stratified."""
         return self.kind.strata(self.labels)
 
     def path(self, index: int) -> str:
-        """What its owner knows the image by."""
+        """Returns the path by which the user knows an image."""
         return f"{self.origin}/{self.names[index]}" if self.paths is None else self.paths[index]
 
     def label_text(self, index: int) -> str:
         return self.kind.text(self.labels[index], self.class_names)
 
     def members(self) -> list[np.ndarray]:
-        """The examples of each environment. Without environments, all are one."""
+        """Returns each environment's example indices. Without environments, there is one set."""
         if self.environments is None:
             return [np.arange(len(self))]
         return [np.flatnonzero(self.environments == i) for i in range(len(self.environment_names))]
 
     def subset(self, chosen: np.ndarray) -> Examples:
+        """Returns the examples that a mask or an array of indices selects."""
         arrays = {k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         columns = {name: values[chosen] for name, values in self.columns.items()}
         return dataclasses.replace(self, **arrays, columns=columns)
 
     def labelled_as(self, class_names: Sequence[str]) -> Examples:
+        """Returns the examples with their labels re-indexed to match `class_names`."""
         labels = self.kind.under(self.labels, self.class_names, class_names, self.origin)
         return dataclasses.replace(self, class_names=tuple(class_names), labels=labels)
 
 
 def joined(subsets: Mapping[str, Examples]) -> Examples:
-    """One after another, each as an environment of its name."""
-    first, *_ = everything = list(subsets.values())
-    kinds = {
-        (p.images.dtype, p.images.shape[1:], p.shards and p.shards.over(())) for p in everything
+    """Concatenates the subsets. Each becomes an environment that is named by its key."""
+    parts = list(subsets.values())
+    first = parts[0]
+    storage_kinds = {
+        (part.images.dtype, part.images.shape[1:], part.shards and part.shards.over(()))
+        for part in parts
     }
-    if len(kinds) > 1:
+    if len(storage_kinds) > 1:
         raise UserError(
-            f"{listing(subsets)}: these are trained on or scored together, and have to be stored "
-            "alike: all as files, all as records, or all as arrays of one size. Rotation makes "
-            "files of records, so rotate: [0, 0] may help."
+            f"{listing(subsets)}: these environments are trained on or scored together, and have "
+            "to be stored alike: all as files, all as records, or all as arrays of one size. "
+            "Rotation turns records into files, so giving the others rotate: [0, 0] may help."
         )
     names = first.class_names
-    if any(each.class_names != names for each in everything):
-        names = tuple(sorted({name for each in everything for name in each.class_names}))
-    images, shards = [], first.shards and first.shards.over(())
-    for each in everything:
-        if shards and each.shards:
-            images.append(each.images + np.array([len(shards.paths), 0, 0, 0]))
-            shards = shards.over(shards.paths + each.shards.paths)
+    if any(part.class_names != names for part in parts):
+        names = tuple(sorted({name for part in parts for name in part.class_names}))
+    images = []
+    shards = first.shards and first.shards.over(())
+    for part in parts:
+        if shards and part.shards:
+            images.append(part.images + np.array([len(shards.paths), 0, 0, 0]))
+            shards = shards.over(shards.paths + part.shards.paths)
         else:
-            images.append(each.images)
-    groups = [each.names if each.groups is None else each.groups for each in everything]
-    shared = [name for name in first.columns if all(name in each.columns for each in everything)]
+            images.append(part.images)
+    groups = [part.names if part.groups is None else part.groups for part in parts]
+    shared_columns = [name for name in first.columns if all(name in part.columns for part in parts)]
     corrected = [
-        np.zeros(len(each), bool) if each.is_corrected is None else each.is_corrected
-        for each in everything
+        np.zeros(len(part), bool) if part.is_corrected is None else part.is_corrected
+        for part in parts
     ]
     return dataclasses.replace(
         first,
         is_corrected=np.concatenate(corrected),
-        left_out=sum(each.left_out for each in everything),
-        origin=listing(dict.fromkeys(each.origin for each in everything), 3),
+        left_out=sum(part.left_out for part in parts),
+        origin=listing(dict.fromkeys(part.origin for part in parts), 3),
         class_names=names,
-        labels=np.concatenate([each.labelled_as(names).labels for each in everything]),
-        names=np.concatenate([each.names for each in everything]),
-        facts=np.concatenate([each.facts for each in everything]),
+        labels=np.concatenate([part.labelled_as(names).labels for part in parts]),
+        names=np.concatenate([part.names for part in parts]),
+        facts=np.concatenate([part.facts for part in parts]),
         images=np.concatenate(images),
         shards=shards,
-        paths=np.array([each.path(i) for each in everything for i in range(len(each))], object),
-        groups=np.concatenate(groups) if any(e.groups is not None for e in everything) else None,
-        columns={name: np.concatenate([e.columns[name] for e in everything]) for name in shared},
+        paths=np.array([part.path(i) for part in parts for i in range(len(part))], object),
+        groups=np.concatenate(groups) if any(e.groups is not None for e in parts) else None,
+        columns={name: np.concatenate([e.columns[name] for e in parts]) for name in shared_columns},
         environment_names=tuple(subsets),
-        environments=np.repeat(np.arange(len(subsets), dtype=np.int32), list(map(len, everything))),
+        environments=np.repeat(np.arange(len(subsets), dtype=np.int32), list(map(len, parts))),
     )

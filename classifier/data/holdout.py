@@ -1,4 +1,4 @@
-"""Which examples are held out for validation, where the data has no such split."""
+"""Chooses validation examples and cross-validation folds for data that has no such split."""
 
 import dataclasses
 import itertools
@@ -15,60 +15,81 @@ class NothingToHoldOut(UserError):
 
 
 def held_out(examples: Examples, fraction: float) -> np.ndarray:
-    """By a hash of each name or group, so that adding examples moves none across the split."""
+    """Returns a mask of the examples to hold out for validation, about `fraction` of them.
+
+    A hash of each example's name or group decides, so that adding examples moves none of the others
+    across the split.
+    """
     if not fraction:
         return np.zeros(len(examples), bool)
-    hashes = _hashes(examples)
+    hashes = _unit_hashes(examples)
     if examples.groups is not None or examples.labels.ndim > 1:
-        return _by_group(examples, hashes, fraction)
-    held = hashes < fraction
-    for members in _by_class(examples.labels, hashes):
-        held[members[0]] = True  # every class is validated...
-        held[members[-1]] = False  # ...unless that leaves it nothing to train on
-    return held
+        return _held_out_by_group(examples, hashes, fraction)
+    is_held_out = hashes < fraction
+    for members in _class_members(examples.labels, hashes):
+        # Every class gets a validation example, unless that leaves it nothing to train on.
+        is_held_out[members[0]] = True
+        is_held_out[members[-1]] = False
+    return is_held_out
 
 
 def folds_of(examples: Examples, count: int) -> np.ndarray:
-    """Each example's fold, from 0. Classes are spread evenly, and groups stay whole.
+    """Assigns each example to one of `count` stratified folds, and keeps each group whole.
 
-    scikit-learn's may change with its version, and a stored run's must not.
+    Folds are numbered from 0. scikit-learn is not used, because its folds may change with its
+    version, and a stored run's folds must not.
     """
-    hashes, labels = _hashes(examples), examples.strata()
-    _, group, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
-    if len(sizes) < count:
-        what = "examples" if examples.groups is None else "groups"
-        raise UserError(f"{examples.origin}: has {len(sizes)} {what}. Use no more folds than that.")
+    hashes = _unit_hashes(examples)
+    labels = examples.strata()
+    _, group_ids, group_sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    if len(group_sizes) < count:
+        noun = "examples" if examples.groups is None else "groups"
+        raise UserError(
+            f"{examples.origin}: has {len(group_sizes)} {noun}. Use no more folds than that."
+        )
     folds = np.empty(len(examples), int)
     if examples.groups is None:
         folds[np.lexsort((hashes, labels))] = np.arange(len(examples)) % count
         return folds
-    members = np.split(np.argsort(group, kind="stable"), np.cumsum(sizes)[:-1])
-    totals, held = np.bincount(labels), np.zeros((count, labels.max() + 1))
-    filled = np.zeros(count)
-    for ids in sorted(members, key=len, reverse=True):  # each to where its classes are scarcest
+    members = np.split(np.argsort(group_ids, kind="stable"), np.cumsum(group_sizes)[:-1])
+    class_totals = np.bincount(labels)
+    class_counts = np.zeros((count, labels.max() + 1))
+    fold_sizes = np.zeros(count)
+    # Each group, largest first, goes to the fold in which its classes are scarcest.
+    for ids in sorted(members, key=len, reverse=True):
         classes, counts = np.unique(labels[ids], return_counts=True)
-        crowding = (held[:, classes] * counts / totals[classes] ** 2).sum(1)
-        folds[ids] = fold = np.lexsort((filled, crowding))[0]
-        held[fold, classes] += counts
-        filled[fold] += len(ids)
+        crowding = (class_counts[:, classes] * counts / class_totals[classes] ** 2).sum(1)
+        folds[ids] = fold = np.lexsort((fold_sizes, crowding))[0]
+        class_counts[fold, classes] += counts
+        fold_sizes[fold] += len(ids)
     return folds
 
 
 def with_linked(examples: Examples, sets: Sequence[Sequence[str]]) -> Examples:
-    """With the images of each set of names in one group, together with any that they had."""
+    """Returns the examples with the images of each set of names merged into one group.
+
+    If an image is in a group already, that whole group is merged too.
+    """
     if not sets:
         return examples
-    places = {name: index for index, name in enumerate(examples.names)}
-    keys, ids = np.unique(
+    indices = {name: index for index, name in enumerate(examples.names)}
+    group_names, group_ids = np.unique(
         examples.names if examples.groups is None else examples.groups, return_inverse=True
     )
-    found = ([ids[places[name]] for name in names if name in places] for names in sets)
-    pairs = [pair for members in found for pair in itertools.pairwise(members)]
-    return dataclasses.replace(examples, groups=keys[lowest_linked(len(keys), pairs)[ids]])
+    pairs = list[tuple[int, int]]()
+    for names in sets:
+        linked_groups = [group_ids[indices[name]] for name in names if name in indices]
+        pairs.extend(itertools.pairwise(linked_groups))
+    return dataclasses.replace(
+        examples, groups=group_names[lowest_linked(len(group_names), pairs)[group_ids]]
+    )
 
 
 def lowest_linked(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
-    """For each number below `count`, the lowest that a chain of pairs leads to."""
+    """Returns the lowest node in the connected component of each of a graph's `count` nodes.
+
+    `pairs` are the graph's undirected edges.
+    """
     from scipy.sparse import coo_array, csgraph
 
     graph = coo_array(
@@ -78,34 +99,43 @@ def lowest_linked(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
     return np.unique(components, return_index=True)[1][components]
 
 
-def _hashes(examples: Examples) -> np.ndarray:
+def _unit_hashes(examples: Examples) -> np.ndarray:
+    """Hashes each example's group, or else its name, to a number from 0 to 1."""
     keys = examples.names if examples.groups is None else examples.groups
     encoded = (key.encode(errors="surrogateescape") for key in keys)
     return np.fromiter(map(digest, encoded), np.uint64, len(examples)) / 2.0**64
 
 
-def _by_group(examples: Examples, hashes: np.ndarray, fraction: float) -> np.ndarray:
-    """As for classes, but a group or image that is in several sets moves for all of them."""
-    values, group = np.unique(hashes, return_inverse=True)
-    held, is_needed = values < fraction, np.zeros(len(values), bool)
-    classes = [np.unique(group[members]) for members in examples.kind.members(examples.labels)]
-    for groups in classes:
-        is_needed[groups[-1] if held[groups].all() else groups[~held[groups]][-1]] = True
-    held &= ~is_needed
-    for groups in classes:
-        if not held[groups].any():
-            held[groups[~is_needed[groups]][:1]] = True
-    if not held.any():
-        what = "images" if examples.groups is None else "groups"
+def _held_out_by_group(examples: Examples, hashes: np.ndarray, fraction: float) -> np.ndarray:
+    """Returns a mask of held-out examples that keeps each group on one side of the split.
+
+    Each class or tag keeps a group to train on and, where possible, gets one for validation. An
+    example without a group counts as its own group.
+    """
+    group_hashes, group_ids = np.unique(hashes, return_inverse=True)
+    is_held_out = group_hashes < fraction
+    must_train = np.zeros(len(group_hashes), bool)
+    groups_by_class = [
+        np.unique(group_ids[members]) for members in examples.kind.members(examples.labels)
+    ]
+    for groups in groups_by_class:
+        candidates = groups if is_held_out[groups].all() else groups[~is_held_out[groups]]
+        must_train[candidates[-1]] = True
+    is_held_out &= ~must_train
+    for groups in groups_by_class:
+        if not is_held_out[groups].any():
+            is_held_out[groups[~must_train[groups]][:1]] = True
+    if not is_held_out.any():
+        noun = "images" if examples.groups is None else "groups"
         raise NothingToHoldOut(
-            f"{examples.origin}: none of its {len(values)} {what} can be held out and leave every "
-            f"{examples.kind.noun} something to train on. Add {what}, or set "
-            "validation_fraction: 0."
+            f"{examples.origin}: none of its {len(group_hashes)} {noun} can be held out for "
+            f"validation without leaving a {examples.kind.noun} with nothing to train on. "
+            f"Add {noun}, or set validation_fraction: 0."
         )
-    return held[group]
+    return is_held_out[group_ids]
 
 
-def _by_class(labels: np.ndarray, hashes: np.ndarray) -> list[np.ndarray]:
-    """Each class's examples, in the order of their hashes."""
+def _class_members(labels: np.ndarray, hashes: np.ndarray) -> list[np.ndarray]:
+    """Returns the indices of each class's examples, sorted by their hashes."""
     order = np.lexsort((hashes, labels))
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)

@@ -1,4 +1,4 @@
-"""A record of which examples a run has, to tell whether and how they have changed."""
+"""Records which examples a run has, to tell later whether and how they have changed."""
 
 import hashlib
 import io
@@ -28,7 +28,7 @@ class Manifest(NamedTuple):
 
 
 def fingerprint(examples: Examples) -> str:
-    """Of names, labels and contents. It survives a move or a copy of the data."""
+    """Hashes the names, labels and contents. Moving or copying the data doesn't change it."""
     hasher = hashlib.sha256(json.dumps([examples.class_names, examples.names.tolist()]).encode())
     hasher.update(examples.labels.astype(examples.labels.dtype.newbyteorder("<")).tobytes())
     hasher.update(examples.facts["digest"].astype("<u8").tobytes())
@@ -39,6 +39,7 @@ def fingerprint(examples: Examples) -> str:
 
 
 def encode(examples: Examples) -> bytes:
+    """Serialises the examples' manifest as an `.npz` file."""
     text = json.dumps([examples.class_names, examples.names.tolist()]).encode()
     buffer = io.BytesIO()
     np.savez(
@@ -48,6 +49,7 @@ def encode(examples: Examples) -> bytes:
 
 
 def known_facts(manifests: Sequence[bytes]) -> np.ndarray:
+    """Returns the FACTS of all the images in the encoded manifests."""
     return np.concatenate([np.zeros(0, FACTS), *(decode(data).facts for data in manifests)])
 
 
@@ -58,34 +60,40 @@ def labelled_digests(manifest: bytes) -> set[tuple[int, str]]:
 
 
 def describe_change(manifest: bytes, examples: Examples) -> str:
+    """Describes which images were added, removed or changed since the manifest was written."""
     recorded = decode(manifest)
-    names, classes, facts = recorded.names, recorded.label_texts(), recorded.facts
-    if not names:
+    if not recorded.names:
         return "it is not what the run began with"
-    before = dict(zip(names, zip(classes, facts["digest"].tolist(), strict=True), strict=True))
-    now = list(map(examples.label_text, range(len(examples))))
-    digests = examples.facts["digest"].tolist()
-    after = dict(zip(examples.names, zip(now, digests, strict=True), strict=True))
-    kinds = {
+    old_values = zip(recorded.label_texts(), recorded.facts["digest"].tolist(), strict=True)
+    before = dict(zip(recorded.names, old_values, strict=True))
+    labels = map(examples.label_text, range(len(examples)))
+    new_values = zip(labels, examples.facts["digest"].tolist(), strict=True)
+    after = dict(zip(examples.names, new_values, strict=True))
+    names_by_change = {
         "added": [name for name in after if name not in before],
         "removed": [name for name in before if name not in after],
-        "changed": [name for name in after if before.get(name, after[name]) != after[name]],
+        "changed": [name for name in after if name in before and before[name] != after[name]],
     }
     changes = [
-        f"{len(found):,} {how} ({listing(found, 3)})" for how, found in kinds.items() if found
+        f"{len(names):,} {change} ({listing(names, 3)})"
+        for change, names in names_by_change.items()
+        if names
     ]
     return ", ".join(changes) or "its classes or environments differ"
 
 
 def decode(manifest: bytes) -> Manifest:
-    """A damaged manifest has no examples: the fingerprint is what a resume depends on."""
+    """Parses a manifest. A damaged one comes back empty: a resume needs only the fingerprint."""
     try:
         with np.load(io.BytesIO(manifest)) as arrays:
             class_names, names = json.loads(arrays["text"].tobytes())
-            stored, facts = arrays["facts"], np.zeros(len(names), FACTS)
+            stored = arrays["facts"]
+            facts = np.zeros(len(names), FACTS)
             for field in stored.dtype.names:
                 facts[field] = stored[field]
-            if stored.dtype != FACTS:  # the files are read again, for the facts that it lacks
+            # If the manifest lacks some fields, clearing the stamps makes indexing read the files
+            # again.
+            if stored.dtype != FACTS:
                 facts["stamp"] = 0
             return Manifest(class_names, names, arrays["labels"], facts)
     except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile):

@@ -1,4 +1,4 @@
-"""Data that is read and decoded once, for any number of runs in a process."""
+"""Lets several runs in one process share the work of indexing and decoding their data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,13 @@ from classifier.data.stored import Stored
 
 
 class PreparedData:
-    """Keeps files' facts and resized images. Both go by content, so neither goes stale."""
+    """Caches each file's FACTS and resized image. A changed file never matches an old entry."""
 
     def __init__(self) -> None:
-        self._known = manifest.known_facts([])
+        self._known_facts = manifest.known_facts([])
         self.decoded: dict[Any, Any] = {}  # the resized images that the pipelines share
-        self.stored: Stored | None = None  # for new runs that have to read as an earlier one did
+        # If set, new runs read their data in the way that this stored run did.
+        self.stored: Stored | None = None
 
     def read(
         self,
@@ -26,8 +27,12 @@ class PreparedData:
         stored: Stored | None = None,
         given: Any = None,
     ) -> Splits:
-        """`manifests` are a run's, which know the facts of its files too."""
-        known = np.concatenate([self._known, manifest.known_facts(manifests)])
+        """Loads the splits, without indexing again the files that are already known.
+
+        `manifests` are those of a stored run, and supply the FACTS of that run's files. `given` is
+        the `data=` argument of the Python API.
+        """
+        known = np.concatenate([self._known_facts, manifest.known_facts(manifests)])
         splits = load_splits(datasets, known, stored or self.stored, given)
-        self._known = np.concatenate([examples.facts for examples in splits.values()])
+        self._known_facts = np.concatenate([examples.facts for examples in splits.values()])
         return splits

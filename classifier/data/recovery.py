@@ -1,7 +1,7 @@
-"""Finds the recorded examples of a run that an earlier release's rules have read.
+"""Finds the recorded examples of a run that was trained under earlier reading rules.
 
-Today's rules may take other images from the same folder, such as no masks. A run has to keep its
-examples, so they are found again by their content, and verified by the run's fingerprint.
+The current rules may take different images from the same folder; for example, they skip masks. A
+run has to keep its examples, so they are found by their content and verified by its fingerprint.
 """
 
 import collections
@@ -19,8 +19,8 @@ from classifier.data.sources import archives, probe
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts.paths import composed
 from classifier.data.sources.layouts.tree import Tree
-from classifier.data.stored import Record
-from classifier.errors import UserError
+from classifier.data.stored import RecordedSplit
+from classifier.errors import UserError, argument
 from classifier.runtime.files import absolute, files_at
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,15 @@ BySplit = Mapping[str, Examples]
 
 
 def as_recorded(
-    read_today: Callable[[], BySplit],
+    read_current: Callable[[], BySplit],
     datasets: Datasets,
     context: ReadContext,
     only: str | None = None,
 ) -> BySplit:
-    """Returns today's reading, unless today's rules alone make it differ from the recorded one."""
+    """Returns what `read_current` reads, unless only the new rules make it differ.
+
+    In that case the run's recorded examples are returned. `only` limits this to one split.
+    """
     records = context.stored.records if context.stored else {}
     wanted = {
         name: record
@@ -41,85 +44,93 @@ def as_recorded(
         if only in (None, name) and (name != "unlabelled" or datasets.unlabelled.is_stated)
     }
     if not wanted:
-        return read_today()
+        return read_current()
     try:
-        today = read_today()
+        current = read_current()
     except UserError:
-        if found := _recovered(wanted, datasets, context):
-            return found
+        if recovered := _recover_splits(wanted, datasets, context):
+            return recovered
         raise
-    fingerprints = {name: manifest.fingerprint(examples) for name, examples in today.items()}
+    fingerprints = {name: manifest.fingerprint(examples) for name, examples in current.items()}
     if fingerprints == {name: record.fingerprint for name, record in wanted.items()}:
-        return today
-    return (
-        today if _is_users_edit(wanted, today) else _recovered(wanted, datasets, context) or today
-    )
+        return current
+    if _is_users_edit(wanted, current):
+        return current
+    return _recover_splits(wanted, datasets, context) or current
 
 
-def _is_users_edit(records: Mapping[str, Record], today: BySplit) -> bool:
-    """Returns whether images were only added or relabelled, which no change of the rules does."""
+def _is_users_edit(records: Mapping[str, RecordedSplit], current: BySplit) -> bool:
+    """Tells whether images were only added or relabelled, which no change of the rules does."""
     recorded = [manifest.decode(record.manifest) for record in records.values()]
     before = {
         pair for record in records.values() for pair in manifest.labelled_digests(record.manifest)
     }
     now = {
-        (digest, examples.label_text(at))
-        for examples in today.values()
-        for at, digest in enumerate(examples.facts["digest"].tolist())
+        (digest, examples.label_text(index))
+        for examples in current.values()
+        for index, digest in enumerate(examples.facts["digest"].tolist())
     }
     digests = [digest for digest, _ in before]
-    facts = np.concatenate([examples.facts for examples in today.values()])
+    facts = np.concatenate([examples.facts for examples in current.values()])
     added = facts[~np.isin(facts["digest"], np.array(digests, np.uint64))]
     has_all = set(digests) <= {digest for digest, _ in now}
-    has_classes = all(set(recorded[0].class_names) <= set(x.class_names) for x in today.values())
+    has_classes = all(
+        set(recorded[0].class_names) <= set(examples.class_names) for examples in current.values()
+    )
     is_of_new_formats = len(added) > 0 and added["is_converted"].all()
     return has_all and has_classes and now != before and not is_of_new_formats
 
 
-def _recovered(
-    records: Mapping[str, Record], datasets: Datasets, context: ReadContext
+def _recover_splits(
+    records: Mapping[str, RecordedSplit], datasets: Datasets, context: ReadContext
 ) -> dict[str, Examples] | None:
-    found = {}
+    """Returns the splits exactly as recorded, or None if any of them cannot be rebuilt."""
+    recovered = {}
     for name, record in records.items():
         section = datasets.sections[name]
         source = section if section.data_dir else datasets.train
         try:
-            examples = _by_content(manifest.decode(record.manifest), source, context)
+            examples = _find_by_content(manifest.decode(record.manifest), source, context)
         except UserError:
             return None
         versions = [examples, _with_environments(examples)] if examples else []
-        same = [each for each in versions if manifest.fingerprint(each) == record.fingerprint]
-        if not same:
+        matching = [
+            version for version in versions if manifest.fingerprint(version) == record.fingerprint
+        ]
+        if not matching:
             return None
-        found[name] = same[0]
+        recovered[name] = matching[0]
     log.warning(
         "this run keeps the examples that it recorded, though its data would now be read in "
-        "another way. To see how, use `classifier check`; to train on that, use --restart."
+        "another way. To see how, use `classifier check`; to train on that, use "
+        f"{argument('restart', True)}."
     )
-    return found
+    return recovered
 
 
-def _by_content(
+def _find_by_content(
     recorded: manifest.Manifest, source: Source, context: ReadContext
 ) -> Examples | None:
+    """Rebuilds a recorded split from files with the same digests. Returns None if one is gone."""
     file_names = {name.rpartition("/")[2] for name in recorded.names}
     has_garbled_names = not all(map(str.isascii, file_names))
-    paths = [
-        path
-        for path in dict.fromkeys(_files(source, recorded.names, context))
-        if composed(name := os.path.basename(path)) in file_names
-        or (has_garbled_names and not name.isascii())
-    ]
+    paths = []
+    for path in dict.fromkeys(_candidate_files(source, recorded.names, context)):
+        name = os.path.basename(path)
+        if composed(name) in file_names or (has_garbled_names and not name.isascii()):
+            paths.append(path)
     lenient = dataclasses.replace(context, train=context.train.replace(on_bad_image="skip"))
     facts, images = probe.read_files(paths, [True] * len(paths), lenient)
-    places = collections.defaultdict(list)
-    for at in np.flatnonzero(facts["channels"]).tolist():
-        places[int(facts["digest"][at])].append(at)
+    indices_by_digest = collections.defaultdict(list)
+    for index in np.flatnonzero(facts["channels"]).tolist():
+        indices_by_digest[int(facts["digest"][index])].append(index)
     chosen = []
     for name, digest in zip(recorded.names, recorded.facts["digest"].tolist(), strict=True):
-        if not places[digest]:
+        if not indices_by_digest[digest]:
             return None
-        chosen.append(max(places[digest], key=lambda at: composed(paths[at]).endswith(name)))
+        chosen.append(
+            max(indices_by_digest[digest], key=lambda index: composed(paths[index]).endswith(name))
+        )
     if not chosen:
         return None
     return Examples(
@@ -133,8 +144,8 @@ def _by_content(
     )
 
 
-def _files(source: Source, names: list[str], context: ReadContext) -> Iterator[str]:
-    """Yields all that the source may have named, but for what `exclude` leaves out."""
+def _candidate_files(source: Source, names: list[str], context: ReadContext) -> Iterator[str]:
+    """Yields every file that the source may have named, except what `exclude` leaves out."""
     for stated in filter(None, (source.data_dir, source.image_dir)):
         path = archives.unpacked(absolute(stated), context.cache_dir, source.encoding)
         folder = path if files_at(path).is_folder(path) else os.path.dirname(path)
@@ -145,8 +156,8 @@ def _files(source: Source, names: list[str], context: ReadContext) -> Iterator[s
 
 
 def _with_environments(examples: Examples) -> Examples:
-    """Names start with their environment, where a run has those."""
-    firsts = [name.partition("/")[0] for name in examples.names]
-    ids = {name: index for index, name in enumerate(dict.fromkeys(firsts))}
-    environments = np.array([ids[name] for name in firsts], np.int32)
+    """Returns the examples with the first folder in each name as its environment."""
+    first_folders = [name.partition("/")[0] for name in examples.names]
+    ids = {name: index for index, name in enumerate(dict.fromkeys(first_folders))}
+    environments = np.array([ids[name] for name in first_folders], np.int32)
     return dataclasses.replace(examples, environment_names=tuple(ids), environments=environments)

@@ -1,4 +1,4 @@
-"""The data of a saved run, read again from where it was."""
+"""Reads a saved run's data again, or reads other data in the way that the run read its own."""
 
 import contextlib
 import dataclasses
@@ -37,12 +37,27 @@ from classifier.runtime.files import files_at
 
 log = logging.getLogger(__name__)
 
-# These keys of a dataset belong to the model or to training. The place is an argument of its own.
+# `evaluate` refuses these dataset keys. They belong to the model or to training, or they give the
+# data's location, which has its own argument.
 _NOT_FOR_READING = (*PREPROCESSING_KEYS, *PIXEL_KEYS, *TRAINING_KEYS, "data_dir", "image_dir")
+# These keys describe only the training data, so other data is read with their defaults.
+_TRAINING_DATA_KEYS = (
+    "filenames",
+    "image_dir",
+    "name",
+    "download",
+    "environment_column",
+    "num_examples",
+    "layout",
+    "group_column",
+    "group_pattern",
+)
+# Other data is tried with the training data's values of these keys first, and then without them.
+_COLUMN_KEYS = ("label_column", "path_column", "split_column", "label_pattern")
 
 
 def scored_data(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples]:
-    """Its validation data, or else its test data."""
+    """Returns the name and examples of the run's validation split, or else of its test split."""
     split = next((name for name in ("validation", "test") if name in spec.data), None)
     if split is None:
         raise UserError(
@@ -55,12 +70,13 @@ def scored_data(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples]:
             raise
         raise UserError(
             f"{str(error).removesuffix(' Name the folder that holds the data.')}\nIf the data has "
-            f"moved, give `evaluate` its place with {argument('data_dir')}, and that of a table's "
-            f"images with {argument('image_dir')}."
+            f"moved, give `evaluate` its location with {argument('data_dir')}, and the location "
+            f"of a table's images with {argument('image_dir')}."
         ) from None
 
 
 def own_data(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
+    """Reads one of the run's splits, and warns if the split has changed since training."""
     examples = _read_split(run, spec, split, given)
     if manifest.fingerprint(examples) != spec.data[split]:
         change = manifest.describe_change(run.manifest(split), examples)
@@ -69,12 +85,12 @@ def own_data(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) ->
 
 
 def _read_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
-    config, context = (
-        spec.config,
-        _reading(run, spec, spec.config.train_dataset, Stored.of(run, spec), given),
-    )
-    train, section = config.train_dataset, getattr(config, f"{split}_dataset")
-    if split != "train" and section.is_stated:  # the training data need not be there any more
+    config = spec.config
+    train = config.train_dataset
+    context = _read_context(run, spec, train, Stored.of(run, spec), given)
+    section = getattr(config, f"{split}_dataset")
+    if split != "train" and section.is_stated:
+        # A split with its own section is read alone, because the training data may be gone.
         examples = recovery.as_recorded(
             lambda: {split: environments.read(locate(section, split, context), split, context)},
             config.datasets,
@@ -83,17 +99,20 @@ def _read_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None)
         )[split]
     else:
         labelled = config.datasets._replace(unlabelled=EvalDataset())
-        if split not in (
-            found := splits.load_splits(labelled, context.known, context.stored, given)
-        ):
-            raise UserError(f"{train.data_dir or 'data'}: has lost its {split} data.")
-        examples = found[split]
+        loaded = splits.load_splits(labelled, context.known, context.stored, given)
+        if split not in loaded:
+            raise UserError(
+                f"{train.data_dir or 'data'}: has lost its {split} data since training. Restore "
+                "that split."
+            )
+        examples = loaded[split]
     return _without_new_classes(examples, spec).labelled_as(spec.class_names)
 
 
 def _without_new_classes(examples: Examples, spec: RunSpec) -> Examples:
     """Leaves out the classes or tags that were added to a run's data after it was trained."""
-    known, kind = set(spec.class_names), examples.kind
+    known = set(spec.class_names)
+    kind = examples.kind
     kept = [name if spelt_as(name, known) in known else None for name in examples.class_names]
     if None not in kept or not any(kept):
         return examples
@@ -106,9 +125,9 @@ def _without_new_classes(examples: Examples, spec: RunSpec) -> Examples:
 
 
 def reading_keys(overrides: Iterable[str], spec: RunSpec) -> dict[str, Any]:
-    """Parses `evaluate`'s overrides, which may only say how data is read. Any dataset may be named.
+    """Parses `evaluate`'s overrides, which may only set keys that say how data is read.
 
-    The data that they describe is the only data there is, so the section makes no difference.
+    A key may be in any dataset section, because `evaluate` reads only one dataset.
     """
     layer = reading.override_layer(overrides)
     stated = [key for key in keys_in(layer.values) if len(key) == 2 or key[0] not in DATASETS]
@@ -130,28 +149,32 @@ def named_data(
     given: Any = None,
     keys: Mapping[str, Any] | None = None,
 ) -> tuple[str, Examples]:
-    """Returns all the data at `path`, or in `given`. Of the run's own data, it returns one split.
+    """Returns a split's name and the examples to score, from `path` or from `given`.
 
-    `keys` are `reading_keys`. Without a `run`, no data is known to be the model's own.
+    All the data is returned, as "test". But if it is the run's own data, only one split is
+    returned: the validation or test split, where the run has one. `keys` come from `reading_keys`.
+    Without a `run`, no data is recognised as the model's own.
     """
-    examples = _other_data(run, spec, path, image_dir, given, keys or {})
-    there, home = moved(spec, path, image_dir), spec.config.train_dataset
-    is_elsewhere = path != home.data_dir or image_dir not in (None, home.image_dir)
-    may_be_own = home.builder == "python" if given is not None else is_elsewhere
+    examples = _read_other_data(run, spec, path, image_dir, given, keys or {})
+    moved_spec = moved(spec, path, image_dir)
+    train = spec.config.train_dataset
+    is_elsewhere = path != train.data_dir or image_dir not in (None, train.image_dir)
+    may_be_own = train.builder == "python" if given is not None else is_elsewhere
     if run and may_be_own and not keys and _has_all_training_images(run, examples):
         with contextlib.suppress(UserError):
             split = next((name for name in ("validation", "test") if name in spec.data), "train")
-            if trained_on(run, _read_split(run, there, split, given)).mean() < 0.5:
+            if trained_on(run, _read_split(run, moved_spec, split, given)).mean() < 0.5:
                 log.info(
                     f"{path or 'data'} is this run's own data, so only its {split} split is scored."
                 )
-                return split, own_data(run, there, split, given)
+                return split, own_data(run, moved_spec, split, given)
     return "test", examples
 
 
 def moved(spec: RunSpec, data_dir: str | None, image_dir: str | None) -> RunSpec:
-    """With the training data, or the images of its tables, at another place."""
-    config, changes = spec.config, {}
+    """Returns the spec with a new location for the training data, or for its tables' images."""
+    config = spec.config
+    changes = {}
     for name in ("train_dataset", "validation_dataset", "test_dataset"):
         section = getattr(config, name)
         if data_dir and section.data_dir == config.train_dataset.data_dir:
@@ -163,6 +186,7 @@ def moved(spec: RunSpec, data_dir: str | None, image_dir: str | None) -> RunSpec
 
 
 def trained_on(run: RunDirectory, examples: Examples) -> np.ndarray:
+    """Returns a mask of the examples whose image is in the run's training data."""
     return np.isin(
         examples.facts["digest"], manifest.known_facts([run.manifest("train")])["digest"]
     )
@@ -173,7 +197,7 @@ def _has_all_training_images(run: RunDirectory, examples: Examples) -> bool:
     return bool(len(trained)) and bool(np.isin(trained, examples.facts["digest"]).all())
 
 
-def _other_data(
+def _read_other_data(
     run: RunDirectory | None,
     spec: RunSpec,
     path: str | None,
@@ -181,93 +205,76 @@ def _other_data(
     given: Any,
     keys: Mapping[str, Any],
 ) -> Examples:
-    """It is read with the training data's columns, keys and patterns, or else as it is found."""
+    """Reads data with the training data's columns, keys and patterns, or else detects them."""
     train = spec.config.train_dataset
     for key, file in {"exclude": exclude_file(train), "corrections": train.corrections}.items():
         if file and not files_at(file).exists(file):
             train = train.replace(**{key: None}, new_labels=None)
-    not_its = (
-        "filenames",
-        "image_dir",
-        "name",
-        "download",
-        "environment_column",
-        "num_examples",
-        "layout",
-        "group_column",
-        "group_pattern",
-    )
-    train = train.replace(
-        builder="auto", data_dir=None, **{key: train.default(key) for key in not_its}
-    )
+    defaults = {key: train.default(key) for key in _TRAINING_DATA_KEYS}
+    train = train.replace(builder="auto", data_dir=None, **defaults)
     builder: Builder = "auto" if given is None else "python"
     source_keys = {key: value for key, value in keys.items() if key in Source.fields()}
     section = EvalDataset(builder=builder, data_dir=path, image_dir=image_dir).replace(
         **source_keys
     )
     train = train.replace(**{key: keys[key] for key in keys.keys() - source_keys})
-    own = ("label_column", "path_column", "split_column", "label_pattern")
     try:
-        context = _reading(run, spec, train, None, given)
-        place = locate(section, "validation", context)
+        context = _read_context(run, spec, train, None, given)
+        location = locate(section, "validation", context)
     except UserError as error:
-        context = _reading(run, spec, train.replace(**dict.fromkeys(own)), None, given)
-        # Another column of the same table would be other labels.
-        if not any(map(train.states, own)) or (
-            isinstance(error, NoSuchColumn) and error.kind == "label"
-        ):
+        without_columns = train.replace(**dict.fromkeys(_COLUMN_KEYS))
+        context = _read_context(run, spec, without_columns, None, given)
+        # A missing label column is not guessed, because another column would hold other labels.
+        lacks_label_column = isinstance(error, NoSuchColumn) and error.kind == "label"
+        if lacks_label_column or not any(map(train.states, _COLUMN_KEYS)):
             raise
-        place = locate(section, "validation", context)
-    place = (
-        _with_environments(place, spec, context)
-        if spec.config.train_dataset.environments
-        else place
-    )
-    evidence.weigh_images(place, context)
+        location = locate(section, "validation", context)
+    if spec.config.train_dataset.environments:
+        location = _with_environments(location, spec, context)
+    evidence.weigh_images(location, context)
     try:
-        examples = environments.read(place, "test", context)
+        examples = environments.read(location, "test", context)
     except BadImages as bad:
         raise BadImages(bad.problems, can_skip=False) from None
-    if place.source.data_dir == spec.config.train_dataset.data_dir:
+    if location.source.data_dir == spec.config.train_dataset.data_dir:
         examples = _without_new_classes(examples, spec)
     examples = examples.labelled_as(spec.class_names)
     context.account.close()
     for line in context.account.lines():
         log.info(line)
     context.account.reasons = {
-        p: why for p, why in context.account.reasons.items() if why != OTHER_SPLIT
+        image: reason for image, reason in context.account.reasons.items() if reason != OTHER_SPLIT
     }
     for warning in context.account.warnings():
         log.warning(warning)
-    for doubt in (
-        findings.of_bit_depth([examples], train.bit_depth) if examples.facts["bits"].any() else ()
-    ):
-        log.warning(doubt)
+    if examples.facts["bits"].any():
+        for warning in findings.of_bit_depth([examples], train.bit_depth):
+            log.warning(warning)
     return examples
 
 
-def _with_environments(place: Location, spec: RunSpec, context: ReadContext) -> Location:
-    """If it is laid out as the run's own data is, with a level or a column for them."""
+def _with_environments(location: Location, spec: RunSpec, context: ReadContext) -> Location:
+    """Divides the data into environments, if it has their folders or the run's column."""
     column = spec.config.train_dataset.environment_column
-    if place.source.builder not in ("folder", "csv") or (
-        place.source.builder == "csv" and not column
+    if location.source.builder not in ("folder", "csv") or (
+        location.source.builder == "csv" and not column
     ):
-        return place
-    source = place.source.replace(environments="auto", environment_column=column)
-    if place.source.builder == "folder":
+        return location
+    source = location.source.replace(environments="auto", environment_column=column)
+    if location.source.builder == "folder":
         source = source.replace(environment_column=None)
     with contextlib.suppress(UserError):
         divided = locate(source, "validation", context)
-        if set(environments.found_names(divided, "", context)).isdisjoint(
-            spec.class_names * (not source.environment_column)
-        ):
+        names = set(environments.found_names(divided, "", context))
+        # Folders that are named after classes are not environments.
+        if source.environment_column or names.isdisjoint(spec.class_names):
             return divided
-    return place
+    return location
 
 
-def _reading(
+def _read_context(
     run: RunDirectory | None, spec: RunSpec, train: TrainDataset, stored: Stored | None, given: Any
 ) -> ReadContext:
     known = manifest.known_facts(run.manifests() if run else [])
-    more = {"class_names": spec.class_names, "labels": spec.config.datasets.labels}
-    return ReadContext.of(train, known, stored=stored, given=given, **more)
+    fields = {"class_names": spec.class_names, "labels": spec.config.datasets.labels}
+    return ReadContext.of(train, known, stored=stored, given=given, **fields)

@@ -1,4 +1,4 @@
-"""Reads examples' images in this process, whatever their source, without the training pipeline."""
+"""Reads the images of any `Examples` in this process, without the training pipeline."""
 
 import functools
 import io
@@ -17,16 +17,16 @@ from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.object_store import PARALLEL_REQUESTS
 from classifier.runtime.threads import ahead
 
-_SHARD_WINDOW = 512  # examples that are fetched together, since a seek in a shard is costly
+_SHARD_WINDOW = 512  # This many examples are fetched together, because a seek in a shard is slow.
 
 
 def spread(examples: Examples, most: int) -> np.ndarray:
-    """Returns evenly spaced indices, since examples are often sorted by class."""
+    """Returns up to `most` evenly spaced indices, since examples are often sorted by class."""
     return np.unique(np.linspace(0, len(examples) - 1, most).round().astype(int))
 
 
 def files_of(examples: Examples, ids: np.ndarray) -> list[bytes]:
-    """Returns those examples as encoded image files."""
+    """Returns the encoded image file of each example in `ids`. Raw pixels are encoded as PNG."""
     stored = examples.images[ids]
     if not examples.is_encoded:
         return [as_png(pixels) for pixels in stored]
@@ -36,16 +36,17 @@ def files_of(examples: Examples, ids: np.ndarray) -> list[bytes]:
 
 
 def as_png(pixels: np.ndarray) -> bytes:
-    """Encodes uint8 [H, W] or [H, W, C] without loss."""
+    """Encodes uint8 pixels of shape [H, W] or [H, W, C] as a lossless PNG."""
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    image.save(png := io.BytesIO(), "PNG", compress_level=0)
+    png = io.BytesIO()
+    image.save(png, "PNG", compress_level=0)
     return png.getvalue()
 
 
 def resized_batches(
     examples: Examples, preprocessing: Preprocessing, batch_size: int
 ) -> Iterator[np.ndarray]:
-    """Yields the preprocessed images in order. Other threads prepare the next batches."""
+    """Yields batches of resized images in order, while other threads prepare the next ones."""
     resizer = Resizer(preprocessing)
 
     def resize(ids: np.ndarray, files: list[bytes] | None) -> np.ndarray:
@@ -70,6 +71,7 @@ def resized_batches(
 
 
 def _require_unchanged(examples: Examples, index: int, data: bytes) -> None:
+    """Raises an error if an image's bytes no longer have the checksum that indexing recorded."""
     expected = int(examples.facts["checksum"][index])
     if expected and expected != checksum(data):
         name = examples.origin if examples.shards else os.fsdecode(examples.images[index])

@@ -87,14 +87,17 @@ def test_an_archive_past_a_limit_is_refused_by_what_it_states(monkeypatch):
 def test_a_cut_off_archive_gives_no_part_of_its_images(kind):
     path = Path(shutil.make_archive("a", kind, forms.class_folders(forms.photos())))
     whole = path.read_bytes()
-    for end in (0, 1536, len(whole) // 2048 * 512, *[len(whole) - 5] * (kind != "tar")):
+    ends = [0, 1536, len(whole) // 2048 * 512]
+    if kind != "tar":  # A plain tar ends in padding, which may be cut off without harm.
+        ends.append(len(whole) - 5)
+    for end in ends:
         path.write_bytes(whole[:end])
         with pytest.raises(UserError, match=r"cannot be read.*copy it again"):
             load(data_dir=path)
 
 
 def zipped_in(encoding, name, extra=b""):
-    """As Windows writes it: in a code page, and without the flag for UTF-8."""
+    """Writes a zip as Windows does: with names in a code page, and without the UTF-8 flag."""
     stand_in = b"Q" * len(name.encode(encoding))
     member = zipfile.ZipInfo(stand_in.decode())
     member.extra = extra
@@ -153,8 +156,10 @@ def test_unused_archives_are_evicted_and_cleared_and_those_in_use_are_kept(monke
     home = cache.folder()
     (a, size), (b, _), _ = unpacked.sizes(home).items()
     assert size == sum(map(len, support.snapshot("photos").values()))
-    unpacked.release(a), unpacked.release(b)  # as when their jobs have ended
-    monkeypatch.setattr(unpacked, "MOST_BYTES", size)
+    # The jobs that used these two archives end.
+    unpacked.release(a)
+    unpacked.release(b)
+    monkeypatch.setattr(unpacked, "MAX_UNUSED_BYTES", size)
     support.load(data_dir="d.zip")
     assert cached() == ["b.zip", "c.zip", "d.zip"]
     assert cli.execute(cli.parse(["cache", "--clear"])) == 0

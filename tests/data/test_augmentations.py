@@ -21,7 +21,8 @@ STILL = {"name": "basic", "crop": 1, "shift": 0, "rotate": 0}
 
 
 def augmented(image, keys=KEYS, **options):
-    options = AUGMENTERS.parse(options)  # and traced as in the pipeline, without AutoGraph
+    options = AUGMENTERS.parse(options)
+    # The augmentation is traced without AutoGraph, as it is in the pipeline.
     function = tf.function(lambda images: augment(images, keys, options), autograph=False)
     return function(tf.constant(np.stack([image] * len(keys)))).numpy()
 

@@ -1,4 +1,4 @@
-"""`train_dataset.corrections`: what is applied, and what is refused by its row."""
+"""Tests which rows of `train_dataset.corrections` are applied, and which are refused."""
 
 from pathlib import Path
 

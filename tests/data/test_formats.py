@@ -1,4 +1,4 @@
-"""One photo, in every form that it may come in, is the same tensor."""
+"""Checks that one photo decodes to the same tensor in every supported format."""
 
 import concurrent.futures
 import io

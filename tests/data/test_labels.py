@@ -1,4 +1,4 @@
-"""Tags and numbers, as people write them."""
+"""Tests reading tags and numbers in the forms that people write them in."""
 
 import csv
 import dataclasses
@@ -190,7 +190,7 @@ def test_tags_are_the_same_in_every_form_and_are_recognised(form):
 
 
 def hint_of(words, keys):
-    """As classes, the labels get a warning or a refusal, with these words."""
+    """Reads the labels as classes, expects `words` in a warning or error, and returns the hint."""
     try:
         splits = load("multiclass", **keys)
     except OtherKind as error:

@@ -1,4 +1,4 @@
-"""Decoding and resizing without TensorFlow, against TensorFlow's kernels."""
+"""Compares decoding and resizing without TensorFlow to TensorFlow's kernels."""
 
 import io
 

@@ -32,8 +32,8 @@ def test_streamed_batches_hold_each_rows_own_image_and_a_resume_is_a_seek(
     forms.parquet("data/train-00000-of-00002.parquet", stored[:70], NAMES, rows=50)
     forms.parquet("data/train-00001-of-00002.parquet", stored[70:], NAMES, rows=7)
     if is_regrouped:
-        monkeypatch.setattr(parquet, "_MOST_GROUP_ROWS", 10)
-        monkeypatch.setattr(parquet, "_MOST_GROUP_BYTES", 10)
+        monkeypatch.setattr(parquet, "_MAX_GROUP_ROWS", 10)
+        monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 10)
     examples = load(data_dir="data", validation_fraction=0, cache_dir="cache")["train"]
     assert (examples.class_names, Path("cache").exists()) == (tuple(NAMES), is_regrouped)
     options = TrainDataset(

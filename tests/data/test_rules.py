@@ -1,4 +1,4 @@
-"""Labels and images to leave out, merged classes, and groups."""
+"""Tests leaving out labels and images, merging classes, and grouping images."""
 
 import collections
 import random

@@ -1,4 +1,4 @@
-"""DICOM, and TIFF with many bands or with signed or real values."""
+"""Tests DICOM, and TIFF with many bands or with signed or real values."""
 
 import base64
 import io
@@ -137,6 +137,13 @@ def test_bands_are_the_same_however_a_tiff_stores_them(data):
     assert np.abs(found - scaled(BANDS[..., [3, 2, 1]], 100, 3000)).max() <= 1
     with pytest.raises(ValueError, match="has 13 bands"):
         pixels_of(data)
+
+
+def test_pillow_logs_nothing_about_a_tiff_with_too_many_bands_for_it(caplog):
+    write(lambda number: tiff(BANDS + number, planarconfig="contig", photometric="rgb"), "tif")
+    with pytest.raises(UserError, match="The data suggests"):
+        trained_on()
+    assert not [record for record in caplog.records if record.name.startswith("PIL")]
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Random changes to training images, each drawn from its own key."""
+"""Augments training images. Each image's randomness comes from its own stateless key."""

@@ -1,4 +1,7 @@
-"""RandAugment, AutoAugment and TrivialAugment: Model Garden's pixel operations, with our draws."""
+"""Implements RandAugment, AutoAugment and TrivialAugment.
+
+The pixel operations are Model Garden's, but the randomness comes from each example's key.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,67 +13,76 @@ import tensorflow as tf
 from classifier.config import augmenter as config
 from classifier.runtime.randomness import fold, for_each_key, uniform
 
-# (an RGB image, a strength that is full at 1, a draw from -1 to 1) to an image
-Operation = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
+# An operation takes an RGB image, a strength (1 is full strength) and a random number from -1 to 1,
+# and returns an image.
+ImageOperation = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
 _GREY = [128, 128, 128]
-_SMOOTH = (1.0, 1.0, 1.0, 1.0, 5.0, 1.0, 1.0, 1.0, 1.0)
+_SMOOTHING_KERNEL = (1.0, 1.0, 1.0, 1.0, 5.0, 1.0, 1.0, 1.0, 1.0)
 
 
-def operations(options: config.Policy) -> dict[str, Operation]:
-    """With the ranges of the AutoAugment paper."""
+def operations(options: config.Policy) -> dict[str, ImageOperation]:
+    """Returns the operations by name, with the magnitude ranges of the AutoAugment paper."""
     from official.vision.ops import augment as garden  # slow to import
 
-    def enhance(plain: Callable[[tf.Tensor], tf.Tensor]) -> Operation:
-        """Away from a plainer image, or towards it."""
+    def enhance(make_baseline: Callable[[tf.Tensor], tf.Tensor]) -> ImageOperation:
+        """Returns an operation that blends an image towards, or away from, a baseline image."""
 
         def blend(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-            start, end = tf.cast(plain(image), tf.float32), tf.cast(image, tf.float32)
+            start, end = tf.cast(make_baseline(image), tf.float32), tf.cast(image, tf.float32)
             return tf.saturate_cast(start + (0.1 + 1.8 * level) * (end - start), tf.uint8)
 
         return blend
 
-    def whole(level: tf.Tensor, most: int) -> tf.Tensor:
-        return tf.cast(level * most, tf.int32)
+    def scaled_int(level: tf.Tensor, limit: int) -> tf.Tensor:
+        return tf.cast(level * limit, tf.int32)
 
     def mean_grey(image: tf.Tensor) -> tf.Tensor:
-        # Garden's takes the number of pixels over 256 for their mean.
+        # Model Garden's version wrongly uses the pixel count / 256 as the mean.
         return tf.reduce_mean(tf.cast(tf.image.rgb_to_grayscale(image), tf.float32))
 
     def smoothed(image: tf.Tensor) -> tf.Tensor:
-        """As by Pillow, which leaves the border alone."""
-        kernel = tf.tile(tf.reshape(tf.constant(_SMOOTH) / 13, [3, 3, 1, 1]), [1, 1, 3, 1])
+        """Smooths the image as Pillow does, which leaves the border unchanged."""
+        kernel = tf.tile(
+            tf.reshape(tf.constant(_SMOOTHING_KERNEL) / 13, [3, 3, 1, 1]), [1, 1, 3, 1]
+        )
         pixels = tf.nn.depthwise_conv2d(tf.cast(image, tf.float32)[None], kernel, [1] * 4, "SAME")
         is_inside = np.zeros([*image.shape[:2], 1], bool)
         is_inside[1:-1, 1:-1] = True
         return tf.where(is_inside, tf.saturate_cast(pixels[0], tf.uint8), image)
 
     def posterize(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        return garden.posterize(image, tf.cast(tf.clip_by_value(whole(level, 4), 1, 8), tf.uint8))
+        return garden.posterize(
+            image, tf.cast(tf.clip_by_value(scaled_int(level, 4), 1, 8), tf.uint8)
+        )
 
     def solarize(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        is_inverted = tf.cast(image, tf.int32) >= whole(level, 256)
+        is_inverted = tf.cast(image, tf.int32) >= scaled_int(level, 256)
         return tf.bitwise.bitwise_xor(image, tf.cast(is_inverted, tf.uint8) * 255)
 
     def solarize_add(image: tf.Tensor, level: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        added = tf.cast(image < 128, tf.int32) * whole(level, 110)
+        added = tf.cast(image < 128, tf.int32) * scaled_int(level, 110)
         return tf.saturate_cast(tf.cast(image, tf.int32) + added, tf.uint8)
 
-    def move(operation: Callable[..., tf.Tensor], most: Callable[[tf.Tensor], float]) -> Operation:
+    def geometric(
+        operation: Callable[..., tf.Tensor], limit: Callable[[tf.Tensor], float]
+    ) -> ImageOperation:
         return lambda image, level, draw: operation(
-            image, most(image) * tf.where(draw < 0, -level, level)
+            image, limit(image) * tf.where(draw < 0, -level, level)
         )
 
     def affine(image: tf.Tensor, xy: Any = 0.0, x0: Any = 0.0, yx: Any = 0.0, y0: Any = 0.0) -> Any:
-        # Garden's wrappers carry a mask to paint the border grey, but its transform mirrors there.
+        # Model Garden's wrappers carry a mask to paint the border grey, but its transform mirrors
+        # the image there, so the mask is skipped.
         return garden.transform(image, [1.0, xy, x0, yx, 1.0, y0, 0.0, 0.0])
 
-    def reach(axis: int) -> Callable[[tf.Tensor], float]:
+    def max_translation(axis: int) -> Callable[[tf.Tensor], float]:
         pixels = options.translate_pixels
         return lambda image: 0.45 * image.shape[axis] if pixels is None else pixels
 
     def cutout(image: tf.Tensor, level: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
-        sides, most = image.shape[:2], options.cutout_pixels
-        half = tf.floor(level * (0.18 * min(sides) if most is None else most))
+        sides = image.shape[:2]
+        limit = options.cutout_pixels
+        half = tf.floor(level * (0.18 * min(sides) if limit is None else limit))
         centre = uniform(fold(tf.bitcast(draw, tf.uint32), tf.range(2))) * sides.as_list()
         offsets = (tf.range(sides[i], dtype=tf.float32) - tf.floor(centre[i]) for i in (0, 1))
         rows, columns = ((-half <= offset) & (offset < half) for offset in offsets)
@@ -86,11 +98,11 @@ def operations(options: config.Policy) -> dict[str, Operation]:
         "Contrast": enhance(mean_grey),
         "Brightness": enhance(tf.zeros_like),
         "Sharpness": enhance(smoothed),
-        "Rotate": move(garden.rotate, lambda _: 30),
-        "ShearX": move(lambda image, by: affine(image, xy=by), lambda _: 0.3),
-        "ShearY": move(lambda image, by: affine(image, yx=by), lambda _: 0.3),
-        "TranslateX": move(lambda image, by: affine(image, x0=by), reach(1)),
-        "TranslateY": move(lambda image, by: affine(image, y0=by), reach(0)),
+        "Rotate": geometric(garden.rotate, lambda _: 30),
+        "ShearX": geometric(lambda image, amount: affine(image, xy=amount), lambda _: 0.3),
+        "ShearY": geometric(lambda image, amount: affine(image, yx=amount), lambda _: 0.3),
+        "TranslateX": geometric(lambda image, amount: affine(image, x0=amount), max_translation(1)),
+        "TranslateY": geometric(lambda image, amount: affine(image, y0=amount), max_translation(0)),
         "Invert": lambda image, *_: 255 - image,
         "SolarizeAdd": solarize_add,
         "Cutout": cutout,
@@ -98,12 +110,13 @@ def operations(options: config.Policy) -> dict[str, Operation]:
 
 
 def apply_policy(images: tf.Tensor, keys: tf.Tensor, options: config.Policy) -> tf.Tensor:
+    """Applies a random sequence of the policy's operations to each uint8 image."""
     table = operations(options)
     choices, levels = for_each_key(lambda keys: _draw(keys, options, list(table)), keys)
     signs = uniform(fold(keys[:, None], "sign", tf.range(choices.shape[1])), -1.0, 1.0)
     shape = [*images.shape[1:3], 3]
 
-    def run(operation: Operation, *arguments: tf.Tensor) -> tf.Tensor:
+    def run(operation: ImageOperation, *arguments: tf.Tensor) -> tf.Tensor:
         return tf.reshape(operation(*arguments), shape)
 
     def transform(example: tuple[tf.Tensor, ...]) -> tf.Tensor:
@@ -111,7 +124,9 @@ def apply_policy(images: tf.Tensor, keys: tf.Tensor, options: config.Policy) -> 
 
         def apply(layer: tf.Tensor, image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             arguments = (image, level[layer], sign[layer])
-            branches = [functools.partial(run, each, *arguments) for each in table.values()]
+            branches = [
+                functools.partial(run, operation, *arguments) for operation in table.values()
+            ]
             return layer + 1, tf.switch_case(choice[layer], branches)
 
         first = (0, tf.broadcast_to(image, shape))
@@ -125,7 +140,7 @@ def apply_policy(images: tf.Tensor, keys: tf.Tensor, options: config.Policy) -> 
 def _draw(
     keys: tf.Tensor, options: config.Augmenter, names: list[str]
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each example's operations and their strengths, [examples, layers]."""
+    """Draws each example's operation indices and strengths, both of shape [examples, layers]."""
 
     def draws(name: str, layers: int) -> tf.Tensor:
         return uniform(fold(keys[:, None], name, tf.range(layers)))

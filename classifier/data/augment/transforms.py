@@ -1,4 +1,4 @@
-"""Random changes to a batch. What happens to an image depends only on its own key."""
+"""Augments a batch of images. What happens to an image depends only on its own key."""
 
 import math
 
@@ -14,12 +14,12 @@ _MAX_STRETCH = 4 / 3
 
 
 def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor:
-    """[N, H, W, C] to the same, as uint8 if there is any augmentation."""
+    """Augments images [N, H, W, C]. The result is uint8, unless no augmentation is configured."""
     if not isinstance(options, Augmentation):
         return images
     images = as_bytes(images)
     if options.crop < 1 or options.shift or options.rotate:
-        images = _move(images, fold(keys, "augment"), options)
+        images = _warp(images, fold(keys, "augment"), options)
     elif options.flip:
         images = _flip(images, uniform(fold(keys, "augment", "flip")) < 0.5)
     if options.color_jitter or options.hue:
@@ -30,53 +30,61 @@ def augment(images: tf.Tensor, keys: tf.Tensor, options: Augmenter) -> tf.Tensor
 
 
 def crop_draws(keys: tf.Tensor) -> tf.Tensor:
-    """What `random_part` needs, for all keys at once: image by image, it is slow."""
+    """Draws the 22 numbers that `random_crop` needs for all keys at once, which is faster."""
     return uniform(fold(keys[..., None], fold(0, "part", tf.range(22))))
 
 
-def random_crop(sides: tf.Tensor, draws: tf.Tensor, least_area: float) -> tf.Tensor:
-    """Inception's crop, [top, left, height, width]: the first of ten areas and aspects that fits.
+def random_crop(sides: tf.Tensor, draws: tf.Tensor, min_area: float) -> tf.Tensor:
+    """Returns an Inception-style crop [top, left, height, width] of an image of size `sides`.
 
-    If none does, as in a panorama, the aspect gives way.
+    The first of ten random pairs of area and aspect ratio that fits is used. If none fits, as in a
+    panorama, the area is kept and the aspect ratio is changed.
     """
     sides = tf.cast(sides, tf.float32)
-    for_areas, for_aspects, for_corner = tf.split(draws, [10, 10, 2])
-    areas = (least_area + (1 - least_area) * for_areas) * tf.reduce_prod(sides)
-    heights = tf.sqrt(areas / _MAX_STRETCH ** (2 * for_aspects - 1))
+    area_draws, aspect_draws, corner_draws = tf.split(draws, [10, 10, 2])
+    areas = (min_area + (1 - min_area) * area_draws) * tf.reduce_prod(sides)
+    heights = tf.sqrt(areas / _MAX_STRETCH ** (2 * aspect_draws - 1))
     fitting = tf.clip_by_value(heights, areas / sides[1], sides[0])
     chosen = tf.gather(tf.stack([fitting, areas / fitting], 1), tf.argmax(fitting == heights))
-    kept = tf.clip_by_value(tf.round(chosen), 1.0, sides)
-    corner = tf.floor(for_corner * (sides - kept + 1))
-    return tf.cast(tf.concat([tf.minimum(corner, sides - kept), kept], 0), tf.int32)
+    crop_sides = tf.clip_by_value(tf.round(chosen), 1.0, sides)
+    corner = tf.floor(corner_draws * (sides - crop_sides + 1))
+    return tf.cast(tf.concat([tf.minimum(corner, sides - crop_sides), crop_sides], 0), tf.int32)
 
 
 def rectangles(
     keys: tf.Tensor, size: tf.TensorShape, heights: tf.Tensor, widths: tf.Tensor
 ) -> tf.Tensor:
-    """bool [N, H, W]: a rectangle anywhere within each image, with sides as shares of its own."""
+    """Returns bool [N, H, W] masks, each of one randomly placed rectangle.
 
-    def span(name: str, side: int, shares: tf.Tensor) -> tf.Tensor:
-        length = tf.round(tf.minimum(shares, 1.0) * side)[:, None]
+    `heights` and `widths` are fractions of the image's sides.
+    """
+
+    def span(name: str, side: int, fractions: tf.Tensor) -> tf.Tensor:
+        length = tf.round(tf.minimum(fractions, 1.0) * side)[:, None]
         start = tf.floor(uniform(fold(keys, name))[:, None] * (side - length + 1))
-        places = tf.range(side, dtype=tf.float32)
-        return (start <= places) & (places < start + length)
+        positions = tf.range(side, dtype=tf.float32)
+        return (start <= positions) & (positions < start + length)
 
     return span("top", size[0], heights)[:, :, None] & span("left", size[1], widths)[:, None, :]
 
 
 def _flip(images: tf.Tensor, is_flipped: tf.Tensor) -> tf.Tensor:
-    """Whole images are copied: a `where` that broadcasts is slower than decoding them."""
+    """Mirrors the images that `is_flipped` selects.
+
+    Whole images are gathered, because a broadcasting `tf.where` is slower than decoding them.
+    """
     chosen = tf.cast(tf.where(is_flipped)[:, 0], tf.int32)
-    lines = tf.reshape(tf.gather(images, chosen), [-1, *images.shape[2:]])  # quick only in 3-D
+    # `tf.reverse` is fast only in three dimensions.
+    lines = tf.reshape(tf.gather(images, chosen), [-1, *images.shape[2:]])
     flipped = tf.reshape(tf.reverse(lines, [1]), [-1, *images.shape[1:]])
     count = tf.shape(images)[0]
-    places = count + tf.cumsum(tf.cast(is_flipped, tf.int32), exclusive=True)
-    rows = tf.where(is_flipped, places, tf.range(count))
+    positions = count + tf.cumsum(tf.cast(is_flipped, tf.int32), exclusive=True)
+    rows = tf.where(is_flipped, positions, tf.range(count))
     return tf.ensure_shape(tf.gather(tf.concat([images, flipped], 0), rows), images.shape)
 
 
 def _erase(images: tf.Tensor, keys: tf.Tensor, chance: float) -> tf.Tensor:
-    """Random erasing (Zhong et al. 2020)."""
+    """Applies random erasing (Zhong et al. 2020) to each image with probability `chance`."""
 
     def sides(keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         is_erased = tf.cast(uniform(keys) < chance, tf.float32)
@@ -89,8 +97,10 @@ def _erase(images: tf.Tensor, keys: tf.Tensor, chance: float) -> tf.Tensor:
 
 
 def _recolour(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tensor:
-    def draw(name: str, most: float) -> tf.Tensor:
-        return uniform(fold(keys, name), -most, most)[:, None, None, None]
+    """Jitters the brightness, contrast, saturation and hue."""
+
+    def draw(name: str, limit: float) -> tf.Tensor:
+        return uniform(fold(keys, name), -limit, limit)[:, None, None, None]
 
     def away_from(centre: tf.Tensor | float, pixels: tf.Tensor, name: str) -> tf.Tensor:
         return tf.clip_by_value(
@@ -110,12 +120,12 @@ def _recolour(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.T
     return as_bytes(pixels)
 
 
-def _move(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tensor:
-    """Crop, shift, turn and flip as one map from output to input pixels, so they blur once."""
+def _warp(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tensor:
+    """Crops, shifts, rotates and flips in one affine transform, so that images blur only once."""
     height, width = images.shape[1:3]
     moved = tf.raw_ops.ImageProjectiveTransformV3(
         images=tf.cast(images, tf.float32),
-        transforms=for_each_key(lambda keys: _maps(keys, height, width, options), keys),
+        transforms=for_each_key(lambda keys: _affine_matrices(keys, height, width, options), keys),
         output_shape=[height, width],
         fill_value=0.0,
         interpolation="BILINEAR",
@@ -124,7 +134,9 @@ def _move(images: tf.Tensor, keys: tf.Tensor, options: Augmentation) -> tf.Tenso
     return tf.ensure_shape(as_bytes(moved), images.shape)
 
 
-def _maps(keys: tf.Tensor, height: int, width: int, options: Augmentation) -> tf.Tensor:
+def _affine_matrices(keys: tf.Tensor, height: int, width: int, options: Augmentation) -> tf.Tensor:
+    """Returns [N, 8] random transforms that map output pixels to input pixels."""
+
     def draw(name: str, low: float = -1.0, high: float = 1.0) -> tf.Tensor:
         return uniform(fold(keys, name), low, high)
 
@@ -134,8 +146,8 @@ def _maps(keys: tf.Tensor, height: int, width: int, options: Augmentation) -> tf
     scale_x, scale_y = tf.sqrt(area * stretch), tf.sqrt(area / stretch)
 
     def centre(axis: str, side: int, scale: tf.Tensor) -> tf.Tensor:
-        most = round(options.shift * side)
-        shift = tf.floor(draw(f"shift {axis}", 0, 2 * most + 1)) - most
+        limit = round(options.shift * side)
+        shift = tf.floor(draw(f"shift {axis}", 0, 2 * limit + 1)) - limit
         return (side - 1) / 2 + draw(f"crop {axis}") * (1 - scale) * side / 2 + shift
 
     centre_x, centre_y = centre("x", width, scale_x), centre("y", height, scale_y)

@@ -1,1 +1,1 @@
-"""Which examples make up a step, and the `tf.data` pipeline that delivers them."""
+"""Chooses the examples of each step, and delivers them through a `tf.data` pipeline."""

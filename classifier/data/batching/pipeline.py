@@ -1,4 +1,8 @@
-"""Examples to batches. Each worker builds, and decodes, only the shares of its own replicas."""
+"""Turns examples into batches. Each worker decodes only the images of its own replicas.
+
+A "share" is one replica's part of a step's global batch. A "window" is a run of consecutive steps
+whose examples are fetched together.
+"""
 
 import functools
 import math
@@ -24,30 +28,32 @@ _EVALUATION_WINDOW = 512
 Batch = dict[str, tf.Tensor]
 Decoded = dict[tuple[int, Preprocessing], tf.Tensor]  # resized images, by their content
 # AutoGraph would rewrite every function that a `map` reaches, which takes seconds at each start.
-_as_written = tf.autograph.experimental.do_not_convert
+_no_autograph = tf.autograph.experimental.do_not_convert
 
 
 class Pipeline:
-    """Makes a split's batches, with the same bits whether images are kept or streamed."""
+    """Makes a split's batches, with the same bits whether images are cached or streamed."""
 
-    features: np.ndarray | None = None  # of each example; once set, batches hold them, not images
+    # If each example's features are set, batches hold them in place of the images.
+    features: np.ndarray | None = None
 
     def __init__(
         self, examples: Examples, resolved: TrainDataset, decoded: Decoded | None = None
     ) -> None:
-        self.examples, self.options = examples, resolved
-        self.extras: dict[str, np.ndarray] = {}  # rows that go with each example, by name
-        self._shared = {} if decoded is None else decoded
+        self.examples = examples
+        self.options = resolved
+        self.extras: dict[str, np.ndarray] = {}  # more arrays to batch, with a row for each example
+        self._decoded_cache = {} if decoded is None else decoded
         self.preprocessing = in_tensorflow(resolved)
         is_small = (
             len(examples) * math.prod(self.preprocessing.shape) * self.preprocessing.dtype.itemsize
             <= CACHE_BYTES
         )
-        self._caches = examples.is_encoded and (
+        self._caches_images = examples.is_encoded and (
             is_small if resolved.cache is None else resolved.cache
         )
 
-    @_as_written
+    @_no_autograph
     def for_training(
         self,
         context: tf.distribute.InputContext,
@@ -57,20 +63,26 @@ class Pipeline:
         first_step: int,
         stages: Sequence[DataStage] = (),
     ) -> tf.data.Dataset:
-        """Endless `images`, `labels` and `keys` (each example's randomness); see `mixing` too."""
-        augmenter, positions = self.options.augmenter, _positions(context, batch)
+        """Returns endless training batches of `images`, `labels` and `keys`, from `first_step`.
+
+        `keys` holds each example's random key. `mixing.mix` may add more entries.
+        """
+        augmenter = self.options.augmenter
+        positions = _positions(context, batch)
         block = BLOCK if self.examples.shards else 1
         order = Order(
             seed, self.examples.strata(), batch, block, self.options.sampling == "balanced"
         )
 
-        def describe(steps: tf.Tensor, examples: tf.Tensor) -> Batch:
+        def make_window(steps: tf.Tensor, examples: tf.Tensor) -> Batch:
             keys = fold(step_key(seed, steps)[:, None, None], positions)
             window = {"ids": tf.gather(examples, positions, axis=1), "keys": keys}
-            return window | {"draws": draw(keys)} if area else window
+            return window | {"draws": draw(keys)} if min_crop_area else window
 
         def crop(image: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-            return as_bytes(self.preprocessing.crop_of(image, lambda s: choose(s, draws, area)))
+            return as_bytes(
+                self.preprocessing.crop_of(image, lambda sides: choose(sides, draws, min_crop_area))
+            )
 
         def finish(share: Batch) -> Batch:
             if "images" in share:
@@ -78,23 +90,23 @@ class Pipeline:
                 share = mixing.mix(share | {"images": images}, augmenter)
             return share | {"keys": tf.bitcast(share["keys"], tf.int32)}
 
-        area = getattr(augmenter, "resized_crop", None) or 0.0
-        usual_crop = RandomCrop(transforms.crop_draws, transforms.random_crop)
-        draw, choose = self.preprocessing.random_crop() or usual_crop
+        min_crop_area = getattr(augmenter, "resized_crop", None) or 0.0
+        default_crop = RandomCrop(transforms.crop_draws, transforms.random_crop)
+        draw, choose = self.preprocessing.random_crop() or default_crop
         stages = stages or [DataStage(self.examples.members())]
-        windows = staged_windows(order, stages, first_step).map(describe)
-        return self._batches(windows, positions, finish, crop if area else None)
+        windows = staged_windows(order, stages, first_step).map(make_window)
+        return self._batches(windows, positions, finish, crop if min_crop_area else None)
 
-    @_as_written
+    @_no_autograph
     def for_evaluation(self, context: tf.distribute.InputContext, *, batch: int) -> tf.data.Dataset:
-        """`images` and `labels` in order, then the last example without end, as padding."""
+        """Returns `images` and `labels` in order, then repeats the last example as padding."""
         positions = _positions(context, batch)
 
-        def describe(steps: tf.Tensor) -> Batch:
+        def make_window(steps: tf.Tensor) -> Batch:
             ids = steps[:, None, None] * batch + tf.cast(positions, tf.int64)
             return {"ids": tf.minimum(ids, len(self.examples) - 1)}
 
-        windows = tf.data.Dataset.counter().batch(-(-_EVALUATION_WINDOW // batch)).map(describe)
+        windows = tf.data.Dataset.counter().batch(-(-_EVALUATION_WINDOW // batch)).map(make_window)
         return self._batches(windows, positions, lambda share: share)
 
     def _batches(
@@ -104,71 +116,89 @@ class Pipeline:
         finish: Callable[[Batch], Batch],
         crop: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None,
     ) -> tf.data.Dataset:
-        """`windows` has `ids` [steps, this worker's replicas, examples], and `draws` for `crop`."""
-        size, threads = positions.shape[1], usable_cpus()
+        """Loads and preprocesses the examples in `windows`, and applies `finish` to each share.
+
+        A window has `ids` of shape [steps, this worker's replicas, examples], and the `draws` that
+        `crop` needs.
+        """
+        size = positions.shape[1]
+        threads = usable_cpus()
         if self.features is not None:
             return self._feature_batches(windows, size, finish)
         with tf.device("CPU"):
-            rows, checksums = self._rows(), self._checksums
-            is_large = crop or not self.preprocessing.is_standard  # once decoded
+            rows = self._per_example_tensors()
+            checksums = self._checksums
+            # Full-size or float images take too much memory, so the encoded files are cached.
+            is_large = crop or not self.preprocessing.is_standard
             keeps_files = bool(is_large and self.options.cache and self.examples.is_encoded)
             if keeps_files:
-                stored = self._loaded(lambda data: data)
+                stored = self._load_all(lambda data: data)
             else:
-                stored = self._decoded if self._caches and not crop else self._stored
+                stored = self._decoded if self._caches_images and not crop else self._stored
         is_pixels = stored.dtype in (tf.uint8, tf.float32)
         reads_files = not (is_pixels or keeps_files)
 
-        def label(share: Batch) -> Batch:
+        def add_labels(share: Batch) -> Batch:
             ids = share.pop("ids")
-            found = {name: on_device(tf.gather(values, ids)) for name, values in rows.items()}
-            return share | found | ({"checksums": tf.gather(checksums, ids)} if reads_files else {})
+            gathered = {name: on_device(tf.gather(values, ids)) for name, values in rows.items()}
+            return (
+                share | gathered | ({"checksums": tf.gather(checksums, ids)} if reads_files else {})
+            )
 
-        def load(one: Batch) -> Batch:
-            image = one["images"]
-            image = self._encoded(image, one.pop("checksums")) if reads_files else image
-            image = crop(image, one.pop("draws")) if crop else self.preprocessing.from_bytes(image)
-            return one | {"images": image}
+        def load(example: Batch) -> Batch:
+            image = example["images"]
+            image = self._encoded(image, example.pop("checksums")) if reads_files else image
+            image = (
+                crop(image, example.pop("draws")) if crop else self.preprocessing.from_bytes(image)
+            )
+            return example | {"images": image}
 
-        def fit(share: Batch) -> Batch:
+        def finish_share(share: Batch) -> Batch:
             is_raw = not (crop or self.examples.is_encoded)
             pixels = self.preprocessing.from_pixels(share["images"]) if is_raw else share["images"]
-            share = {name: tf.ensure_shape(v, [size, *v.shape[1:]]) for name, v in share.items()}
+            share = {
+                name: tf.ensure_shape(values, [size, *values.shape[1:]])
+                for name, values in share.items()
+            }
             return finish(
                 share | {"images": tf.ensure_shape(pixels, [size, *self.preprocessing.shape])}
             )
 
-        shares = self._fetched(stored, windows).map(label)
+        shares = self._fetch_shares(stored, windows).map(add_labels)
         if crop or not is_pixels:
             shares = shares.unbatch().map(load, threads).batch(size, drop_remainder=True)
         # `repeat` tells tf.distribute that there is no last batch, so that shapes stay static.
-        return _untuned(shares.map(fit, min(threads, 8)).repeat().prefetch(2 * len(positions)))
+        return _without_autotune(
+            shares.map(finish_share, min(threads, 8)).repeat().prefetch(2 * len(positions))
+        )
 
     def _feature_batches(
         self, windows: tf.data.Dataset, size: int, finish: Callable[[Batch], Batch]
     ) -> tf.data.Dataset:
-        features = self.features  # which may be on a disk, and larger than any constant
+        features = self.features  # The features may be on disk, and too large for a graph constant.
         assert features is not None
         with tf.device("CPU"):
-            others = self._rows()
+            others = self._per_example_tensors()
 
         def fetch(share: Batch) -> Batch:
             share = {name: tf.ensure_shape(values, [size]) for name, values in share.items()}
             ids = share.pop("ids")
             rows = tf.numpy_function(features.__getitem__, [ids], tf.float32, stateful=False)
             rows = tf.ensure_shape(rows, [size, *features.shape[1:]])
-            found = {name: on_device(tf.gather(values, ids)) for name, values in others.items()}
-            return finish(share | found | {"features": rows})
+            gathered = {name: on_device(tf.gather(values, ids)) for name, values in others.items()}
+            return finish(share | gathered | {"features": rows})
 
-        return _untuned(windows.unbatch().unbatch().map(fetch).repeat().prefetch(2))
+        return _without_autotune(windows.unbatch().unbatch().map(fetch).repeat().prefetch(2))
 
-    def _rows(self) -> Batch:
+    def _per_example_tensors(self) -> Batch:
         return {
-            k: tf.constant(x) for k, x in {"labels": self.examples.labels, **self.extras}.items()
+            name: tf.constant(values)
+            for name, values in {"labels": self.examples.labels, **self.extras}.items()
         }
 
     @functools.cached_property
     def _stored(self) -> tf.Tensor:
+        """Returns `Examples.images` as a tensor: pixels, file paths or places in shards."""
         return tf.constant(self.examples.images)
 
     @functools.cached_property
@@ -177,30 +207,31 @@ class Pipeline:
 
     @functools.cached_property
     def _decoded(self) -> tf.Tensor:
+        """Returns all resized images. Pipelines with equal data and preprocessing share them."""
         key = (digest(self.examples.facts["digest"].tobytes()), self.preprocessing)
-        if key not in self._shared:
-            self._shared[key] = self._loaded(self.preprocessing.from_bytes)
-        return self._shared[key]
+        if key not in self._decoded_cache:
+            self._decoded_cache[key] = self._load_all(self.preprocessing.from_bytes)
+        return self._decoded_cache[key]
 
-    def _loaded(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        whole = self._files(convert).batch(len(self.examples), drop_remainder=True)
-        return _untuned(whole).get_single_element()
+    def _load_all(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        whole = self._converted_files(convert).batch(len(self.examples), drop_remainder=True)
+        return _without_autotune(whole).get_single_element()
 
-    @_as_written
-    def _files(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.data.Dataset:
-        """What `convert` makes of each example's file."""
+    @_no_autograph
+    def _converted_files(self, convert: Callable[[tf.Tensor], tf.Tensor]) -> tf.data.Dataset:
+        """Returns a dataset of `convert` applied to each example's encoded file, in order."""
         ids = tf.data.Dataset.range(len(self.examples)).batch(_EVALUATION_WINDOW)
         windows = ids.map(lambda window: {"ids": window[None, None]})
-        items = self._fetched(self._stored, windows).unbatch()
+        items = self._fetch_shares(self._stored, windows).unbatch()
         checksums = self._checksums
 
-        def load(one: Batch) -> tf.Tensor:
-            return convert(self._encoded(one["images"], tf.gather(checksums, one["ids"])))
+        def load(example: Batch) -> tf.Tensor:
+            return convert(self._encoded(example["images"], tf.gather(checksums, example["ids"])))
 
         return items.map(load, usable_cpus())
 
-    def _fetched(self, stored: tf.Tensor, windows: tf.data.Dataset) -> tf.data.Dataset:
-        """Each replica's share of each step, with `images`: pixels, paths, or encoded files."""
+    def _fetch_shares(self, stored: tf.Tensor, windows: tf.data.Dataset) -> tf.data.Dataset:
+        """Splits the windows into shares, and adds `images`: pixels, paths or encoded files."""
         shards = self.examples.shards
         if not (shards and stored.dtype == tf.int64):
             shares = windows.unbatch().unbatch()
@@ -212,12 +243,14 @@ class Pipeline:
 
         def shares_of(records: tf.Tensor, window: Batch) -> tf.data.Dataset:
             shares = tf.data.Dataset.from_tensor_slices(window).unbatch()
-            return shares.map(lambda s: s | {"images": shards.images(records, s["images"])})
+            return shares.map(
+                lambda share: share | {"images": shards.images(records, share["images"])}
+            )
 
         return windows.map(read).prefetch(1).flat_map(shares_of)
 
     def _encoded(self, item: tf.Tensor, expected: tf.Tensor) -> tf.Tensor:
-        """The image's bytes, if they are still those that were indexed."""
+        """Returns an image's bytes, and fails if they no longer have the `expected` checksum."""
         data = item if self.examples.shards else tf.io.read_file(item)
         name = os.fsencode(self.examples.origin) if self.examples.shards else item
         checksum = tf.raw_ops.StringToHashBucketFast(input=data, num_buckets=CHECKSUM_BUCKETS)
@@ -239,19 +272,19 @@ def make_pipelines(
 
 
 def on_device(labels: tf.Tensor) -> tf.Tensor:
-    """A TPU has no float64, and few kernels for int8."""
+    """Casts all but int32 to float32, since a TPU has no float64 and few kernels for int8."""
     return labels if labels.dtype == tf.int32 else tf.cast(labels, tf.float32)
 
 
 def _positions(context: tf.distribute.InputContext, batch: int) -> np.ndarray:
-    """The places in the global batch of each of this worker's replicas."""
+    """Returns the positions in the global batch that this worker fills: [replicas, examples]."""
     size = context.get_per_replica_batch_size(batch)
     by_worker = np.arange(batch, dtype=np.int32).reshape(context.num_input_pipelines, -1, size)
     return by_worker[context.input_pipeline_id]
 
 
-def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """An iterator with the autotuner on ends only when that next wakes, up to seconds later."""
+def _without_autotune(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns off autotuning, which delays the end of an iterator by up to several seconds."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.inject_prefetch = False

@@ -1,4 +1,4 @@
-"""An encoded file to upright RGB pixels, in TensorFlow operations only."""
+"""Decodes an image file to upright RGB pixels, using only TensorFlow operations."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _FILE = tf.TensorSpec([], tf.string)
 
 @private.called_function(_FILE, tf.TensorSpec([2], tf.int32))
 def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
-    """uint8 [H, W, 3]. A JPEG far larger than is needed is decoded at a reduced size."""
+    """Decodes a file to uint8 [H, W, 3]. A JPEG far larger than `needed_size` is downscaled."""
 
     def not_jpeg() -> tf.Tensor:
         return tf.cond(
@@ -30,7 +30,10 @@ def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
 def decode_to_depth(
     data: tf.Tensor, needed_size: Sequence[int], bit_depth: int | None
 ) -> tf.Tensor:
-    """As `decode`, for 16-bit PNGs whose values use only `bit_depth` bits. Alpha uses all."""
+    """Decodes as `decode` does, but scales a 16-bit PNG's colours from `bit_depth` bits.
+
+    The alpha channel is always scaled from all 16 bits.
+    """
     if not bit_depth:
         return decode(data, needed_size)
 
@@ -44,7 +47,7 @@ def decode_to_depth(
 
 
 def only_8_bits(data: tf.Tensor) -> tf.Tensor:
-    """Fails on a 16-bit PNG, whose values the graph would scale otherwise than `value_range`."""
+    """Returns the data, but fails on a 16-bit PNG, to which a graph can't apply `value_range`."""
     advice = "this model takes a 16-bit image as decoded pixels: see model_card.md"
     with tf.control_dependencies([tf.debugging.Assert(~_is_16_bit_png(data), [advice])]):
         return tf.identity(data)
@@ -60,10 +63,10 @@ def decode_crop(
     needed_size: tuple[int, int] | None,
     bit_depth: int | None = None,
 ) -> tf.Tensor:
-    """The crop [top, left, height, width] that `choose` picks from the image's [height, width].
+    """Decodes the crop [top, left, height, width] that `choose` picks from [height, width].
 
-    Of an upright JPEG, nothing else is decoded. Without a `needed_size`, it is decoded
-    at full size, with TensorFlow's less exact transform.
+    For an upright JPEG, only the crop is decoded. Without a `needed_size`, the JPEG is decoded at
+    full size, with TensorFlow's default and less exact DCT.
     """
 
     def of_any() -> tf.Tensor:
@@ -96,7 +99,10 @@ def _is_jpeg(data: tf.Tensor) -> tf.Tensor:
 
 
 def _is_upright_jpeg(data: tf.Tensor) -> tf.Tensor:
-    """Looking for the word is quicker than walking the file's chunks."""
+    """Tells whether the data is a JPEG that needs no rotation.
+
+    Searching for "Exif" comes first, because it is faster than walking the file's chunks.
+    """
     pieces = tf.raw_ops.StringSplitV2(input=[data], sep="Exif", maxsplit=1).values
     is_upright = tf.cond(
         tf.size(pieces) == 1, lambda: tf.constant(True), lambda: orientation_of(data) == 1
@@ -105,7 +111,10 @@ def _is_upright_jpeg(data: tf.Tensor) -> tf.Tensor:
 
 
 def _ratio_choice(sides: tf.Tensor, needed_size: tf.Tensor | tuple[int, int]) -> tf.Tensor:
-    """Twice what is needed stays, for the resize to filter."""
+    """Returns the index of the largest of JPEG_RATIOS that leaves twice the needed size.
+
+    The spare pixels are for the antialiased resize to filter.
+    """
     spare = tf.reduce_min(sides) // tf.reduce_max(needed_size)
     return tf.reduce_sum(tf.cast(spare >= 2 * tf.constant(JPEG_RATIOS[1:]), tf.int32))
 
@@ -115,11 +124,15 @@ def _header(data: tf.Tensor, length: int) -> tf.Tensor:
 
 
 def _is_png_of_whole_bytes(data: tf.Tensor) -> tf.Tensor:
-    """Asked for alpha, TensorFlow makes a PNG of under 8 bits a pixel all but transparent."""
+    """Tells whether the data is a PNG of at least 8 bits a sample.
+
+    When asked for an alpha channel, TensorFlow makes a PNG with fewer bits almost transparent.
+    """
     return (tf.strings.substr(data, 0, 4) == b"\x89PNG") & (_header(data, 25)[24] >= 8)
 
 
 def _decode_other(data: tf.Tensor) -> tf.Tensor:
+    """Decodes a GIF, BMP, WebP or low-depth PNG to RGB."""
     header = _header(data, 1200)
     # On an animated WebP, TensorFlow 2.20 writes past its buffer and takes the process down.
     is_animated = tf.reduce_all(header[8:16] == list(b"WEBPVP8X")) & (header[20] // 2 % 2 == 1)
@@ -127,7 +140,8 @@ def _decode_other(data: tf.Tensor) -> tf.Tensor:
     with tf.control_dependencies([check]):
         image = tf.io.decode_image(tf.identity(data), expand_animations=False)
 
-    def from_palette() -> tf.Tensor:  # of blue, green, red and a spare byte
+    def from_palette() -> tf.Tensor:
+        # Each entry of a BMP's palette has a blue, a green, a red and a spare byte.
         palette = 14 + tf.cast(header[14], tf.int32)
         return tf.gather(header, palette + 4 * tf.cast(image, tf.int32) + [2, 1, 0])
 
@@ -144,7 +158,7 @@ def _decode_jpeg(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
 
 
 def _on_white(image: tf.Tensor) -> tf.Tensor:
-    """As a viewer shows it. Dropping the alpha turns a black drawing into a black square."""
+    """Composites an image onto white. Dropping alpha would make a black drawing all black."""
     pixels = tf.cast(image, tf.float32)
     alpha = pixels[..., -1:] / 255
     return tf.cast(tf.round(pixels[..., :-1] * alpha + 255 * (1 - alpha)), tf.uint8)

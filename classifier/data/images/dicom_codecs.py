@@ -25,10 +25,11 @@ DECODER_DEPENDENCIES = dict.fromkeys(_CODECS, ("imagecodecs",))
 
 
 class Unsupported(ValueError):
-    """The file is compressed in a way that we don't read, such as a film's."""
+    """The file uses a compression that is not supported, such as a video codec."""
 
 
 def plugin_for(file: Any) -> str:
+    """Returns the name of the `pydicom` plugin for the file, or "" if it is uncompressed."""
     syntax = file.file_meta.TransferSyntaxUID
     if syntax == _JPEG_BASELINE or (syntax == _JPEG_EXTENDED and file.BitsStored == 8):
         return "pillow"
@@ -47,19 +48,21 @@ def _register() -> None:
     from pydicom.pixels import get_decoder
 
     for syntax in _CODECS:
-        with contextlib.suppress(ValueError):  # another thread has just added it
+        with contextlib.suppress(ValueError):  # Another thread may have just added the plugin.
             get_decoder(syntax).add_plugin(_PLUGIN, (__name__, decode_frame.__name__))
 
 
 def is_available(syntax: str) -> bool:
+    """Tells `pydicom` whether this plugin decodes a transfer syntax."""
     return syntax in _CODECS
 
 
 def decode_frame(frame: bytes, runner: Any) -> bytes:
-    """Decodes into an array of the size that the tags state, so a frame of another is refused."""
+    """Decodes one frame for `pydicom`, and refuses a frame whose size differs from the tags."""
     import imagecodecs
 
-    codec, samples = _CODECS[runner.transfer_syntax], runner.samples_per_pixel
+    codec = _CODECS[runner.transfer_syntax]
+    samples = runner.samples_per_pixel
     shape = (
         (runner.rows, runner.columns) if samples == 1 else (runner.rows, runner.columns, samples)
     )
@@ -68,12 +71,13 @@ def decode_frame(frame: bytes, runner: Any) -> bytes:
     )
     kind = "i" if codec == "jpeg2k" and runner.get_option("j2k_is_signed") else "u"
     pixels = np.empty(shape, f"{kind}{1 if bits <= 8 else 2}")
-    # `pydicom` converts the colours, by the tags.
+    # The codec must not convert the colours, because `pydicom` does so from the tags.
     as_stored = {"colorspace": "RGB", "outcolorspace": "RGB"} if samples > 1 else {}
     options = as_stored if codec == "jpeg8" else {}
     getattr(imagecodecs, f"{codec}_decode")(frame, out=pixels, **options)
     runner.set_option("bits_allocated", 8 * pixels.itemsize)
     runner.set_option("planar_configuration", 0)
-    if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):  # undone by the codec
+    # The codec has already converted these to RGB.
+    if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):
         runner.set_option("photometric_interpretation", "RGB")
     return pixels.tobytes()

@@ -23,43 +23,54 @@ from classifier.runtime.threads import shared
 
 decoding = LazyModule("classifier.data.images.decode")
 MAX_FILE_BYTES = 512 * 2**20
-MAX_JPEG_PIXELS = 500_000_000  # a JPEG is decoded at a reduced size
+MAX_JPEG_PIXELS = 500_000_000  # higher, because a JPEG is downscaled while it is decoded
 MAX_OTHER_PIXELS = 250_000_000
-_CONVERTED_SIDE = 2048
-_NATIVE = ("JPEG", "MPO", "PNG", "GIF", "BMP", "WEBP")  # those that TensorFlow may decode
-# Of the other formats, some have no signature, and any file would pass for a damaged one.
-_KNOWN_BY_CONTENT = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF")
-# These are films or data, or are drawn by another program.
-_NO_STILLS = ("BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
-_FORMATS = {e[1:]: name for e, name in Image.registered_extensions().items() if name in Image.OPEN}
+_MAX_CONVERTED_SIDE = 2048
+_TENSORFLOW_FORMATS = ("JPEG", "MPO", "PNG", "GIF", "BMP", "WEBP")
+# Some of Pillow's other formats have no signature, so any file would pass for a damaged one.
+_FORMATS_WITH_SIGNATURE = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF")
+# These formats hold video or data, or need another program to draw them.
+_UNSUPPORTED_FORMATS = ("BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+_FORMAT_BY_EXTENSION = {
+    extension[1:]: name
+    for extension, name in Image.registered_extensions().items()
+    if name in Image.OPEN
+}
 EXTENSIONS = {"heic", "heif", "hif", "dcm", "dicom", "ima"} | {
-    extension for extension, name in _FORMATS.items() if name not in _NO_STILLS
+    extension
+    for extension, name in _FORMAT_BY_EXTENSION.items()
+    if name not in _UNSUPPORTED_FORMATS
 }
 _NO_OPTIONS = PixelOptions()
+_DECODER_LOGGERS = ("PIL", "pydicom", "tifffile", "imagecodecs")
 
 
 class NoImage(ValueError):
-    """The bytes are no image at all, as opposed to a damaged one."""
+    """The bytes are not an image at all, as opposed to a damaged image."""
 
 
 class Checked(NamedTuple):
-    """Holds what decoding an image has shown."""
+    """Holds what was learnt by decoding an image."""
 
     height: int  # as the image is shown, after its EXIF orientation
     width: int
     channels: int
-    converted: bytes | None  # a PNG that stands in for it
-    bits: int = 0  # that the largest value of a 16-bit image needs
-    is_turned: bool = False  # whether the file stores its height and width the other way round
+    converted: bytes | None  # a PNG to decode in place of the file, if it needs one
+    bits: int = 0  # how many bits the largest value of a 16-bit image needs
+    is_turned: bool = False  # whether the EXIF orientation swaps the stored height and width
     traits: Trait = Trait.NONE
     patient: int = 0  # a hash of a DICOM file's patient id
 
     def facts(self, stamp: int, data: bytes) -> tuple[Any, ...]:
-        """Returns its row of FACTS. The cache names a converted file by its content."""
-        shape, is_converted = (self.height, self.width, self.channels), bool(self.converted)
-        verified = 0 if is_converted else checksum(data)
+        """Returns the image's row of FACTS.
+
+        A converted image gets no checksum, because the cache names its PNG by the content.
+        """
+        shape = (self.height, self.width, self.channels)
+        is_converted = bool(self.converted)
+        expected_checksum = 0 if is_converted else checksum(data)
         details = (self.bits, self.is_turned, self.traits, self.patient)
-        return (stamp, digest(data), *shape, is_converted, 0, 0, 0, verified, *details)
+        return (stamp, digest(data), *shape, is_converted, 0, 0, 0, expected_checksum, *details)
 
 
 def is_image_name(name: str) -> bool:
@@ -68,14 +79,16 @@ def is_image_name(name: str) -> bool:
 
 @shared
 def decoders_prepared() -> Iterator[None]:
-    """Around `check`: sets our pixel limits in place of Pillow's, and silences the decoders.
+    """Turns off Pillow's pixel limit and silences the decoders. Use it around `check`.
 
-    `pydicom`'s warnings would quote a patient's details.
+    `check` has its own limits and error messages. `pydicom`'s warnings would also quote a patient's
+    details.
     """
     pillow_heif.register_heif_opener()
     Image.init()
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    loggers = [logging.getLogger(name) for name in ("pydicom", "tifffile", "imagecodecs")]
+    limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None
+    loggers = [logging.getLogger(name) for name in _DECODER_LOGGERS]
     were_propagating = [logger.propagate for logger in loggers]
     silence = logging.NullHandler()
     for logger in loggers:
@@ -83,7 +96,7 @@ def decoders_prepared() -> Iterator[None]:
         logger.addHandler(silence)
     # `catch_warnings` would also undo what another thread does meanwhile.
     warnings.filterwarnings("ignore", module=r"(PIL|pillow_heif|pydicom|tifffile)\.")
-    ours = warnings.filters[0]
+    warning_filter = warnings.filters[0]
     try:
         yield
     finally:
@@ -92,7 +105,7 @@ def decoders_prepared() -> Iterator[None]:
             logger.propagate = propagates
             logger.removeHandler(silence)
         with contextlib.suppress(ValueError):
-            cast(list, warnings.filters).remove(ours)
+            cast(list, warnings.filters).remove(warning_filter)
 
 
 def check(
@@ -101,40 +114,45 @@ def check(
     may_be_litter: bool = False,
     most_pixels: int = MAX_JPEG_PIXELS,
 ) -> Checked:
-    """Decodes all of it. The decoders raise errors of many kinds."""
-    most_values = min(4 * most_pixels, rasters.MAX_VALUES)
+    """Decodes a whole image to validate it, and converts it to PNG if TensorFlow needs that.
+
+    A bad image raises whatever its decoder raises, which may be any exception. `may_be_litter` says
+    that the file may not be an image at all, so only formats with a signature are tried.
+    """
+    max_values = min(4 * most_pixels, rasters.MAX_VALUES)
     if dicom.is_dicom(data) or (not may_be_litter and dicom.may_be_bare_dicom(data)):
-        return _check_dicom(data, options, most_values)
+        return _check_dicom(data, options, max_values)
     if not tiff.is_tiff(data):
         return _check_picture(data, options, may_be_litter, most_pixels)
-    is_for_options = options.chosen_bands or options.value_range
+    has_options = options.chosen_bands or options.value_range
     if options.bands == AS_SHOWN or tiff.is_picture(data):
         try:
-            if not (is_for_options and tiff.has_plain_colours(data)):
+            if not (has_options and tiff.has_plain_colours(data)):
                 return _check_picture(data, options, may_be_litter, most_pixels)
         except (TooLarge, rasters.Unsettled):
             raise
-        except Exception:  # `tifffile` knows more variants than Pillow
+        except Exception:  # `tifffile` reads more variants than Pillow.
             if not tiff.has_plain_colours(data):
                 raise
-    return _of_raster(tiff.read(data, most_values), options, Trait.TIFF_VALUES)
+    return _convert_raster(tiff.read(data, max_values), options, Trait.TIFF_VALUES)
 
 
-def _check_dicom(data: bytes, options: PixelOptions, most_values: int) -> Checked:
+def _check_dicom(data: bytes, options: PixelOptions, max_values: int) -> Checked:
     try:
-        raster, patient = dicom.read(data, not options.value_range, most_values)
+        raster, patient = dicom.read(data, not options.value_range, max_values)
     except dicom.NoPixels as error:
         raise NoImage(str(error)) from None
-    return _of_raster(raster, options, Trait.DICOM)._replace(patient=patient)
+    return _convert_raster(raster, options, Trait.DICOM)._replace(patient=patient)
 
 
-def _of_raster(raster: Raster, options: PixelOptions, traits: Trait) -> Checked:
+def _convert_raster(raster: Raster, options: PixelOptions, traits: Trait) -> Checked:
+    """Scales a raster to 8-bit pixels, and encodes them as a PNG."""
     pixels = rasters.as_pixels(raster, options)
     if raster.values.shape[2] > 1:
         traits |= Trait.SEVERAL_BANDS
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    is_deep = raster.values.dtype == np.uint16 and not (options.value_range or raster.own_range)
-    bits = max(int(raster.values.max()).bit_length(), 1) if is_deep else 0
+    is_16_bit = raster.values.dtype == np.uint16 and not (options.value_range or raster.own_range)
+    bits = max(int(raster.values.max()).bit_length(), 1) if is_16_bit else 0
     height, width, channels = pixels.shape
     return Checked(height, width, channels, as_png(image), bits, False, traits)
 
@@ -142,9 +160,12 @@ def _of_raster(raster: Raster, options: PixelOptions, traits: Trait) -> Checked:
 def _check_picture(
     data: bytes, options: PixelOptions, may_be_litter: bool, most_pixels: int
 ) -> Checked:
-    rare = () if may_be_litter else [name for name in Image.ID if name not in _NO_STILLS]
+    """Does the work of `check` for the formats that Pillow reads."""
+    other_formats = (
+        () if may_be_litter else [name for name in Image.ID if name not in _UNSUPPORTED_FORMATS]
+    )
     try:
-        image = Image.open(io.BytesIO(data), formats=(*_KNOWN_BY_CONTENT, *rare))
+        image = Image.open(io.BytesIO(data), formats=(*_FORMATS_WITH_SIGNATURE, *other_formats))
     except UnidentifiedImageError:
         raise NoImage("is not an image" if data else "is empty") from None
     except OSError as error:
@@ -155,83 +176,97 @@ def _check_picture(
     if width * height > limit:
         raise TooLarge(f"is {width:,} x {height:,} pixels, over the limit of {limit:,}")
     channels = 1 if image.mode.split(";")[0] in ("1", "L", "LA", "I", "F") else 3
-    is_deep, is_tiff = _has_16_bits(image), image.format == "TIFF"
-    needs_options = _takes_options(image, options, is_deep)
-    if needs_options and is_deep and image.format == "PNG":
-        return _of_raster(_deep_png(data), options, Trait.PICTURE_VALUES)
+    is_16_bit = _has_16_bits(image)
+    is_tiff = image.format == "TIFF"
+    needs_options = _needs_options(image, options, is_16_bit)
+    if needs_options and is_16_bit and image.format == "PNG":
+        return _convert_raster(_read_16_bit_png(data), options, Trait.PICTURE_VALUES)
     # A JPEG is checked at an eighth of its size.
-    image.draft(image.mode, (_CONVERTED_SIDE,) * 2 if needs_options else (1, 1))
+    image.draft(image.mode, (_MAX_CONVERTED_SIDE,) * 2 if needs_options else (1, 1))
     try:
         image.load()
-    except (OSError, ValueError, EOFError) as error:  # the last two are libheif's
+    except (OSError, ValueError, EOFError) as error:  # libheif raises the last two.
         raise ValueError(f"is cut off or damaged ({str(error).strip()})") from None
     if needs_options:
-        return _of_loaded(image, options)
-    if is_turned := _is_on_its_side(image):
+        return _convert_loaded(image, options)
+    is_turned = _has_swapped_sides(image)
+    if is_turned:
         height, width = width, height
     if is_jpeg and image.mode != "CMYK" and data.rstrip(b"\0").endswith(b"\xff\xd9"):
         return Checked(height, width, channels, None, 0, is_turned)
     traits = Trait.NONE
     if image.mode in ("RGBA", "LA") and options.bands != AS_SHOWN:
         alpha = np.asarray(image.getchannel("A"))
-        traits = Trait.DATA_IN_ALPHA if rasters.alpha_holds_data(alpha) else traits
-        if is_tiff and alpha.max() < 255:  # other formats define that band as transparency
+        if rasters.alpha_holds_data(alpha):
+            traits = Trait.DATA_IN_ALPHA
+        # A TIFF's extra band may be data. Other formats define that band as transparency.
+        if is_tiff and alpha.max() < 255:
             image.putalpha(255)
-    is_huge = not is_jpeg and width * height > (2 * _CONVERTED_SIDE) ** 2
-    is_native = image.format in _NATIVE and (_is_whole if image.format == "PNG" else _decodes)(data)
-    bits = _bits_used(image) if is_deep else 0
+    is_huge = not is_jpeg and width * height > (2 * _MAX_CONVERTED_SIDE) ** 2
+    if image.format == "PNG":
+        is_native = _is_intact_png(data)
+    else:
+        is_native = image.format in _TENSORFLOW_FORMATS and _decodes_correctly(data)
+    bits = _bits_used(image) if is_16_bit else 0
     if is_native and not is_huge:
         return Checked(height, width, channels, None, bits, is_turned, traits)
-    whole = Image.open(io.BytesIO(data)) if is_jpeg else image
-    converted = as_png(whole, options.bit_depth if is_deep else None)
+    full_size = Image.open(io.BytesIO(data)) if is_jpeg else image
+    converted = as_png(full_size, options.bit_depth if is_16_bit else None)
     return Checked(height, width, channels, converted, bits, is_turned, traits)
 
 
 def convert(image: Image.Image, options: PixelOptions) -> bytes:
-    """Returns the PNG that stands in for an image which Pillow has opened."""
-    is_deep = image.mode.startswith("I;16")
-    if _takes_options(image, options, is_deep):
-        return cast(bytes, _of_loaded(image, options).converted)
-    return as_png(image, options.bit_depth if is_deep else None)
+    """Converts a Pillow image to the PNG that the pipeline would decode for it."""
+    is_16_bit = image.mode.startswith("I;16")
+    if _needs_options(image, options, is_16_bit):
+        return cast(bytes, _convert_loaded(image, options).converted)
+    return as_png(image, options.bit_depth if is_16_bit else None)
 
 
-def _takes_options(image: Image.Image, options: PixelOptions, is_deep: bool) -> bool:
-    """`value_range` leaves an 8-bit picture alone, and 32-bit values always need one."""
-    has_32_bits = image.mode in ("F", "I") and not is_deep
-    return bool(options.chosen_bands or has_32_bits or (options.value_range and is_deep))
+def _needs_options(image: Image.Image, options: PixelOptions, is_16_bit: bool) -> bool:
+    """Tells whether `bands` or `value_range` applies to the image.
+
+    `value_range` leaves an 8-bit image alone, and 32-bit values always need a range.
+    """
+    has_32_bits = image.mode in ("F", "I") and not is_16_bit
+    return bool(options.chosen_bands or has_32_bits or (options.value_range and is_16_bit))
 
 
-def _of_loaded(image: Image.Image, options: PixelOptions) -> Checked:
+def _convert_loaded(image: Image.Image, options: PixelOptions) -> Checked:
+    """Applies `bands` and `value_range` to an image that Pillow has loaded."""
     image = ImageOps.exif_transpose(image)
     if image.mode.split(";")[0] in ("I", "F"):
         values = np.asarray(image, np.uint16 if image.mode.startswith("I;16") else None)
-        return _of_raster(Raster(values[..., None], (1,)), options, Trait.PICTURE_VALUES)
+        return _convert_raster(Raster(values[..., None], (1,)), options, Trait.PICTURE_VALUES)
     if image.mode not in ("L", "LA", "RGB", "RGBA"):
         image = image.convert("L" if image.mode == "1" else "RGB")
     raster = Raster(
         np.atleast_3d(np.asarray(image)), None if options.chosen_bands else (1, 2, 3), (0, 255)
     )
-    return _of_raster(raster, options._replace(value_range=None), Trait.NONE)
+    return _convert_raster(raster, options._replace(value_range=None), Trait.NONE)
 
 
-def _deep_png(data: bytes) -> Raster:
-    """Of colours, Pillow keeps only the high bytes."""
+def _read_16_bit_png(data: bytes) -> Raster:
+    """Reads a 16-bit PNG with `imagecodecs`, since Pillow keeps only a colour's high byte."""
     import imagecodecs
 
     values = np.atleast_3d(imagecodecs.png_decode(data))
     return Raster(values, (1,) if values.shape[2] < 3 else (1, 2, 3))
 
 
-def _is_on_its_side(loaded: Image.Image) -> bool:
-    """Loading has already turned a TIFF or a HEIC, and removed its orientation."""
+def _has_swapped_sides(loaded: Image.Image) -> bool:
+    """Tells whether the EXIF orientation swaps the height and the width.
+
+    Loading has already rotated a TIFF or a HEIC, and removed its orientation.
+    """
     try:
         return loaded.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    except Exception:  # damaged EXIF is ignored, as in decoding
+    except Exception:  # Damaged EXIF data is ignored, as it is in decoding.
         return False
 
 
 def _has_16_bits(image: Image.Image) -> bool:
-    """Before it is loaded: of colours, Pillow keeps only the high bytes."""
+    """Tells whether an image has 16-bit values. Call it before `load` cuts colours to 8 bits."""
     is_netpbm = image.format == "PPM" and image.mode == "I"
     return (
         is_netpbm
@@ -248,8 +283,8 @@ def _bits_used(image: Image.Image) -> int:
     return int(np.asarray(image.convert("RGB")).max()).bit_length() + 8
 
 
-def _is_whole(png: bytes) -> bool:
-    """Pillow shows a PNG with a wrong checksum, or without its end. TensorFlow refuses it."""
+def _is_intact_png(png: bytes) -> bool:
+    """Tells whether a PNG has valid checksums and its end, which only TensorFlow insists on."""
     try:
         Image.open(io.BytesIO(png)).verify()
     except (OSError, SyntaxError):
@@ -257,10 +292,10 @@ def _is_whole(png: bytes) -> bool:
     return b"IEND\xaeB`\x82" in png
 
 
-def _decodes(data: bytes) -> bool:
-    """Of some formats, TensorFlow takes fewer variants than Pillow."""
+def _decodes_correctly(data: bytes) -> bool:
+    """Tells whether TensorFlow decodes the file correctly. It reads fewer variants than Pillow."""
     if data.startswith(b"BM") and data[28:30] not in (b"\x08\0", b"\x18\0"):
-        return False  # it would take the spare byte of a 32-bit BMP for alpha
+        return False  # TensorFlow would take the spare byte of a 32-bit BMP for alpha.
     return tensorflow_decodes(data)
 
 
@@ -273,14 +308,19 @@ def tensorflow_decodes(data: bytes) -> bool:
 
 
 def as_png(image: Image.Image, bit_depth: int | None = None) -> bytes:
-    """`bit_depth` is that of a 16-bit image's values."""
-    image, unused_bits = ImageOps.exif_transpose(image), 16 - (bit_depth or 16)
+    """Encodes an image as an upright 8-bit PNG, downscaled if it is very large.
+
+    `bit_depth` says how many bits the values of a 16-bit image use.
+    """
+    image = ImageOps.exif_transpose(image)
+    unused_bits = 16 - (bit_depth or 16)
     if image.mode.startswith("I"):
         image = Image.fromarray(np.minimum(np.asarray(image) >> 8 - unused_bits, 255).astype("u1"))
     elif unused_bits:
         image = image.convert("RGB").point(lambda value: min(value << unused_bits, 255))
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image.thumbnail((_CONVERTED_SIDE, _CONVERTED_SIDE), Image.Resampling.BILINEAR)
-    image.info.clear()  # or the orientation would be applied twice
-    image.save(png := io.BytesIO(), "PNG", compress_level=1)
+    image.thumbnail((_MAX_CONVERTED_SIDE, _MAX_CONVERTED_SIDE), Image.Resampling.BILINEAR)
+    image.info.clear()  # Otherwise the orientation would be applied twice.
+    png = io.BytesIO()
+    image.save(png, "PNG", compress_level=1)
     return png.getvalue()

@@ -1,4 +1,4 @@
-"""Gives `TfPreprocessing`'s pixels for a usual JPEG or PNG, bit for bit, without TensorFlow.
+"""Reproduces `TfPreprocessing` bit for bit on ordinary JPEGs and PNGs, without TensorFlow.
 
 Each step rounds as TensorFlow's kernel does, in float32 and in the same order.
 """
@@ -14,52 +14,51 @@ from scipy import sparse
 from classifier.data.images.formats import decoders_prepared
 from classifier.data.images.preprocessing import JPEG_RATIOS, LUMA, Preprocessing
 
-_F = np.float32
-_TURNS = dict(
-    enumerate(
-        (
-            Image.Transpose.FLIP_LEFT_RIGHT,
-            Image.Transpose.ROTATE_180,
-            Image.Transpose.FLIP_TOP_BOTTOM,
-            Image.Transpose.TRANSPOSE,
-            Image.Transpose.ROTATE_270,
-            Image.Transpose.TRANSVERSE,
-            Image.Transpose.ROTATE_90,
-        ),
-        2,
-    )
-)
+_float32 = np.float32
+_TRANSPOSE_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def resize(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Applies a standard preprocessing to one uint8 image [H, W, 1 or 3]."""
-    shape, kernel = preprocessing.shape, preprocessing.interpolation
+    shape = preprocessing.shape
+    kernel = preprocessing.interpolation
     if pixels.shape == shape and not preprocessing.crop_fraction:
         return pixels
     pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
-    sides, target = np.array(pixels.shape[:2], _F), np.array(shape[:2], _F)
+    sides = np.array(pixels.shape[:2], _float32)
+    target = np.array(shape[:2], _float32)
     if preprocessing.is_padded:
-        kept = np.clip(np.rint((target / sides).min() * sides), 1, target).astype(int)
-        field = _F(255) * np.broadcast_to(np.array(preprocessing.mean, _F), 3)
-        margins = [(n // 2, n - n // 2) for n in target.astype(int) - kept]
-        found = np.pad(_resized(pixels, kept, kernel) - field, [*margins, (0, 0)]) + field
+        kept_sides = np.clip(np.rint((target / sides).min() * sides), 1, target).astype(int)
+        fill = _float32(255) * np.broadcast_to(np.array(preprocessing.mean, _float32), 3)
+        margins = [(n // 2, n - n // 2) for n in target.astype(int) - kept_sides]
+        resized = np.pad(_resized(pixels, kept_sides, kernel) - fill, [*margins, (0, 0)]) + fill
     else:
-        if share := preprocessing.crop_fraction:
+        if fraction := preprocessing.crop_fraction:
             aspect = sides if preprocessing.is_squeezed else target
-            kept = np.maximum(np.rint(_F(share) * (sides / aspect).min() * aspect), 1).astype(int)
-            top, left = (sides.astype(int) - kept) // 2
-            pixels = pixels[top : top + kept[0], left : left + kept[1]]
-        found = _resized(pixels, shape[:2], kernel)
+            kept_sides = np.maximum(
+                np.rint(_float32(fraction) * (sides / aspect).min() * aspect), 1
+            ).astype(int)
+            top, left = (sides.astype(int) - kept_sides) // 2
+            pixels = pixels[top : top + kept_sides[0], left : left + kept_sides[1]]
+        resized = _resized(pixels, shape[:2], kernel)
     if shape[2] == 1:
-        red, green, blue = np.split(found * np.array(LUMA, _F), 3, axis=2)
-        found = red + green + blue
-    return np.rint(found, out=found).clip(0, 255, out=found).astype(np.uint8, order="C")
+        red, green, blue = np.split(resized * np.array(LUMA, _float32), 3, axis=2)
+        resized = red + green + blue
+    return np.rint(resized, out=resized).clip(0, 255, out=resized).astype(np.uint8, order="C")
 
 
-def decode(data: bytes, needed: int) -> np.ndarray | None:
-    """Returns the upright uint8 [H, W, 3], or None for a file that only TensorFlow decodes alike.
+def decode(data: bytes, needed_side: int) -> np.ndarray | None:
+    """Decodes a file to upright uint8 [H, W, 3], or returns None if that needs TensorFlow.
 
-    A JPEG is reduced as long as its shorter side stays at least twice `needed`.
+    A JPEG is downscaled as long as its shorter side stays at least twice `needed_side`.
     """
     is_jpeg = data.startswith(b"\xff\xd8")
     if not (is_jpeg or (data.startswith(b"\x89PNG") and data[24:25] == b"\x08")):
@@ -68,70 +67,87 @@ def decode(data: bytes, needed: int) -> np.ndarray | None:
     try:
         with decoders_prepared():
             image = reader(io.BytesIO(data))
-            ratio = max(r for r in JPEG_RATIOS if r == 1 or min(image.size) // needed >= 2 * r)
+            ratio = max(r for r in JPEG_RATIOS if r == 1 or min(image.size) // needed_side >= 2 * r)
             image.draft(image.mode, (image.width // ratio, image.height // ratio))
             image.load()
-    except Exception:  # Pillow's readers raise errors of many kinds
+    except Exception:  # Pillow's readers raise errors of many kinds.
         return None
     if image.mode == "CMYK":
         return None
-    turn = _TURNS.get(_orientation(data, is_jpeg))
-    upright = image if turn is None else image.transpose(turn)
+    transpose = _TRANSPOSE_BY_ORIENTATION.get(_orientation(data, is_jpeg))
+    upright = image if transpose is None else image.transpose(transpose)
     if not image.has_transparency_data:
         return np.asarray(upright if image.mode == "RGB" else upright.convert("RGB"))
-    values = np.asarray(upright.convert("RGBA"), _F)
-    alpha = values[..., 3:] * _F(1 / 255)
+    values = np.asarray(upright.convert("RGBA"), _float32)
+    alpha = values[..., 3:] * _float32(1 / 255)
     return np.rint(values[..., :3] * alpha + 255 * (1 - alpha)).astype(np.uint8)
 
 
 def _orientation(data: bytes, is_jpeg: bool) -> int:
-    """As `exif.py` reads it. Pillow also looks in XMP, and makes other guesses at odd files."""
+    """Reads the EXIF orientation exactly as `exif.py` does.
 
-    def number(at: int, length: int, order: Any = "big") -> int:
-        return int.from_bytes(data[at : at + length].ljust(length, data[-1:]), order)
+    Pillow's own reader also looks in XMP, and makes different guesses about malformed files.
+    """
 
-    def chunk(at: int) -> tuple[bool, bool, int]:
-        """Whether it is the EXIF, whether it is past any, and its length."""
-        mark, name = data[at : at + 2], data[at + 4 : at + 8]
+    def number(offset: int, length: int, order: Any = "big") -> int:
+        return int.from_bytes(data[offset : offset + length].ljust(length, data[-1:]), order)
+
+    def chunk(offset: int) -> tuple[bool, bool, int]:
+        """Returns whether a chunk is the EXIF data, whether none can follow, and its length."""
+        mark = data[offset : offset + 2]
+        name = data[offset + 4 : offset + 8]
         if not is_jpeg:
-            return name == b"eXIf", name == b"IDAT", 12 + number(at, 4)
+            return name == b"eXIf", name == b"IDAT", 12 + number(offset, 4)
         is_past = mark[:1] != b"\xff" or mark == b"\xff\xda"
-        return (mark, name) == (b"\xff\xe1", b"Exif"), is_past, 2 + number(at + 2, 2)
+        return (mark, name) == (b"\xff\xe1", b"Exif"), is_past, 2 + number(offset + 2, 2)
 
-    at = 2 if is_jpeg else 8
-    while not (found := chunk(at))[0]:
-        if found[1] or (at := at + found[2]) >= len(data):
+    offset = 2 if is_jpeg else 8
+    while True:
+        is_exif, is_past, length = chunk(offset)
+        if is_exif:
+            break
+        offset += length
+        if is_past or offset >= len(data):
             return 1
-    tiff = at + (10 if is_jpeg else 8)
-    tiff += 6 * data.startswith(b"Exif", tiff)
+    tiff = offset + (10 if is_jpeg else 8)
+    if data.startswith(b"Exif", tiff):
+        tiff += 6
     order = "little" if number(tiff, 1) == ord("I") else "big"
     first = tiff + number(tiff + 4, 4, order) + 2
     entries = range(first, first + 12 * number(first - 2, 2, order), 12)
-    values = (number(at + 8, 2, order) for at in entries if number(at, 2, order) == 0x0112)
+    values = (
+        number(offset + 8, 2, order) for offset in entries if number(offset, 2, order) == 0x0112
+    )
     return max([1, *(value for value in values if value <= 8)])
 
 
 def _resized(pixels: np.ndarray, size: Any, kernel: str) -> np.ndarray:
-    """float32. The rows are filtered, and then the columns."""
-    (height, width, _), (rows, columns) = pixels.shape, map(int, size)
-    found = _filter(height, rows, kernel) @ pixels.reshape(height, -1).astype(_F)
-    found = found.reshape(rows, width, 3).transpose(1, 2, 0).reshape(width, -1)
-    return (_filter(width, columns, kernel) @ found).reshape(columns, 3, rows).transpose(2, 0, 1)
+    """Resizes an image to float32 [*size, 3], first vertically and then horizontally."""
+    height, width, _ = pixels.shape
+    rows, columns = map(int, size)
+    resized = _resize_weights(height, rows, kernel) @ pixels.reshape(height, -1).astype(_float32)
+    resized = resized.reshape(rows, width, 3).transpose(1, 2, 0).reshape(width, -1)
+    return (
+        (_resize_weights(width, columns, kernel) @ resized)
+        .reshape(columns, 3, rows)
+        .transpose(2, 0, 1)
+    )
 
 
 @functools.lru_cache(256)
-def _filter(before: int, after: int, kernel: str) -> sparse.csr_array:
-    """[after, before]: the weights of an antialiased resize along one axis."""
-    step = _F(1 / float(_F(after) / _F(before)))
-    stretch = max(step, _F(1))
-    reach = stretch * (2 if kernel == "bicubic" else 1)
-    centres = (np.arange(after, dtype=_F)[:, None] + 0.5) * step
+def _resize_weights(old_size: int, new_size: int, kernel: str) -> sparse.csr_array:
+    """Returns the [new_size, old_size] weights of an antialiased resize along one axis."""
+    step = _float32(1 / float(_float32(new_size) / _float32(old_size)))
+    stretch = max(step, _float32(1))
+    radius = stretch * (2 if kernel == "bicubic" else 1)
+    centres = (np.arange(new_size, dtype=_float32)[:, None] + 0.5) * step
     first, last = (
-        np.clip(end, 0, before - 1)
-        for end in (np.ceil(centres - reach - 0.5), np.floor(centres + reach - 0.5))
+        np.clip(end, 0, old_size - 1)
+        for end in (np.ceil(centres - radius - 0.5), np.floor(centres + radius - 0.5))
     )
-    sources = first + np.arange(int((last - first).max()) + 1, dtype=_F)
-    x, is_used = np.abs((sources + 0.5 - centres) * (1 / stretch)), sources <= last
+    sources = first + np.arange(int((last - first).max()) + 1, dtype=_float32)
+    x = np.abs((sources + 0.5 - centres) * (1 / stretch))
+    is_used = sources <= last
     if kernel == "bicubic":
         far = np.where(x < 2, ((-0.5 * x + 2.5) * x - 4) * x + 2, 0)
         weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far) * is_used
@@ -140,5 +156,5 @@ def _filter(before: int, after: int, kernel: str) -> sparse.csr_array:
     weights *= 1 / weights.cumsum(1)[:, -1:]
     starts = np.append(0, is_used.sum(1).cumsum())
     return sparse.csr_array(
-        (weights[is_used], sources[is_used].astype(int), starts), (after, before)
+        (weights[is_used], sources[is_used].astype(int), starts), (new_size, old_size)
     )

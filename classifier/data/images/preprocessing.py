@@ -32,7 +32,8 @@ class Preprocessing:
     is_squeezed: bool = False  # whether the crop has the image's aspect ratio, not that of `shape`
     bit_depth: int | None = None  # how many bits the values of 16-bit files use
     is_padded: bool = False
-    # These two are applied when a file is indexed, which gives the 8-bit PNG that is decoded here.
+    # These two are applied during indexing, which converts the file to the 8-bit PNG that is
+    # decoded.
     bands: tuple[int, ...] | Literal["as_shown"] | None = None
     value_range: tuple[float, ...] | None = None
 
@@ -71,7 +72,11 @@ class Preprocessing:
 
     @property
     def is_standard(self) -> bool:
-        """Tells whether it reduces large JPEGs, filters with antialiasing, and rounds to bytes."""
+        """Tells whether this is the package's own preprocessing, rather than Model Garden's.
+
+        Standard preprocessing downscales large JPEGs while decoding, antialiases, and rounds to
+        uint8.
+        """
         return self.interpolation in STANDARD_KERNELS
 
     @property

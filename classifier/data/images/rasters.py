@@ -12,12 +12,12 @@ from classifier.data.examples import digest
 
 MAX_VALUES = 250_000_000  # pixels x bands
 _SAMPLED_VALUES = 100_000
-_SCALED_AT_ONCE = 2**20  # pixels
+_PIXELS_PER_CHUNK = 2**20  # scaled at a time, to limit memory
 _SENTINEL_2_BAND_COUNTS = (12, 13)
 
 
 class PixelOptions(NamedTuple):
-    """Holds the keys of `train_dataset` that say which pixels a file stands for."""
+    """Holds the keys of `train_dataset` that say how a file's values become pixels."""
 
     bit_depth: int | None = None
     bands: tuple[int, ...] | Literal["as_shown"] | None = None
@@ -29,33 +29,36 @@ class PixelOptions(NamedTuple):
 
     @classmethod
     def stored(cls, preprocessing: Mapping[str, Any]) -> "PixelOptions":
-        """Returns those of an export. One that records no `bands` took every file as shown."""
+        """Returns an export's options. An export that records no `bands` uses `as_shown`."""
         values = {"bands": AS_SHOWN, **preprocessing}
-        found: list[Any] = [values.get(name) for name in cls._fields]
-        return cls._make(tuple(each) if isinstance(each, list) else each for each in found)
+        fields: list[Any] = [values.get(name) for name in cls._fields]
+        return cls._make(tuple(value) if isinstance(value, list) else value for value in fields)
 
     @property
     def chosen_bands(self) -> tuple[int, ...] | None:
+        """Returns the band numbers that the user listed, or None for `as_shown` or no setting."""
         return None if isinstance(self.bands, str) else self.bands
 
     @property
     def cache_key(self) -> str:
-        """Returns a part of a file's name, which is empty for the default options."""
+        """Returns a file name suffix that identifies the options. It is empty for the defaults."""
         return f".{digest(json.dumps(self).encode()):016x}" if any(self) else ""
 
 
 class TooLarge(ValueError):
-    """The image is past a limit. It has not been decoded."""
+    """The image exceeds a size limit, and has not been decoded."""
 
 
 class Unsettled(ValueError):
-    """The file does not say what the model should see, and the options do not either."""
+    """Neither the file nor the options say which bands or value range the model should see."""
 
     def __init__(
-        self, why: str, bands: tuple[int, ...] | None, value_range: tuple[float, float] | None
+        self, reason: str, bands: tuple[int, ...] | None, value_range: tuple[float, float] | None
     ) -> None:
-        super().__init__(why)
-        self.bands, self.value_range = bands, value_range  # what this file suggests
+        super().__init__(reason)
+        # These are the settings that this file suggests.
+        self.bands = bands
+        self.value_range = value_range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,14 +69,14 @@ class Raster:
     own_bands: tuple[int, ...] | None = None  # its grey band, or its red, green and blue ones
     own_range: tuple[float, float] | None = None  # the values of black and white
     is_inverted: bool = False  # whether low values are shown bright
-    no_data: float | None = None  # marks a pixel without a measurement, which suggests no range
+    no_data: float | None = None  # the value of a pixel without a measurement
 
 
-def check_size(height: int, width: int, bands: int, most_values: int) -> None:
-    if height * width * bands > most_values:
+def check_size(height: int, width: int, bands: int, max_values: int) -> None:
+    if height * width * bands > max_values:
         raise TooLarge(
             f"is {width:,} x {height:,} pixels of {bands:,} bands, over the limit of "
-            f"{most_values:,} values"
+            f"{max_values:,} values"
         )
 
 
@@ -88,12 +91,12 @@ def as_pixels(raster: Raster, options: PixelOptions) -> np.ndarray:
     if not value_range and options.bit_depth and raster.values.dtype == np.uint16:
         value_range = (0, 2**options.bit_depth - 1)
     if not (bands and value_range):
-        raise _unsettled(raster, bands, has_range=bool(value_range))
+        raise _unsettled_error(raster, bands, has_range=bool(value_range))
     black, white = reversed(value_range) if raster.is_inverted else value_range
     pixels = np.empty((*raster.values.shape[:2], len(bands)), np.uint8)
-    rows_at_once = _SCALED_AT_ONCE // pixels.shape[1] + 1
-    for top in range(0, len(pixels), rows_at_once):
-        rows = slice(top, top + rows_at_once)
+    rows_per_chunk = _PIXELS_PER_CHUNK // pixels.shape[1] + 1
+    for top in range(0, len(pixels), rows_per_chunk):
+        rows = slice(top, top + rows_per_chunk)
         with np.errstate(all="ignore"):
             values = raster.values[rows][..., np.array(bands) - 1].astype(np.float64)
             scaled = np.nan_to_num((values - black) * (255 / (white - black)))
@@ -101,9 +104,10 @@ def as_pixels(raster: Raster, options: PixelOptions) -> np.ndarray:
     return pixels
 
 
-def _unsettled(raster: Raster, bands: tuple[int, ...] | None, has_range: bool) -> Unsettled:
-    count, problems = raster.values.shape[2], []
-    suggested = bands or _usual_bands(count)
+def _unsettled_error(raster: Raster, bands: tuple[int, ...] | None, has_range: bool) -> Unsettled:
+    count = raster.values.shape[2]
+    problems = []
+    suggested = bands or _suggested_bands(count)
     if not bands:
         problems.append(f"{count} bands (train_dataset.bands is not set)")
     if not has_range:
@@ -111,17 +115,17 @@ def _unsettled(raster: Raster, bands: tuple[int, ...] | None, has_range: bool) -
     return Unsettled(
         f"has {' and '.join(problems)}",
         None if bands else suggested,
-        None if has_range else _usual_values(raster, suggested),
+        None if has_range else _suggested_range(raster, suggested),
     )
 
 
-def _usual_bands(count: int) -> tuple[int, ...]:
+def _suggested_bands(count: int) -> tuple[int, ...]:
     if count in _SENTINEL_2_BAND_COUNTS:
-        return (4, 3, 2)  # its red, green and blue
+        return (4, 3, 2)  # Sentinel-2's red, green and blue bands
     return (1, 2, 3) if count >= 3 else (1,)
 
 
-def _usual_values(raster: Raster, bands: tuple[int, ...]) -> tuple[float, float]:
+def _suggested_range(raster: Raster, bands: tuple[int, ...]) -> tuple[float, float]:
     """Returns the 0.5th and 99.5th percentiles of the measured values."""
     pixels = raster.values.reshape(-1, raster.values.shape[2])
     sample = pixels[:: len(pixels) // _SAMPLED_VALUES + 1, np.array(bands) - 1]
@@ -131,6 +135,6 @@ def _usual_values(raster: Raster, bands: tuple[int, ...]) -> tuple[float, float]
 
 
 def alpha_holds_data(alpha: np.ndarray) -> bool:
-    """Tells a measured band, such as near infrared, from the transparency of a cut-out."""
+    """Tells whether an alpha channel looks like a measurement, such as near infrared."""
     opaque = np.iinfo(alpha.dtype).max
     return not (alpha == opaque).any() or bool(((alpha > 0) & (alpha < opaque)).mean() > 0.5)

@@ -15,7 +15,7 @@ tf_preprocessing = LazyModule("classifier.data.images.tf_preprocessing")
 
 
 def decode(data: bytes, needed_side: int, bit_depth: int | None) -> np.ndarray:
-    """Returns a file's upright uint8 [H, W, 3]. A JPEG far larger than is needed is reduced."""
+    """Decodes a file to upright uint8 [H, W, 3]. A JPEG far above `needed_side` is downscaled."""
     pixels = numpy_preprocessing.decode(data, needed_side)
     if pixels is None:
         return tf_decoding.decode_to_depth(data, [needed_side] * 2, bit_depth).numpy()

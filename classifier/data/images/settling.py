@@ -1,4 +1,4 @@
-"""Stops where a data set's files and its `bands` and `value_range` don't settle its pixels."""
+"""Stops with suggested settings when `bands` or `value_range` is missing or has no effect."""
 
 import collections
 import math
@@ -13,19 +13,22 @@ from classifier.errors import UserError, listing
 
 
 def proposal(unsettled: Mapping[str, Unsettled]) -> UserError:
-    """Returns the error for those images, with settings that are drawn from their values."""
-    (first, why), *others = unsettled.items()
-    settings, meanings = [], []
-    if bands := collections.Counter(each.bands for each in unsettled.values() if each.bands):
-        settings.append(f"'train_dataset.bands={_as_list(bands.most_common()[0][0])}'")
+    """Returns an error that suggests `bands` and `value_range` from the images' own values."""
+    (first_image, first_error), *others = unsettled.items()
+    settings = []
+    meanings = []
+    band_counts = collections.Counter(error.bands for error in unsettled.values() if error.bands)
+    if band_counts:
+        settings.append(f"'train_dataset.bands={_as_list(band_counts.most_common()[0][0])}'")
         meanings.append("one band, or a red, a green and a blue one")
-    if ranges := [each.value_range for each in unsettled.values() if each.value_range]:
-        settings.append(f"'train_dataset.value_range={_as_list(_range_of_most(ranges))}'")
+    ranges = [error.value_range for error in unsettled.values() if error.value_range]
+    if ranges:
+        settings.append(f"'train_dataset.value_range={_as_list(_typical_range(ranges))}'")
         meanings.append("the values of black and white")
-    more = f" So do {len(others):,} more images." if others else ""
+    others_note = f" So do {len(others):,} more images." if others else ""
     return UserError(
-        f"{first}: {why}.{more} Choose what the model sees: {'; and '.join(meanings)}. The data "
-        f"suggests:\n  --set {' --set '.join(settings)}"
+        f"{first_image}: {first_error}.{others_note} Choose what the model sees: "
+        f"{'; and '.join(meanings)}. The data suggests:\n  --set {' --set '.join(settings)}"
     )
 
 
@@ -37,27 +40,29 @@ def check_options(splits: Mapping[str, Examples], options: PixelOptions) -> None
             f"train_dataset.value_range: is for DICOM, TIFF and 16-bit image files, and "
             f"{train.origin} has none. Remove it."
         )
-    for examples in splits.values() if options.chosen_bands else ():
-        is_applied = examples.facts["is_converted"].all()
-        if not (is_applied and train.have(Trait.SEVERAL_BANDS).any()):
-            raise UserError(
-                f"train_dataset.bands: is for image files with several bands, and "
-                f"{examples.origin} has none. Remove it."
-            )
-    odd = np.flatnonzero(train.have(Trait.DATA_IN_ALPHA))
-    if 2 * len(odd) > len(train):
-        colours = [1, 2, 3] if train.facts["channels"][odd].max() == 3 else [1]
+    if options.chosen_bands:
+        for examples in splits.values():
+            is_applied = examples.facts["is_converted"].all()
+            if not (is_applied and train.have(Trait.SEVERAL_BANDS).any()):
+                raise UserError(
+                    f"train_dataset.bands: is for image files with several bands, and "
+                    f"{examples.origin} has none. Remove it."
+                )
+    suspects = np.flatnonzero(train.have(Trait.DATA_IN_ALPHA))
+    if 2 * len(suspects) > len(train):
+        colours = [1, 2, 3] if train.facts["channels"][suspects].max() == 3 else [1]
         raise UserError(
-            f"{train.origin}: the last band of {len(odd):,} images is marked as transparency, but "
-            f"is hardly ever opaque ({listing(train.names[odd], 2)}). Say what it is:\n"
+            f"{train.origin}: the last band of {len(suspects):,} images is marked as "
+            f"transparency, but is hardly ever opaque ({listing(train.names[suspects], 2)}). "
+            "Say what it is:\n"
             f"  a measurement, as of infrared: --set 'train_dataset.bands={_as_list(colours)}'\n"
             f"  transparency: --set train_dataset.bands={AS_SHOWN}"
         )
 
 
-def _range_of_most(ranges: Collection[tuple[float, float]]) -> tuple[float, float]:
-    """Returns round ends that hold the usual values of nine images in ten."""
-    measured = [each for each in ranges if np.isfinite(each).all()] or [(0.0, 1.0)]
+def _typical_range(ranges: Collection[tuple[float, float]]) -> tuple[float, float]:
+    """Returns a rounded range that covers the typical values of nine images in ten."""
+    measured = [ends for ends in ranges if np.isfinite(ends).all()] or [(0.0, 1.0)]
     lows, highs = np.transpose(measured)
     low, high = np.percentile(lows, 5), np.percentile(highs, 95)
     span = high - low if 0 < high - low < math.inf else max(abs(low), 1)

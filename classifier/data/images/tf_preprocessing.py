@@ -1,4 +1,4 @@
-"""The one preprocessing that training, evaluation and the exports share, in TensorFlow."""
+"""Implements in TensorFlow the preprocessing that training, evaluation and exports share."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,19 +18,20 @@ ChooseWindow = Callable[[tf.Tensor], tf.Tensor]  # [height, width] to [top, left
 class RandomCrop(NamedTuple):
     """Holds the two functions that choose a training crop."""
 
-    draw: Callable[[tf.Tensor], tf.Tensor]  # each example's key to its random numbers
-    window: Callable[[tf.Tensor, tf.Tensor, float], tf.Tensor]  # of sides, numbers and least area
+    draw: Callable[[tf.Tensor], tf.Tensor]  # maps each example's key to its random numbers
+    # `window` maps an image's sides, its random numbers and the minimum area to a crop.
+    window: Callable[[tf.Tensor, tf.Tensor, float], tf.Tensor]
 
 
 class TfPreprocessing(Preprocessing):
-    """Decodes and resizes images. They stay from 0 to 255 until `normalize`, on the device."""
+    """Decodes and resizes images. Values stay from 0 to 255 until `normalize` runs on device."""
 
     @tf.autograph.experimental.do_not_convert
     def from_bytes(self, data: tf.Tensor) -> tf.Tensor:
         return self.from_pixels(decode_to_depth(data, self.needed_size, self.bit_depth)[None])[0]
 
     def from_pixels(self, images: tf.Tensor) -> tf.Tensor:
-        """uint8 [N, any, any, 1 or 3] to [N, *shape]."""
+        """Crops or pads uint8 images [N, H, W, 1 or 3], and resizes them to [N, *shape]."""
         if self.is_padded:
             return self._padded(images)
         if self.centre_fraction:
@@ -38,10 +39,11 @@ class TfPreprocessing(Preprocessing):
         return self._resized(images)
 
     def crop_of(self, image: tf.Tensor, choose: ChooseWindow) -> tf.Tensor:
-        """Of one image, encoded or not: the window that `choose` picks from its sides, resized.
+        """Resizes the window that `choose` picks from one image, which may be encoded or decoded.
 
-        Down to about half of each side, bilinear sampling skips hardly a pixel, and is several
-        times as quick as filtering. Standard preprocessing uses this only for random crops.
+        When a crop shrinks to no less than about half of each side, bilinear sampling skips hardly
+        a pixel, and is several times as fast as antialiasing. Standard preprocessing uses this
+        method only for random crops.
         """
         image = tf.convert_to_tensor(image)
         if image.dtype == tf.string:
@@ -58,7 +60,7 @@ class TfPreprocessing(Preprocessing):
         )[0]
 
     def random_crop(self) -> RandomCrop | None:
-        """Returns its own way to choose training crops, or None to use the augmenter's."""
+        """Returns this preprocessing's own random crop, or None to use the augmenter's."""
         return None
 
     def normalize(self, images: tf.Tensor) -> tf.Tensor:
@@ -66,7 +68,10 @@ class TfPreprocessing(Preprocessing):
         return (tf.cast(images, tf.float32) - mean) / std
 
     def window(self, height: int, width: int) -> list[float]:
-        """The top, left, height and width of what the model sees. Padding lies beyond the photo."""
+        """Returns the [top, left, height, width] of the region of an image that the model sees.
+
+        With padding, the region extends beyond the image.
+        """
         if self.is_padded:
             scale = max(height / self.shape[0], width / self.shape[1])
             rows, columns = scale * self.shape[0], scale * self.shape[1]
@@ -76,22 +81,24 @@ class TfPreprocessing(Preprocessing):
         return [0, 0, height, width]
 
     def _centre(self, sides: tf.Tensor) -> tf.Tensor:
+        """Returns the centre crop [top, left, height, width] of an image of size `sides`."""
         scale = tf.cast(sides, tf.float32)
         target = scale if self.is_squeezed else tf.constant(self.shape[:2], tf.float32)
         scale = self.crop_fraction * tf.reduce_min(scale / target)
-        kept = tf.maximum(tf.cast(tf.round(scale * target), tf.int32), 1)
-        return tf.concat([(sides - kept) // 2, kept], 0)
+        kept_sides = tf.maximum(tf.cast(tf.round(scale * target), tf.int32), 1)
+        return tf.concat([(sides - kept_sides) // 2, kept_sides], 0)
 
     def _padded(self, images: tf.Tensor) -> tf.Tensor:
-        """In the middle of a field of `mean`, which `normalize` turns to zeros."""
-        sides, target = tf.cast(tf.shape(images)[1:3], tf.float32), tf.constant(self.shape[:2])
+        """Resizes images to fit, and pads them with `mean`, which `normalize` turns into zeros."""
+        sides = tf.cast(tf.shape(images)[1:3], tf.float32)
+        target = tf.constant(self.shape[:2])
         scale = tf.reduce_min(tf.cast(target, tf.float32) / sides)
-        kept = tf.clip_by_value(tf.cast(tf.round(scale * sides), tf.int32), 1, target)
-        pixels = tf.image.resize(images, kept, self.interpolation, antialias=True)
-        field = 255 * tf.broadcast_to(tf.constant(self.mean, tf.float32), [3])
-        before = (target - kept) // 2
-        margins = tf.pad(tf.stack([before, target - kept - before], 1), [[1, 1], [0, 0]])
-        pixels = tf.pad(pixels - field, margins) + field
+        kept_sides = tf.clip_by_value(tf.cast(tf.round(scale * sides), tf.int32), 1, target)
+        pixels = tf.image.resize(images, kept_sides, self.interpolation, antialias=True)
+        fill = 255 * tf.broadcast_to(tf.constant(self.mean, tf.float32), [3])
+        before = (target - kept_sides) // 2
+        margins = tf.pad(tf.stack([before, target - kept_sides - before], 1), [[1, 1], [0, 0]])
+        pixels = tf.pad(pixels - fill, margins) + fill
         if self.shape[2] == 1:
             pixels = tf.reduce_sum(pixels * LUMA, axis=3, keepdims=True)
         return tf.ensure_shape(as_bytes(pixels), [None, *self.shape])
@@ -99,10 +106,11 @@ class TfPreprocessing(Preprocessing):
     def _resized(self, images: tf.Tensor, antialias: bool = True) -> tf.Tensor:
         if images.shape[1:].as_list() == list(self.shape):
             return tf.cast(images, self.dtype)
-        pixels = images if antialias else tf.cast(images, tf.float32)  # which has a SIMD path
+        # Without antialiasing, only float32 input takes the fast SIMD path.
+        pixels = images if antialias else tf.cast(images, tf.float32)
         pixels = tf.image.resize(pixels, self.shape[:2], self.interpolation, antialias=antialias)
         pixels = self._with_model_channels(pixels)
-        # Only a filter can overshoot the range.
+        # Only the antialiasing filter can overshoot 0 to 255, and so needs a saturating cast.
         pixels = as_bytes(pixels) if antialias else tf.cast(tf.math.rint(pixels), tf.uint8)
         return tf.ensure_shape(pixels, [None, *self.shape])
 
@@ -143,6 +151,7 @@ def in_tensorflow(preprocessing: Preprocessing | TrainDataset) -> TfPreprocessin
 
 
 def as_bytes(pixels: tf.Tensor) -> tf.Tensor:
+    """Rounds and clips pixels to uint8."""
     if pixels.dtype == tf.uint8:
         return pixels
     return tf.saturate_cast(tf.math.rint(pixels), tf.uint8)

@@ -1,1 +1,1 @@
-"""A reader for each kind of data. Each returns `Examples`."""
+"""Holds a reader for each kind of data source. Each reader returns `Examples`."""

@@ -1,4 +1,4 @@
-"""Zip and tar archives, unpacked once into the cache."""
+"""Unpacks zip and tar archives into the cache, once each."""
 
 import contextlib
 import fcntl
@@ -23,24 +23,25 @@ from classifier.text import doubt_about, encoding_of, warn_once
 log = logging.getLogger(__name__)
 MAX_FILES = 1_000_000
 MAX_BYTES = 200 * 2**30
-MAX_RATIO = 100  # of unpacked to packed bytes, once there are more than `_ANY_RATIO_BYTES`
+MAX_RATIO = 100  # the limit on unpacked bytes per packed byte, above `_ANY_RATIO_BYTES`
 _ANY_RATIO_BYTES = 2**28
-_BLOCK_BYTES = 4096  # what even an empty file takes
+_BLOCK_BYTES = 4096  # the disk space that even an empty file takes
 _UTF_8_FLAG = 0x800
 _UNICODE_PATH_FIELD = 0x7075
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-# Windows writes a zip's names in the DOS code page of a language, and not in that of its text.
+# Windows writes a zip's file names in the language's DOS code page, not in its usual text encoding.
 _DOS_CODE_PAGES = {"windows-1252": "cp850", "windows-1250": "cp852", "shift_jis": "cp932"}
-_DOUBT = ".doubt"  # beside the unpacked folder, so that every job shows it
+# A warning about guessed file names is kept in this file, so that every job shows it.
+_WARNING_FILE = ".doubt"
 _NAMES_FIX = "State the dataset's `encoding`, such as gbk, cp932 or cp850."
 _ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 
 
 class _Member(NamedTuple):
-    """Stands for one file in an archive."""
+    """Holds one file of an archive."""
 
     name: str
-    content: IO[bytes] | str  # or, of a link, the name that it points to
+    content: IO[bytes] | str  # the open file, or the name that a link points to
 
 
 def is_archive_name(name: str) -> bool:
@@ -48,40 +49,50 @@ def is_archive_name(name: str) -> bool:
 
 
 def unpacked(path: str, cache_dir: str, encoding: str | None = None) -> str:
-    """The folder that stands for an archive, and has its name. Any other path stands for itself."""
+    """Returns the cache folder that an archive is unpacked into. Other paths are returned as is.
+
+    The folder has the archive's name. `encoding` is that of the file names in a zip.
+    """
     entry = files_at(path).entry(path) if is_archive_name(path) else None
     if entry is None or entry.is_folder:
         return path
     if is_remote(cache_dir):
-        raise UserError(f"train_dataset.cache_dir: has to be on a disk, to unpack {path} into.")
+        raise UserError(
+            f"train_dataset.cache_dir: has to be on a disk, to unpack {path} into. Choose a local "
+            "folder."
+        )
     key = cache.stamp(f"{path}:names in {encoding}" if _is_zip(path) else path, entry)
-    home = cache.entry_path(cache_dir, key, entries.ENDING)
-    folder = f"{home}/{os.path.basename(path)}"
-    with contextlib.suppress(OSError):  # a read-only cache may have it already
-        entries.hold(home)
+    entry_dir = cache.entry_path(cache_dir, key, entries.ENDING)
+    folder = f"{entry_dir}/{os.path.basename(path)}"
+    with contextlib.suppress(OSError):  # A read-only cache may already hold the archive.
+        entries.hold(entry_dir)
     if not os.path.isdir(folder):
         _unpack_once(path, entry.size, folder, cache_dir, encoding)
     with contextlib.suppress(FileNotFoundError):
-        warn_once(f"{path}: {Path(home, _DOUBT).read_text('utf-8')} {_NAMES_FIX}")
+        warn_once(f"{path}: {Path(entry_dir, _WARNING_FILE).read_text('utf-8')} {_NAMES_FIX}")
     return folder
 
 
 def _unpack_once(path: str, size: int, folder: str, cache_dir: str, encoding: str | None) -> None:
-    home = os.path.dirname(folder)
-    partial = f"{home}/.partial"
-    with cache.writing(home):
-        entries.hold(home)
-        lock = os.open(home, os.O_RDONLY)
+    entry_dir = os.path.dirname(folder)
+    partial = f"{entry_dir}/.partial"
+    with cache.writing(entry_dir):
+        entries.hold(entry_dir)
+        lock = os.open(entry_dir, os.O_RDONLY)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # of jobs that start together, one unpacks
+        fcntl.flock(lock, fcntl.LOCK_EX)  # If several jobs start together, only one unpacks.
         if not os.path.isdir(folder):
-            log.info(f"Unpacking {path} into {home}.")
+            log.info(f"Unpacking {path} into {entry_dir}.")
             shutil.rmtree(partial, ignore_errors=True)
             entries.make_room(cache_dir, needed_bytes=2 * size)
             with library_errors(path), files_at(path).open(path) as file:
-                limits = _Limits(path, size, shutil.disk_usage(home).free)
+                limits = _Limits(path, size, shutil.disk_usage(entry_dir).free)
                 is_zip = _is_zip(path)
-                members = _of_zip(file, limits, encoding, home) if is_zip else _of_tar(file, limits)
+                members = (
+                    _zip_members(file, limits, encoding, entry_dir)
+                    if is_zip
+                    else _tar_members(file, limits)
+                )
                 _unpack(path, members, partial)
             os.sync()
             os.rename(partial, folder)
@@ -89,57 +100,67 @@ def _unpack_once(path: str, size: int, folder: str, cache_dir: str, encoding: st
         shutil.rmtree(partial, ignore_errors=True)
         os.close(lock)
         if not os.path.isdir(folder):
-            entries.release(home)
-            entries.delete(home)
+            entries.release(entry_dir)
+            entries.delete(entry_dir)
 
 
 class _Limits:
-    """Refuses an archive by what its members state, before their bytes are written."""
+    """Refuses an archive whose members state too large a size, before any byte is written."""
 
     def __init__(self, path: str, packed_bytes: int, free_bytes: int) -> None:
-        self.path, self.packed_bytes, self.free_bytes = path, packed_bytes, free_bytes
+        self.path = path
+        self.packed_bytes = packed_bytes
+        self.free_bytes = free_bytes
 
     def check(self, files: int, size: int) -> None:
         size += files * _BLOCK_BYTES
         if files > MAX_FILES or size > MAX_BYTES:
             problem = f"holds over {MAX_FILES:,} files, or over {MAX_BYTES // 2**30} GiB"
         elif size > max(MAX_RATIO * self.packed_bytes, _ANY_RATIO_BYTES):
-            problem = f"unpacks to over {MAX_RATIO} times its size, as images do not"
+            problem = f"unpacks to over {MAX_RATIO} times its size, which images never do"
         elif size > self.free_bytes:
             raise UserError(
-                f"train_dataset.cache_dir: has no room to unpack {self.path}. Choose another."
+                f"train_dataset.cache_dir: has no room to unpack {self.path}. Choose another "
+                "folder."
             )
         else:
             return
         raise UserError(f"{self.path}: {problem}. If you trust it, unpack it, and name the folder.")
 
 
-def _of_tar(file: BinaryIO, limits: _Limits) -> Iterator[_Member]:
+def _tar_members(file: BinaryIO, limits: _Limits) -> Iterator[_Member]:
     size = 0
     with tarfile.open(fileobj=file) as archive:
         for count, member in enumerate(iter(archive.next, None), 1):
-            cast(Any, archive).members.clear()  # which it would keep for all
+            cast(Any, archive).members.clear()  # `tarfile` would keep every member in memory.
             size += member.size
             limits.check(count, size)
             if member.isfile():
                 yield _Member(member.name, cast(IO[bytes], archive.extractfile(member)))
             elif member.islnk() or member.issym():
-                home = os.path.dirname(member.name) if member.issym() else ""
-                yield _Member(member.name, os.path.join(home, member.linkname))
+                parent = os.path.dirname(member.name) if member.issym() else ""
+                yield _Member(member.name, os.path.join(parent, member.linkname))
         check_tar_is_whole(archive)
+        # Reading to the end makes the decompressor verify its checksum.
         while archive.fileobj.tell() < archive.offset + 2**24 and archive.fileobj.read(2**20):
-            pass  # to the checksum of a compressed one
+            pass
 
 
 def check_tar_is_whole(archive: tarfile.TarFile) -> None:
-    """Call it after the last member. A tar that is cut off between two ends without an error."""
+    """Raises EOFError unless the tar's end marker follows. Call it after the last member.
+
+    `tarfile` reports no error for an archive that is cut off between two members.
+    """
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise EOFError("it is cut off or damaged")
 
 
-def _of_zip(file: BinaryIO, limits: _Limits, encoding: str | None, home: str) -> Iterator[_Member]:
-    if end := cast(Any, zipfile)._EndRecData(file):  # listing millions of members takes a minute
+def _zip_members(
+    file: BinaryIO, limits: _Limits, encoding: str | None, entry_dir: str
+) -> Iterator[_Member]:
+    # The count is checked first, because listing millions of members takes a minute.
+    if end := cast(Any, zipfile)._EndRecData(file):
         limits.check(end[cast(Any, zipfile)._ECD_ENTRIES_TOTAL], 0)
     with zipfile.ZipFile(file) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
@@ -151,9 +172,9 @@ def _of_zip(file: BinaryIO, limits: _Limits, encoding: str | None, home: str) ->
                 f"{limits.path}: is compressed in a way that Python cannot read, such as the "
                 "Deflate64 of Windows. Unpack it with Explorer or 7-Zip, and name the folder."
             )
-        names, doubt = _names(members, limits.path, encoding)
+        names, doubt = _decode_names(members, limits.path, encoding)
         if doubt:
-            Path(home, _DOUBT).write_text(doubt, "utf-8")
+            Path(entry_dir, _WARNING_FILE).write_text(doubt, "utf-8")
         for member, name in zip(members, names, strict=True):
             with archive.open(member) as content:
                 yield _Member(name.replace("\\", "/"), content)
@@ -163,25 +184,32 @@ def _is_zip(path: str) -> bool:
     return path.lower().endswith(".zip")
 
 
-def _names(
+def _decode_names(
     members: list[zipfile.ZipInfo], path: str, stated: str | None
 ) -> tuple[list[str], str | None]:
-    """Returns the members' names, and a doubt if their encoding had to be guessed."""
+    """Returns the members' names, and a warning if their encoding had to be guessed."""
     names = list(map(_name_in_unicode, members))
-    # `zipfile` has decoded those as cp437, which has a character for every byte.
-    bare = {at: members[at].orig_filename.encode("cp437") for at, x in enumerate(names) if not x}
-    guess = encoding_of(b"\n".join(bare.values()))
+    # `zipfile` has decoded the other names as cp437, which has a character for every byte.
+    raw_names = {
+        index: members[index].orig_filename.encode("cp437")
+        for index, known_name in enumerate(names)
+        if not known_name
+    }
+    guess = encoding_of(b"\n".join(raw_names.values()))
     encoding = stated or _DOS_CODE_PAGES.get(guess, guess)
     try:
-        decoded = {at: name.decode(encoding) for at, name in bare.items()}
+        decoded = {index: name.decode(encoding) for index, name in raw_names.items()}
     except (UnicodeError, LookupError):
         raise UserError(f"{path}: its names are not in {encoding}. {_NAMES_FIX}") from None
     doubt = None if stated else doubt_about("\n".join(decoded.values()), encoding)
-    return [name or decoded[at] for at, name in enumerate(names)], doubt
+    return [name or decoded[index] for index, name in enumerate(names)], doubt
 
 
 def _name_in_unicode(member: zipfile.ZipInfo) -> str | None:
-    """Python 3.11 ignores the Unicode Path field, which WinRAR and Info-ZIP write."""
+    """Returns a member's name if the zip stores it as UTF-8, or else None.
+
+    Python 3.11 ignores the Unicode Path field, which WinRAR and Info-ZIP write.
+    """
     if member.flag_bits & _UTF_8_FLAG:
         return member.filename
     extra = member.extra
@@ -196,9 +224,9 @@ def _name_in_unicode(member: zipfile.ZipInfo) -> str | None:
 
 
 def _unpack(path: str, members: Iterator[_Member], folder: str) -> None:
-    """Only folders and plain files are made, so nothing can lead out of the folder."""
+    """Writes the members into `folder`. It makes no symbolic link, so no path can lead outside."""
 
-    def place(name: str) -> str:
+    def target_of(name: str) -> str:
         if os.path.isabs(name) or os.path.normpath(name).split("/")[0] == "..":
             raise UserError(f"{path}: {name} is outside the archive. Pack it again without that.")
         return os.path.normpath(f"{folder}/{name}")
@@ -206,10 +234,10 @@ def _unpack(path: str, members: Iterator[_Member], folder: str) -> None:
     os.makedirs(folder)
     links = {}
     for name, content in members:
-        target = place(name)
+        target = target_of(name)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         if isinstance(content, str):
-            links[target] = place(content)
+            links[target] = target_of(content)
             continue
         with open(target, "wb") as file:
             shutil.copyfileobj(content, file)

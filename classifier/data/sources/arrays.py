@@ -1,4 +1,4 @@
-"""Arrays of images and labels, whether from Python, an `.npz` file or a table of pixels."""
+"""Turns arrays of images and labels into `Examples`, for Python, `.npz` and pixel tables."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,19 +21,24 @@ class Unlabelled(UserError):
 def examples_of(
     origin: str, images: Any, labels: Any, names: Sequence[str] | None, context: ReadContext
 ) -> Examples:
-    """`names` are those of the labels' columns, if they have several."""
+    """Builds examples from arrays. `names` names the label columns, if there are several."""
     pixels = _pixels(images, origin)
     rows = labels if isinstance(labels, list | tuple) else np.asarray(labels)
-    if (count := len(rows) if np.iterable(rows) else 0) != len(pixels):
+    count = len(rows) if np.iterable(rows) else 0
+    if count != len(pixels):
         raise UserError(
-            f"{origin}: has {len(pixels):,} images, and {count:,} labels. Give each image one."
+            f"{origin}: has {len(pixels):,} images, and {count:,} labels. Give each image one "
+            "label."
         )
     examples = Examples.from_pixels(origin, pixels, np.zeros(len(pixels), int))
     return with_labels(examples, READERS[context.labels].of_rows(origin, rows, names, context))
 
 
 def of_file(origin: str, images: Any, labels: Any, context: ReadContext) -> Examples:
-    """Without labels, the images can only be unlabelled data. Those labelled -1 are left out."""
+    """Builds examples from a file's arrays, and leaves out images marked unlabelled, as by -1.
+
+    If `labels` is None, the images can only be used as unlabelled data.
+    """
     if context.is_unlabelled:
         return Examples.from_pixels(origin, _pixels(images, origin), np.zeros(len(images), int))
     if labels is None:
@@ -55,6 +60,7 @@ def of_file(origin: str, images: Any, labels: Any, context: ReadContext) -> Exam
 
 
 def _pixels(images: Any, origin: str) -> np.ndarray:
+    """Validates the images, and returns them as uint8 [N, H, W, 1 or 3]."""
     try:
         pixels = np.asarray(images)
     except ValueError:
@@ -71,7 +77,7 @@ def _pixels(images: Any, origin: str) -> np.ndarray:
         pixels.dtype.kind in "iu" and 0 <= pixels.min() <= pixels.max() <= 255
     ):
         raise UserError(
-            f"{origin}: the images should be uint8, not {pixels.dtype}. For those from 0 to 1, use "
-            "(images * 255).round().astype('uint8')."
+            f"{origin}: the images should be uint8, not {pixels.dtype}. For values from 0 to 1, "
+            "use (images * 255).round().astype('uint8')."
         )
     return np.ascontiguousarray(shaped, np.uint8)

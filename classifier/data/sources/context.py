@@ -1,4 +1,4 @@
-"""What every source is given to read with, and how it reports bad images."""
+"""Defines the context that every source reads with, and how sources report bad images."""
 
 import dataclasses
 import logging
@@ -20,7 +20,7 @@ from classifier.data.stored import Stored
 from classifier.errors import UserError
 
 log = logging.getLogger(__name__)
-_MOST_NAMED = 200
+_MAX_LISTED_PROBLEMS = 200
 
 
 class BadImages(UserError):
@@ -40,26 +40,30 @@ class ReadContext:
     """Holds what a source needs, beside its own keys, to read a split."""
 
     train: TrainDataset
-    known: np.ndarray  # the FACTS that an earlier start found
+    known: np.ndarray  # the FACTS that an earlier job found, so that files are not read again
     rules: Rules
-    stored: Stored | None = None  # if these are a stored run's own data
+    stored: Stored | None = None  # set when a stored run's own data is read
     labels: LabelKind = "classes"
     given: Any = None  # `data=`, from Python
     tree: Tree = dataclasses.field(default_factory=Tree)
     account: Account = dataclasses.field(default_factory=Account)
-    class_names: Sequence[str] | None = None  # of the training data, once that has been read
-    first_label: int | None = None  # what the training data's records call the first class
-    trained_classes: Sequence[str] = ()  # of the model that this data is for, if there is one
+    class_names: Sequence[str] | None = None  # the training data's classes, once it has been read
+    # the number that the training TFRecords store for the first class
+    first_label: int | None = None
+    # the classes of the model that this data is for, if there is one
+    trained_classes: Sequence[str] = ()
     is_unlabelled: bool = False
-    environment: str | None = None  # of a table, only the rows of this one
+    environment: str | None = None  # if set, only the table rows of this environment are read
 
     @classmethod
-    def of(cls, train: TrainDataset, known: np.ndarray | None = None, **more: Any) -> "ReadContext":
-        is_for_a_run = bool(more.get("stored") or more.get("class_names"))
-        train = more["stored"].applied_to(train) if more.get("stored") else train
+    def of(
+        cls, train: TrainDataset, known: np.ndarray | None = None, **fields: Any
+    ) -> "ReadContext":
+        is_for_a_run = bool(fields.get("stored") or fields.get("class_names"))
+        train = fields["stored"].applied_to(train) if fields.get("stored") else train
         rules = Rules(train, is_accepted=is_for_a_run)
-        more["trained_classes"] = more.get("class_names") or ()
-        return cls(train, np.zeros(0, FACTS) if known is None else known, rules, **more)
+        fields["trained_classes"] = fields.get("class_names") or ()
+        return cls(train, np.zeros(0, FACTS) if known is None else known, rules, **fields)
 
     @property
     def cache_dir(self) -> str:
@@ -70,8 +74,14 @@ class ReadContext:
         return PixelOptions.of(self.train)
 
     def report(self, problems: Mapping[str, str | Unsettled], total: int = 0) -> None:
-        """Stops at these bad images, of `total`, or leaves them out if `on_bad_image` says so."""
-        unsettled = {image: why for image, why in problems.items() if isinstance(why, Unsettled)}
+        """Raises an error for the bad images, or leaves them out if `on_bad_image` is `skip`.
+
+        Images that need `bands` or `value_range` are never skipped if they exceed a fifth of
+        `total`.
+        """
+        unsettled = {
+            image: problem for image, problem in problems.items() if isinstance(problem, Unsettled)
+        }
         if unsettled and (self.train.on_bad_image != "skip" or 5 * len(unsettled) > total):
             raise settling.proposal(unsettled)
         lines = [f"{image}: {problem}" for image, problem in problems.items()]
@@ -83,13 +93,15 @@ class ReadContext:
 
 
 def problem_of(error: Exception) -> str | Unsettled:
-    """Returns what to report of an image that could not be read, without its decoded values."""
+    """Returns what to report about an unreadable image, without keeping its values in memory."""
     if isinstance(error, Unsettled):
         return error.with_traceback(None)
     return str(getattr(error, "strerror", None) or error)
 
 
 def _as_lines(problems: list[str]) -> str:
-    rest = len(problems) - _MOST_NAMED
-    shown = problems[:_MOST_NAMED] + [f"and {rest:,} more"] * (rest > 0)
+    rest = len(problems) - _MAX_LISTED_PROBLEMS
+    shown = problems[:_MAX_LISTED_PROBLEMS]
+    if rest > 0:
+        shown.append(f"and {rest:,} more")
     return "".join(f"\n  {problem}" for problem in shown)

@@ -1,4 +1,4 @@
-"""The sources that need no files."""
+"""Provides the sources that need no files: scikit-learn's digits, and synthetic images."""
 
 import dataclasses
 
@@ -23,14 +23,18 @@ def read_synthetic(source: Source, split: str | None, context: ReadContext) -> E
         raise UserError(
             "train_dataset.builder: synthetic has no labels to change. Set num_classes."
         )
-    classes, channels = context.train.num_classes or 10, context.train.num_channels or 3
-    classes = 10 if context.labels == "numbers" else classes  # whose names are the one target
-    made = synthetic(str(split), source.num_examples or 1024, classes, channels)
-    return dataclasses.replace(made, class_names=tuple(map(str, range(classes))))
+    # In regression, the class names become the values of the single target.
+    classes = 10 if context.labels == "numbers" else context.train.num_classes or 10
+    channels = context.train.num_channels or 3
+    examples = synthetic(str(split), source.num_examples or 1024, classes, channels)
+    return dataclasses.replace(examples, class_names=tuple(map(str, range(classes))))
 
 
 def synthetic(split: str, count: int, classes: int, channels: int) -> Examples:
-    """A coarse pattern a class under noise: learnable, and small whatever the image size."""
+    """Makes 16 x 16 images of a coarse pattern for each class, plus noise.
+
+    The data is learnable, and takes little memory whatever the model's image size.
+    """
     # RandomState's stream is frozen across NumPy versions; Generator's is not.
     patterns = np.random.RandomState(0).randint(0, 128, (classes, 4, 4, channels), np.uint8)
     noise = np.random.RandomState(digest(split.encode()) % 2**32)

@@ -1,4 +1,4 @@
-"""`data=`: a DataFrame of paths and labels, or arrays of images and labels."""
+"""Reads the Python API's `data=`: a DataFrame of paths and labels, or a pair of arrays."""
 
 import os
 from collections.abc import Mapping
@@ -21,18 +21,21 @@ _FORMS = "a DataFrame of paths and labels, a pair (images, labels), or a dict of
 
 
 def by_split(data: Any) -> dict[str | None, Any]:
+    """Validates `data=`, and returns it by split. Data that names no split has the key None."""
     if data is None:
         raise UserError(
             "train_dataset.builder: this run's data was given from Python, and is not stored. "
             "Pass it again as `data=`."
         )
-    found = dict(data) if isinstance(data, Mapping) else {None: data}
-    if odd := [name for name in found if name is not None and not standard_split(str(name))]:
-        raise UserError(f"data: {listing(odd)} is not train, validation or test. Give {_FORMS}.")
-    is_pair = (isinstance(each, tuple | list) and len(each) == 2 for each in found.values())
-    if not found or not (all(map(is_frame, found.values())) or all(is_pair)):
+    splits = dict(data) if isinstance(data, Mapping) else {None: data}
+    if unknown := [name for name in splits if name is not None and not standard_split(str(name))]:
+        raise UserError(
+            f"data: {listing(unknown)} is not train, validation or test. Give {_FORMS}."
+        )
+    is_pair = (isinstance(part, tuple | list) and len(part) == 2 for part in splits.values())
+    if not splits or not (all(map(is_frame, splits.values())) or all(is_pair)):
         raise UserError(f"data: should be {_FORMS}, not {type(data).__name__}.")
-    return found
+    return splits
 
 
 def is_frame(data: Any) -> bool:
@@ -40,35 +43,36 @@ def is_frame(data: Any) -> bool:
 
 
 def grid_of(frame: Any, name: str = "data") -> Grid:
-    """A named index is a column too."""
+    """Converts a DataFrame to a `Grid` of text. A named index becomes a column."""
     frame = frame.reset_index() if any(frame.index.names) else frame
     plain = frame.astype(object).where(frame.notna(), None)
     rows = enumerate(plain.itertuples(index=False))
     return Grid(
         name,
-        [(n, [as_text(_python(x)) for x in row]) for n, row in rows],
+        [(number, [as_text(_as_builtin(value)) for value in row]) for number, row in rows],
         list(map(str, frame.columns)),
     )
 
 
-def _python(value: Any) -> Any:
+def _as_builtin(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(value)
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def layout_of(frames: dict[str | None, Any], source: Source, context: ReadContext) -> Layout:
-    """Paths start at `image_dir`, or `data_dir`, or else the working folder."""
-    home, whole = absolute(source.data_dir or os.getcwd()), Layout("data", "a DataFrame", {}, {})
+    """Returns the frames' layout. Paths are relative to `image_dir`, `data_dir` or the cwd."""
+    folder = absolute(source.data_dir or os.getcwd())
+    combined = Layout("data", "a DataFrame", {}, {})
     for split, frame in frames.items():
         layout = finding.of_table(
-            [grid_of(frame, f"data[{split!r}]" if split else "data")], home, source, context
+            [grid_of(frame, f"data[{split!r}]" if split else "data")], folder, source, context
         )
         if split and list(layout.splits) != [None]:
             raise UserError(f"data[{split!r}]: has a column of splits too. Remove it.")
-        whole.splits |= {split: layout.splits[None]} if split else layout.splits
-        whole.images |= layout.images
-    return whole
+        combined.splits |= {split: layout.splits[None]} if split else layout.splits
+        combined.images |= layout.images
+    return combined
 
 
 def read_arrays(

@@ -1,4 +1,4 @@
-"""MNIST-style IDX files, gzipped or not."""
+"""Reads MNIST-style IDX files, gzipped or not."""
 
 import gzip
 import io
@@ -30,8 +30,9 @@ def splits(source: Source, context: ReadContext) -> list[str]:
 
 
 def files_by_split(folder: str) -> dict[str, dict[str, str]]:
-    """For each prefix, such as `train` or `t10k`, the paths of its `images` and `labels`."""
-    files, found = files_at(folder), dict[str, dict[str, str]]()
+    """Returns the paths of the `images` and `labels` for each prefix, such as `train` or `t10k`."""
+    files = files_at(folder)
+    found = dict[str, dict[str, str]]()
     for name in files.names(folder):
         if (match := _NAME.fullmatch(name)) and not files.is_folder(f"{folder}/{name}"):
             found.setdefault(match[1], {}).setdefault(match[2].lower(), f"{folder}/{name}")
@@ -61,13 +62,14 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
 def _read_array(path: str) -> np.ndarray:
     try:
         data = files_at(path).read(path)
-        # By content: browsers unpack a download and keep its name.
+        # Gzip is detected by content, because browsers unpack a download and keep its name.
         stored = io.BytesIO(data)
         stream = gzip.GzipFile(fileobj=stored) if data[:2] == b"\x1f\x8b" else stored
         zero, code, rank = struct.unpack(">HBB", stream.read(4))
         if zero or code not in _TYPES:
             raise UserError(f"{path}: is not an IDX file of whole numbers. Download it again.")
-        shape, dtype = struct.unpack(f">{rank}I", stream.read(4 * rank)), np.dtype(_TYPES[code])
+        shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
+        dtype = np.dtype(_TYPES[code])
         size = math.prod(shape) * dtype.itemsize
         if not 0 < size <= MAX_BYTES:
             raise UserError(f"{path}: should hold from 1 byte to 8 GiB, but states {size:,} bytes.")

@@ -1,4 +1,4 @@
-"""From the items of a layout's split to its examples."""
+"""Turns the items of a layout's split into `Examples`."""
 
 from collections.abc import Callable, Iterator
 
@@ -17,19 +17,20 @@ from classifier.data.sources.layouts.layout import Item, Layout, Split
 from classifier.data.sources.layouts.paths import composed
 from classifier.errors import UserError, listing
 
-# The items' FACTS, their `Examples.images`, and the reader of those if they are in shards.
-Index = Callable[[list[Item], ReadContext], tuple[np.ndarray, np.ndarray, Shards | None]]
+# An indexer returns the items' FACTS, their `Examples.images`, and their shards' reader if any.
+Indexer = Callable[[list[Item], ReadContext], tuple[np.ndarray, np.ndarray, Shards | None]]
+Index = Indexer  # the name that `readers.py` uses
 
 
 def of_split(layout: Layout, split: str | None) -> Split:
-    """None stands for all of them."""
+    """Returns the layout's split of that name, or all its items if it has no such split."""
     if split in layout.splits:
         return layout.splits[split]
-    return Split(layout.path, [item for each in layout.splits.values() for item in each.items])
+    return Split(layout.path, [item for part in layout.splits.values() for item in part.items])
 
 
 def environments(layout: Layout, split: str | None, is_unlabelled: bool) -> list[str]:
-    """In the table's order: those that have labels, or those that have none."""
+    """Returns the labelled environments in the table's order, or the unlabelled ones if asked."""
     items = sorted(of_split(layout, split).items, key=lambda item: item.row)
     labelled = {_cell(item, "environment") for item in items if item.label}
     names = dict.fromkeys(_cell(item, "environment") for item in items)
@@ -37,18 +38,20 @@ def environments(layout: Layout, split: str | None, is_unlabelled: bool) -> list
 
 
 def index_files(items: list[Item], context: ReadContext) -> tuple[np.ndarray, np.ndarray, None]:
-    paths, may_be_litter = [i.path for i in items], [i.may_be_litter for i in items]
+    paths = [item.path for item in items]
+    may_be_litter = [item.may_be_litter for item in items]
     return *probe.read_files(paths, may_be_litter, context), None
 
 
 def read(
-    layout: Layout, source: Source, index: Index, split: str | None, context: ReadContext
+    layout: Layout, source: Source, index: Indexer, split: str | None, context: ReadContext
 ) -> Examples:
+    """Filters, indexes and labels the items of one split, and returns their examples."""
     origin, listed = of_split(layout, split)
-    items = [i for i in listed if context.environment in (None, _cell(i, "environment"))]
+    items = [item for item in listed if context.environment in (None, _cell(item, "environment"))]
     if listed and not items:
-        there = listing(dict.fromkeys(_cell(item, "environment") for item in listed))
-        raise UserError(f"{origin}: has no environment {context.environment}, only {there}.")
+        available = listing(dict.fromkeys(_cell(item, "environment") for item in listed))
+        raise UserError(f"{origin}: has no environment {context.environment}, only {available}.")
     reader = READERS["classes" if context.is_unlabelled else context.labels]
     kept = reader.choose(list(_not_excluded(items, layout.path, context)), context)
     if items and not kept:
@@ -60,33 +63,31 @@ def read(
     if not order:
         if items and not items[0].may_be_litter:
             raise UserError(f"{origin}: none of its images can be read. Check image_dir.")
-        fix = f"Give each class a folder, as in {origin}/cat/1.jpg, or name a table of labels."
-        wanted = (
-            ". Name the folder that holds them."
-            if context.is_unlabelled
-            else f" in class folders. {fix}"
+        if context.is_unlabelled:
+            raise UserError(f"{origin}: has no images. Name the folder that holds them.")
+        raise UserError(
+            f"{origin}: has no images in class folders. Give each class a folder, as in "
+            f"{origin}/cat/1.jpg, or name a table of labels."
         )
-        raise UserError(f"{origin}: has no images{wanted}")
-    kept = [kept[at] for at in order]
+    kept = [kept[position] for position in order]
     context.account.used.update(item.path for item in kept)
     class_names, labels = reader.of_items(kept, context)
-    found = (np.array(names, object)[order], facts[order], images[order], shards)
-    groups, paths = _groups(kept, source), np.array([item.path for item in kept], object)
     examples = Examples(
         origin,
         tuple(class_names),
         labels,
-        *found,
-        groups=groups,
-        paths=paths,
+        names=np.array(names, object)[order],
+        facts=facts[order],
+        images=images[order],
+        shards=shards,
+        groups=_groups(kept, source),
+        paths=np.array([item.path for item in kept], object),
         columns=_columns(kept),
         left_out=context.rules.count_left_out((item.path for item in items), layout.path),
     )
-    return (
-        examples
-        if context.is_unlabelled
-        else context.rules.corrected(examples, layout.path, context.class_names is None)
-    )
+    if context.is_unlabelled:
+        return examples
+    return context.rules.corrected(examples, layout.path, is_training=context.class_names is None)
 
 
 def _not_excluded(items: list[Item], root: str, context: ReadContext) -> Iterator[Item]:
@@ -102,23 +103,33 @@ def _cell(item: Item, kind: str) -> str:
 
 
 def _groups(items: list[Item], source: Source) -> np.ndarray | None:
-    """An image whose cell is empty is a group of its own."""
+    """Returns each item's group, or None without groups. An empty cell makes a group of one."""
     if pattern := source.group_pattern:
         groups = [search(pattern, composed(item.name)) for item in items]
-        if odd := [item.name for item, group in zip(items, groups, strict=True) if not group]:
-            raise UserError(f"group_pattern: finds no group in {listing(odd, 3)}. Change it.")
+        if unmatched := [item.name for item, group in zip(items, groups, strict=True) if not group]:
+            raise UserError(
+                f"group_pattern: finds no group in {listing(unmatched, 3)}. Change the pattern."
+            )
         return np.array(groups, object)
     if source.group_column:
-        return np.array([composed(_cell(i, "group") or i.name) for i in items], object)
+        return np.array([composed(_cell(item, "group") or item.name) for item in items], object)
     return None
 
 
 def _columns(items: list[Item]) -> dict[str, np.ndarray]:
-    """The tables' other columns, empty where an image has no such cell."""
-    others = {t: t.other_columns() for t in dict.fromkeys(i.table for i in items) if t}
-    columns = {name: np.full(len(items), "", object) for found in others.values() for name in found}
-    for at, item in enumerate(items if columns else ()):
+    """Returns the tables' other columns, with an empty string where an image has no such cell."""
+    others = {
+        table: table.other_columns()
+        for table in dict.fromkeys(item.table for item in items)
+        if table
+    }
+    columns = {
+        name: np.full(len(items), "", object)
+        for columns_of_table in others.values()
+        for name in columns_of_table
+    }
+    for position, item in enumerate(items if columns else ()):
         if table := item.table:
             for name, column in others[table].items():
-                columns[name][at] = table.rows[item.row][1][column]
+                columns[name][position] = table.rows[item.row][1][column]
     return columns

@@ -1,4 +1,4 @@
-"""Images that are packed into shards which Python reads: indexing them, and seeking to them."""
+"""Indexes and fetches images that are packed into Parquet or WebDataset shards."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _PARALLEL_READS = 8
 
 
 class Container(Protocol):
-    """Knows one format of shard. A span is where an image starts in its shard, and its length."""
+    """Reads one shard format. A span is an image's start in its shard, and its length.
+
+    A container's `repr` is part of each image's stamp, so renaming it makes runs index again.
+    """
 
     def span_of(self, item: Item) -> tuple[int, int]: ...
 
@@ -33,12 +36,12 @@ class Container(Protocol):
         """Returns the shard, or a copy of it in the cache in which a seek costs less."""
 
     def images_at(self, path: str, spans: np.ndarray) -> Iterator[bytes]:
-        """Yields the encoded files at those spans, which are sorted."""
+        """Yields the encoded files at `spans`, which must be sorted."""
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedShards:
-    """Is a `Shards`. Its places are (shard, start, length, whether to convert the file)."""
+    """Implements `Shards`. A place is (shard, start, length, whether to convert the file)."""
 
     paths: tuple[str, ...]
     container: Container
@@ -51,44 +54,51 @@ class PackedShards:
         return list(self._fetch(places))
 
     def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        wanted, at = tf.unique(tf.reshape(tf.cast(ids, tf.int64), [-1]))
+        unique_ids, rows = tf.unique(tf.reshape(tf.cast(ids, tf.int64), [-1]))
         files = tf.numpy_function(
-            self._fetch, [tf.gather(places, wanted)], tf.string, stateful=False
+            self._fetch, [tf.gather(places, unique_ids)], tf.string, stateful=False
         )
-        return tf.ensure_shape(files, [None]), tf.reshape(at, tf.shape(ids))
+        return tf.ensure_shape(files, [None]), tf.reshape(rows, tf.shape(ids))
 
     def images(self, stored: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         return tf.gather(stored, rows)
 
     def _fetch(self, places: np.ndarray) -> np.ndarray:
-        found = np.empty(len(places), object)
+        """Returns the encoded file at each place, converted to PNG if it needs that."""
+        images = np.empty(len(places), object)
 
-        def of_shard(shard: int) -> None:
-            at = np.flatnonzero(places[:, 0] == shard)
-            at = at[np.argsort(places[at, 1], kind="stable")]
-            files = self.container.images_at(self.paths[shard], places[at, 1:3])
-            for index, data in zip(at, files, strict=True):
+        def fetch_shard(shard: int) -> None:
+            indices = np.flatnonzero(places[:, 0] == shard)
+            indices = indices[np.argsort(places[indices, 1], kind="stable")]
+            files = self.container.images_at(self.paths[shard], places[indices, 1:3])
+            for index, data in zip(indices, files, strict=True):
                 is_converted = places[index, 3]
-                found[index] = formats.check(data, self.options).converted if is_converted else data
+                images[index] = (
+                    formats.check(data, self.options).converted if is_converted else data
+                )
 
         with (
             formats.decoders_prepared(),
             concurrent.futures.ThreadPoolExecutor(_PARALLEL_READS) as pool,
         ):
-            list(pool.map(of_shard, np.unique(places[:, 0])))
-        return found
+            list(pool.map(fetch_shard, np.unique(places[:, 0])))
+        return images
 
 
 def index(
     container: Container, items: list[Item], context: ReadContext
 ) -> tuple[np.ndarray, np.ndarray, PackedShards]:
-    """The items come in the order of their shards and rows, and each has its shard's table."""
+    """Checks every item's image. Returns the FACTS, the places and the reader of the shards.
+
+    The items must be ordered by shard and row, and each must carry its shard's table.
+    """
     by_shard = collections.defaultdict[str, list[int]](list)
-    for at, item in enumerate(items):
+    for position, item in enumerate(items):
         assert item.table
-        by_shard[item.table.grid.path].append(at)
+        by_shard[item.table.grid.path].append(position)
     shards = [(path, np.array(rows)) for path, rows in by_shard.items()]
-    facts, places = np.zeros(len(items), FACTS), np.zeros((len(items), 4), np.int64)
+    facts = np.zeros(len(items), FACTS)
+    places = np.zeros((len(items), 4), np.int64)
     places[:, 1:3] = [container.span_of(item) for item in items]
     stamps = [
         cache.stamp(f"{path}:{container}{context.pixels.cache_key}", files_at(path).entry(path))
@@ -97,9 +107,12 @@ def index(
     for number, (_, rows) in enumerate(shards):
         places[rows, 0] = number
         facts["stamp"][rows] = np.uint64(stamps[number]) + places[rows, 1].astype(np.uint64)
-    _, here, there = np.intersect1d(facts["stamp"], context.known["stamp"], return_indices=True)
-    facts[here] = context.known[there]
-    problems, show = dict[str, str | Unsettled](), progress("Indexing", len(shards), "shards")
+    _, matched, known_rows = np.intersect1d(
+        facts["stamp"], context.known["stamp"], return_indices=True
+    )
+    facts[matched] = context.known[known_rows]
+    problems = dict[str, str | Unsettled]()
+    show_progress = progress("Indexing", len(shards), "shards")
 
     def inspect(number: int) -> str:
         path, rows = shards[number]
@@ -109,9 +122,9 @@ def index(
         for row, data in zip(unread, files, strict=False):
             try:
                 facts[row] = formats.check(data, context.pixels).facts(facts["stamp"][row], data)
-            except Exception as error:  # the decoders raise errors of many kinds
+            except Exception as error:  # The decoders raise errors of many kinds.
                 problems[items[row].path] = problem_of(error)
-        show(number + 1)
+        show_progress(number + 1)
         return seekable
 
     with (

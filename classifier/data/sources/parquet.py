@@ -1,4 +1,4 @@
-"""Parquet shards with the images inside, as the Hugging Face Hub holds them."""
+"""Reads Parquet shards with embedded images, as the Hugging Face Hub stores them."""
 
 from __future__ import annotations
 
@@ -27,13 +27,15 @@ from classifier.data.split_names import spelt_once
 from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 
-# A seek goes to a row group. Past both of these, reading a few of its rows would waste too much.
-_MOST_GROUP_ROWS, _MOST_GROUP_BYTES = 256, 2**24
+# A seek can only go to the start of a row group. If a group exceeds both limits, reading a few of
+# its rows wastes too much, so the images are copied into smaller groups.
+_MAX_GROUP_ROWS = 256
+_MAX_GROUP_BYTES = 2**24
 _BATCH_ROWS = 32
 
 
 def shards_in(tree: Tree, path: str) -> list[str]:
-    """The Parquet files, at or under the path, that have a column of images."""
+    """Returns the Parquet files at or under `path` that have a column of images."""
 
     def has_images(file: str) -> bool:
         with tables.library_errors(file):
@@ -44,12 +46,16 @@ def shards_in(tree: Tree, path: str) -> list[str]:
 
 
 def table_of(path: str, source: Source, needs_labels: bool = True) -> Table:
+    """Reads a shard's table of labels, and finds its image column."""
     with tables.library_errors(path):
-        columns, grid = tables.image_columns(tables.open_parquet(path)), tables.read_parquet(path)
-    wanted = (
-        [source.image_key] if source.image_key else ["image", "img", *columns * (len(columns) == 1)]
-    )
-    if not (column := next((name for name in wanted if name in columns), None)):
+        columns = tables.image_columns(tables.open_parquet(path))
+        grid = tables.read_parquet(path)
+    if source.image_key:
+        candidates = [source.image_key]
+    else:
+        candidates = columns if len(columns) == 1 else ["image", "img"]
+    column = next((name for name in candidates if name in columns), None)
+    if not column:
         raise UserError(
             f"{path}: which column holds the image? Set image_key to one of {listing(columns)}."
         )
@@ -59,31 +65,36 @@ def table_of(path: str, source: Source, needs_labels: bool = True) -> Table:
 
 
 def find(source: Source, key: str, root: str, context: ReadContext) -> Layout:
-    """A file's split is in its name, or in that of its folder."""
-    if not (paths := shards_in(context.tree, root)):
+    """Returns the layout of the shards at `root`. A shard's name or folder gives its split."""
+    paths = shards_in(context.tree, root)
+    if not paths:
         raise UserError(f"{key}.data_dir: {source.folder} has no Parquet file with images inside.")
     split_of = {
         path: records.split_in_path(within(path, root)) if path != root else None for path in paths
     }
     for split in dict.fromkeys(split_of.values()):
-        mine = [path for path in paths if split_of[path] == split]
-        if len(homes := sorted({os.path.dirname(path) for path in mine})) > 1:
+        split_paths = [path for path in paths if split_of[path] == split]
+        parents = sorted({os.path.dirname(path) for path in split_paths})
+        if len(parents) > 1:
             raise UserError(
                 f"{source.folder}: holds more than one data set. Set {key}.data_dir to one of "
-                f"{listing(homes, 4)}."
+                f"{listing(parents, 4)}."
             )
-        records.check_series(homes[0], list(map(os.path.basename, mine)) * (paths != [root]))
-    subsets, counts = list[Subset](), collections.Counter[str | None]()
+        if paths != [root]:
+            records.check_series(parents[0], list(map(os.path.basename, split_paths)))
+    subsets = list[Subset]()
+    counts = collections.Counter[str | None]()
+    suffix = " and those beside it" if len(paths) > 1 else ""
     for path, split in split_of.items():
         if not split and any(split_of.values()):
             split = os.path.basename(path).partition("-")[0].partition(".")[0]
         items = list(_items(path, source, split, counts[split], not context.is_unlabelled))
         counts[split] += len(items)
-        subsets.append(Subset(split, path + " and those beside it" * (len(paths) > 1), items))
+        subsets.append(Subset(split, path + suffix, items))
     images = {item.path: "" for subset in subsets for item in subset.items}
     loose = context.tree.images(root) if paths != [root] else []
     images |= dict.fromkeys(filter(formats.is_image_name, loose), "beside the Parquet shards")
-    description = f"{len(paths):,} Parquet shard{'s' * (len(paths) > 1)}"
+    description = f"{len(paths):,} Parquet {'shards' if len(paths) > 1 else 'shard'}"
     layout = Layout(
         source.folder, description, {}, images, root=root, is_packed=True, has_coded_labels=True
     )
@@ -93,22 +104,24 @@ def find(source: Source, key: str, root: str, context: ReadContext) -> Layout:
 def _items(
     path: str, source: Source, split: str | None, first: int, needs_labels: bool
 ) -> Iterator[Item]:
-    """An image without a name is called by its number in the split, from `first`."""
+    """Yields a shard's items. An unnamed image is named by its row number plus `first`."""
     with tables.library_errors(path):
         if not tables.open_parquet(path).metadata.num_rows:
             return
-    table, pattern = table_of(path, source, needs_labels), source.label_pattern
+    table = table_of(path, source, needs_labels)
+    pattern = source.label_pattern
     for row in range(len(table.rows)):
-        name, cell = table.cell(row, "path") or "", table.cell(row, "split")
+        name = table.cell(row, "path") or ""
+        cell = table.cell(row, "split")
         label = folders.search(pattern, name) if pattern else table.label(row)
-        own = None if cell is None or split else spelt_once(cell)
-        whole = f"{path}#{row}/{name}".rstrip("/")
-        yield Item(whole, name or str(first + row), label, own, table, row)
+        row_split = None if cell is None or split else spelt_once(cell)
+        item_path = f"{path}#{row}/{name}".rstrip("/")
+        yield Item(item_path, name or str(first + row), label, row_split, table, row)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Column:
-    """Is the `packed.Container` of one column of images. A span is a row."""
+    """Implements `packed.Container` for one column of images. A span is one row."""
 
     name: str
 
@@ -123,9 +136,10 @@ class _Column:
 
 
 def images_at(path: str, column: str, rows: Sequence[int] | np.ndarray) -> Iterator[bytes]:
-    """Of these sorted rows. Only their row groups are read, and each no further than is needed."""
+    """Yields the images in the sorted `rows`, and reads no more of each row group than needed."""
     with tables.library_errors(path):
-        file, rows = tables.open_parquet(path), np.asarray(rows)
+        file = tables.open_parquet(path)
+        rows = np.asarray(rows)
         sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
         starts = np.cumsum([0, *sizes])
         groups = np.searchsorted(starts, rows, "right") - 1
@@ -134,10 +148,12 @@ def images_at(path: str, column: str, rows: Sequence[int] | np.ndarray) -> Itera
             batches = file.iter_batches(
                 _BATCH_ROWS, [int(groups[begin])], [column], use_threads=False
             )
-            first, values = int(starts[groups[begin]]), list[Any]()
+            first = int(starts[groups[begin]])
+            values = list[Any]()
             for row in rows[begin:end].tolist():
                 while row >= first + len(values):
-                    first, values = first + len(values), next(batches).column(0)
+                    first += len(values)
+                    values = next(batches).column(0)
                 value = values[row - first].as_py()
                 yield (value.get("bytes") if isinstance(value, dict) else value) or b""
 
@@ -148,27 +164,30 @@ def index(items: list[Item], context: ReadContext) -> tuple[np.ndarray, np.ndarr
 
 
 def _seekable(path: str, column: str, stamp: int, cache_dir: str) -> str:
-    """The shard; or, if its row groups are too large to seek in, its images in the cache."""
+    """Returns the shard's path, or that of a cached copy if its row groups are too large."""
     with tables.library_errors(path):
-        about = tables.open_parquet(path).metadata
-    groups = map(about.row_group, range(about.num_row_groups))
+        metadata = tables.open_parquet(path).metadata
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
     if all(
-        g.num_rows <= _MOST_GROUP_ROWS or g.total_byte_size <= _MOST_GROUP_BYTES for g in groups
+        group.num_rows <= _MAX_GROUP_ROWS or group.total_byte_size <= _MAX_GROUP_BYTES
+        for group in groups
     ):
         return path
     target = cache.entry_path(cache_dir, stamp, ".parquet")
     if not files_at(target).exists(target):
-        cache.put(target, _regrouped(images_at(path, column, np.arange(about.num_rows)), column))
+        cache.put(target, _regrouped(images_at(path, column, np.arange(metadata.num_rows)), column))
     return target
 
 
 def _regrouped(images: Iterator[bytes], column: str) -> Iterator[bytes]:
+    """Yields the bytes of a Parquet file that holds the images in small row groups."""
     import pyarrow as pa
     import pyarrow.parquet
 
-    sink, schema = io.BytesIO(), pa.schema([(column, pa.large_binary())])
-    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-    with pyarrow.parquet.ParquetWriter(sink, schema, **plain) as writer:
+    sink = io.BytesIO()
+    schema = pa.schema([(column, pa.large_binary())])
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    with pyarrow.parquet.ParquetWriter(sink, schema, **options) as writer:
         while batch := list(itertools.islice(images, _BATCH_ROWS)):
             writer.write_table(pa.table([batch], schema=schema))
             yield sink.getvalue()

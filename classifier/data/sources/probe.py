@@ -1,4 +1,4 @@
-"""Reads each file once before training, so that a bad one is named now and not hours in."""
+"""Reads each image file once before training, so that a bad file is reported at the start."""
 
 import concurrent.futures
 import errno
@@ -18,31 +18,38 @@ from classifier.runtime.files import files_at, is_remote
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.object_store import PARALLEL_REQUESTS
 
-_CHUNK = 256
-_SMALL_BYTES = 16_000
+_FILES_PER_CHUNK = 256
+_SMALL_FILE_BYTES = 16_000
 
 
 def read_files(
     paths: Sequence[str], may_be_litter: Sequence[bool], context: ReadContext
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each file's FACTS, and the path to decode. Litter is no image, and isn't named as one."""
-    facts, files = np.zeros(len(paths), FACTS), files_at(paths[0] if paths else "")
+    """Returns each file's FACTS, and the path to decode: its own, or its converted PNG's.
+
+    A file with `may_be_litter` and no image extension is not reported if it isn't an image.
+    """
+    facts = np.zeros(len(paths), FACTS)
+    files = files_at(paths[0] if paths else "")
     for start in range(0, len(paths), 2**16):
-        some = paths[start : start + 2**16]
+        batch = paths[start : start + 2**16]
         try:
-            keys = (path + context.pixels.cache_key for path in some)
-            stamps = list(map(cache.stamp, keys, files.entries(some)))
+            keys = (path + context.pixels.cache_key for path in batch)
+            stamps = list(map(cache.stamp, keys, files.entries(batch)))
         except OSError as error:
             raise UserError(f"{error.filename}: cannot be read: {error.strerror}.") from None
         facts["stamp"][start : start + 2**16] = np.array(stamps, np.uint64)
-    _, here, there = np.intersect1d(facts["stamp"], context.known["stamp"], return_indices=True)
-    facts[here] = context.known[there]
+    _, matched, known_rows = np.intersect1d(
+        facts["stamp"], context.known["stamp"], return_indices=True
+    )
+    facts[matched] = context.known[known_rows]
 
     def converted_path(index: int) -> str:
         return _converted_path(int(facts["digest"][index]), facts["bits"][index], context)
 
     for index in np.flatnonzero(facts["is_converted"]).tolist():
-        facts["channels"][index] *= files_at(context.cache_dir).exists(converted_path(index))
+        if not files_at(context.cache_dir).exists(converted_path(index)):
+            facts["channels"][index] = 0  # This marks the file to be read and converted again.
     context.report(_inspect_all(paths, may_be_litter, facts, context), len(paths))
     decoded = np.array(list(map(os.fsencode, paths)), object)
     for index in np.flatnonzero(facts["is_converted"]).tolist():
@@ -58,9 +65,9 @@ def _converted_path(key: int, bits: int, context: ReadContext) -> str:
 def _inspect_all(
     paths: Sequence[str], may_be_litter: Sequence[bool], facts: np.ndarray, context: ReadContext
 ) -> dict[str, str | Unsettled]:
-    """Fills in the facts that aren't known, and returns what is wrong."""
+    """Fills in the `facts` that aren't known yet, and returns each bad image's problem."""
     unread = np.flatnonzero(facts["channels"] == 0)
-    show = progress("Indexing", len(unread), "files")
+    show_progress = progress("Indexing", len(unread), "files")
 
     threads, chunk = _threads_and_chunk([paths[i] for i in unread[:: len(unread) // 32 + 1]])
 
@@ -68,15 +75,18 @@ def _inspect_all(
         problems = {}
         for index in unread[start : start + chunk]:
             path = paths[index]
-            is_unsure = may_be_litter[index] and not formats.is_image_name(path)
+            may_be_other_file = may_be_litter[index] and not formats.is_image_name(path)
             try:
-                facts[index] = _inspect(path, facts["stamp"][index], is_unsure, context)
-            except (UserError, RunError):  # of the cache or the store, not of this image
+                facts[index] = _inspect(path, facts["stamp"][index], may_be_other_file, context)
+            # These errors come from the cache or the store, not from this image.
+            except (UserError, RunError):
                 raise
             except Exception as error:
-                if not (is_unsure and isinstance(error, formats.NoImage | FileNotFoundError)):
+                if not (
+                    may_be_other_file and isinstance(error, formats.NoImage | FileNotFoundError)
+                ):
                     problems[path] = problem_of(error)
-        show(start)
+        show_progress(start)
         return problems
 
     with formats.decoders_prepared(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
@@ -84,21 +94,28 @@ def _inspect_all(
         return {path: problem for problems in chunks for path, problem in problems.items()}
 
 
-def _threads_and_chunk(some: list[str]) -> tuple[int, int]:
-    """Threads wait on a remote store. On small local files, they mostly wait for each other."""
-    if not some or is_remote(some[0]):
+def _threads_and_chunk(sample_paths: list[str]) -> tuple[int, int]:
+    """Chooses the number of threads, and of files in a task, from a sample of the files.
+
+    Many threads hide a remote store's latency. On small local files they only contend.
+    """
+    if not sample_paths or is_remote(sample_paths[0]):
         return PARALLEL_REQUESTS, 4
-    sizes = [entry.size if entry else 0 for entry in files_at(some[0]).entries(some)]
-    return min(usable_cpus(), 8) if np.mean(sizes) > _SMALL_BYTES else 1, _CHUNK
+    sizes = [
+        entry.size if entry else 0 for entry in files_at(sample_paths[0]).entries(sample_paths)
+    ]
+    return min(usable_cpus(), 8) if np.mean(sizes) > _SMALL_FILE_BYTES else 1, _FILES_PER_CHUNK
 
 
 def read_limited(path: str) -> bytes:
+    """Reads a whole file, but refuses one that is over the size limit for images."""
     files = files_at(path)
     if (entry := files.entry(path)) is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     if entry.size > formats.MAX_FILE_BYTES:
         raise formats.NoImage(f"is over the limit of {formats.MAX_FILE_BYTES // 2**20} MiB")
-    return files.read(path) if entry.size else b""  # a pipe has no size, and would never end
+    # A pipe has no size, and reading it would never end.
+    return files.read(path) if entry.size else b""
 
 
 def _inspect(path: str, stamp: int, may_be_litter: bool, context: ReadContext) -> tuple[int, ...]:

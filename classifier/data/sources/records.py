@@ -1,4 +1,4 @@
-"""TFRecords, in the ImageNet layout or with other feature keys."""
+"""Reads TFRecords, in the ImageNet layout or with other feature keys."""
 
 import dataclasses
 import fnmatch
@@ -38,18 +38,20 @@ def shard_names(folder: str) -> list[str]:
 def splits(source: Source, context: ReadContext) -> list[str]:
     names = [] if source.filenames else shard_names(source.folder)
     found = [standard for standard in split_names.SPLIT_NAMES if standard in map(split_of, names)]
-    if found and (odd := [name for name in names if not split_of(name)]):
+    if found and (unused := [name for name in names if not split_of(name)]):
         log.warning(
-            f"{source.folder}: these shards are of no split, and are not used: {listing(odd, 3)}."
+            f"{source.folder}: these shards are of no split, and are not used: "
+            f"{listing(unused, 3)}."
         )
     return found
 
 
 def read(source: Source, split: str | None, context: ReadContext) -> Examples:
-    paths = _paths(source, split)
-    if context.rules.new_names:  # the stored labels count the classes from before those
-        before, train = context.rules.names_before, context.train.replace(num_classes=None)
-        context = dataclasses.replace(context, class_names=before, train=train)
+    paths = _shard_paths(source, split)
+    if context.rules.new_names:
+        # The stored labels number the classes as they were before any was renamed or ignored.
+        train = context.train.replace(num_classes=None)
+        context = dataclasses.replace(context, class_names=context.rules.names_before, train=train)
     keys = (source.image_key or "image/encoded", source.label_key or "image/class/label")
     origin = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
     slices = [(path, slice(None)) for path in paths]
@@ -58,32 +60,43 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
         context = dataclasses.replace(context, first_label=first)
         return with_lists(origin, slices, keys[0], [keys[1]], source.class_names, context)
     examples = from_shards(origin, slices, keys, context)
-    stored = examples.facts["label"]
-    if stored.min() < 0 or stored.max() >= MAX_CLASSES:
+    stored_labels = examples.facts["label"]
+    if stored_labels.min() < 0 or stored_labels.max() >= MAX_CLASSES:
         raise UserError(
             f"{origin}: labels should be from 0 to {MAX_CLASSES - 1:,}. Check label_key."
         )
-    texts = {} if source.class_names else _texts(examples)
-    is_every_class = context.class_names or context.train.num_classes in (None, len(texts))
+    stored_names = {} if source.class_names else _stored_class_names(examples)
+    is_every_class = context.class_names or context.train.num_classes in (None, len(stored_names))
     if (
-        texts
+        stored_names
         and is_every_class
-        and set(texts.values()) <= set(context.class_names or texts.values())
+        and set(stored_names.values()) <= set(context.class_names or stored_names.values())
     ):
-        labels = np.searchsorted(list(texts), stored).astype(np.int32)
-        return dataclasses.replace(examples, class_names=tuple(texts.values()), labels=labels)
-    given = source.class_names or context.class_names
-    first = _first_label(source, examples, context, given)
-    count = len(given) if given else context.train.num_classes or int(stored.max()) + 1 - first
-    if stored.min() < first or stored.max() >= first + count:
-        raise UserError(
-            f"{origin}: its labels run from {stored.min()} to {stored.max()}, but {count} classes "
-            f"from {first} are expected. Check first_label and the classes."
+        labels = np.searchsorted(list(stored_names), stored_labels).astype(np.int32)
+        return dataclasses.replace(
+            examples, class_names=tuple(stored_names.values()), labels=labels
         )
-    # A number is the class of that name if the classes are numbers, or else the one at that place.
+    given_names = source.class_names or context.class_names
+    first = _first_label(source, examples, context, given_names)
+    count = (
+        len(given_names)
+        if given_names
+        else context.train.num_classes or int(stored_labels.max()) + 1 - first
+    )
+    if stored_labels.min() < first or stored_labels.max() >= first + count:
+        raise UserError(
+            f"{origin}: its labels run from {stored_labels.min()} to {stored_labels.max()}, but "
+            f"{count} classes from {first} are expected. Check first_label and the classes."
+        )
+    # If the classes are named by numbers, a label is the class of that name. Otherwise it is an
+    # index into the classes.
     numbers = tuple(map(str, range(count)))
-    names = numbers if not source.class_names and set(given or numbers) == set(numbers) else given
-    labels = (stored - first).astype(np.int32)
+    names = (
+        numbers
+        if not source.class_names and set(given_names or numbers) == set(numbers)
+        else given_names
+    )
+    labels = (stored_labels - first).astype(np.int32)
     return dataclasses.replace(
         examples, class_names=tuple(names or ()), labels=labels, first_label=first
     )
@@ -97,7 +110,7 @@ def with_lists(
     names: Sequence[str] | None,
     context: ReadContext,
 ) -> Examples:
-    """Those records, labelled by all the values of those features."""
+    """Reads records whose labels are all the values of `label_keys`, as tags or numbers."""
     examples = from_shards(origin, slices, (image_key, None), context)
     assert examples.shards
     paths = zip((path for path, _ in slices), examples.shards.paths, strict=True)
@@ -109,18 +122,21 @@ def with_lists(
 def from_shards(
     origin: str, slices: list[tuple[str, slice]], keys: tuple[str, str | None], context: ReadContext
 ) -> Examples:
-    """Those records of each shard, with their labels as stored, and no classes yet."""
+    """Reads a slice of each shard, with the labels as stored and no class names yet.
+
+    `keys` are the image's and the label's feature keys.
+    """
     reader, facts, problems = shards.index([path for path, _ in slices], *keys, context)
     context.report(problems)
-    places, chosen = [], []
+    places = []
+    chosen = []
     for shard, ((_, taken), rows) in enumerate(zip(slices, facts, strict=True)):
         numbers = np.arange(len(rows))[taken]
         numbers = numbers[rows["channels"][numbers] > 0]
         chosen.append(rows[numbers])
         edges = np.append(rows["offset"], shards.size_of(reader.paths[shard]))
-        places.append(
-            np.stack([numbers * 0 + shard, numbers, edges[numbers], edges[numbers + 1]], 1)
-        )
+        shard_ids = np.full_like(numbers, shard)
+        places.append(np.stack([shard_ids, numbers, edges[numbers], edges[numbers + 1]], 1))
     rows = np.concatenate(chosen)
     if not len(rows):
         raise UserError(f"{origin}: holds no images. Write the shards again.")
@@ -131,6 +147,7 @@ def from_shards(
 
 
 def split_of(name: str) -> str | None:
+    """Returns the standard split that a word in a shard's name stands for, if there is one."""
     return next(
         filter(None, map(split_names.standard_split, re.split(r"[-_.]|\d{2,}", name))), None
     )
@@ -141,10 +158,12 @@ def split_in_path(name: str) -> str | None:
     return next(filter(None, map(split_of, reversed(name.split("/")))), None)
 
 
-def _paths(source: Source, split: str | None) -> list[str]:
+def _shard_paths(source: Source, split: str | None) -> list[str]:
     if source.filenames:
         paths = [
-            path for pattern in source.filenames for path in _matches(pattern, source.data_dir)
+            path
+            for pattern in source.filenames
+            for path in _matching_paths(pattern, source.data_dir)
         ]
     elif not files_at(source.folder).is_folder(source.folder):
         paths = [source.folder]
@@ -160,20 +179,20 @@ def _paths(source: Source, split: str | None) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def _matches(pattern: str, folder: str | None) -> list[str]:
+def _matching_paths(pattern: str, folder: str | None) -> list[str]:
     whole = absolute(pattern if is_remote(pattern) else os.path.join(folder or "", pattern))
-    home, name = os.path.split(whole)
-    names = files_at(whole).names(home)
-    if not (
-        found := [n for n in names if is_visible(n) and (n == name or fnmatch.fnmatchcase(n, name))]
-    ):
+    parent, name = os.path.split(whole)
+    names = files_at(whole).names(parent)
+    found = [n for n in names if is_visible(n) and (n == name or fnmatch.fnmatchcase(n, name))]
+    if not found:
         raise UserError(
             f"filenames: {whole} matches nothing. There is {listing(names, 4) or 'nothing'}."
         )
-    return [f"{home}/{n}" for n in found]
+    return [f"{parent}/{n}" for n in found]
 
 
 def check_series(folder: str, names: list[str]) -> None:
+    """Raises an error if a series such as train-00000-of-00008 lacks some of its shards."""
     series: dict[tuple[str, int], int] = {}
     for name in names:
         if match := re.fullmatch(r"(.*)-\d+-of-(\d+).*", name):
@@ -186,29 +205,31 @@ def check_series(folder: str, names: list[str]) -> None:
             )
 
 
-def _texts(examples: Examples) -> dict[int, str]:
-    """Each stored label's name, if the records hold a different one for each."""
+def _stored_class_names(examples: Examples) -> dict[int, str]:
+    """Maps each stored label to its class name, if the records hold a distinct name for each."""
     assert examples.shards
-    labels, firsts = np.unique(examples.facts["label"], return_index=True)
-    found: dict[str, list[str]] = {key: [] for key in _NAME_KEYS}
-    for shard, _, offset, _ in examples.images[firsts]:
+    labels, first_indices = np.unique(examples.facts["label"], return_index=True)
+    names_by_key: dict[str, list[str]] = {key: [] for key in _NAME_KEYS}
+    for shard, _, offset, _ in examples.images[first_indices]:
         features = shards.features_at(examples.shards.paths[shard], int(offset))
-        if not set(features) & set(found):
+        if not set(features) & set(names_by_key):
             return {}
-        for key in set(features) & set(found):
-            found[key] += [
+        for key in set(features) & set(names_by_key):
+            names_by_key[key] += [
                 text.decode(errors="replace") for text in features[key].bytes_list.value[:1]
             ]
-    names = next((texts for texts in found.values() if len(set(texts) - {""}) == len(labels)), None)
+    names = next(
+        (texts for texts in names_by_key.values() if len(set(texts) - {""}) == len(labels)), None
+    )
     return dict(zip(labels.tolist(), names, strict=True)) if names else {}
 
 
 def _first_label(
     source: Source, examples: Examples, context: ReadContext, names: Sequence[str] | None
 ) -> int:
-    if (
-        stated := context.first_label if source.first_label is None else source.first_label
-    ) is not None:
+    """Returns the stored label of the first class, 0 or 1: as stated, or else inferred."""
+    stated = context.first_label if source.first_label is None else source.first_label
+    if stated is not None:
         return stated
     stored = np.unique(examples.facts["label"])
     count = len(names) if names else context.train.num_classes or int(stored[-1])

@@ -1,4 +1,4 @@
-"""TFRecord files: where each record starts, and reading runs of records from there."""
+"""Indexes where each record of a TFRecord file starts, and reads runs of records by offset."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ from classifier.runtime.object_store import store_errors
 from classifier.runtime.startup import LazyModule, tf
 
 private = LazyModule("classifier.runtime.private")
-BLOCK = 32  # examples that are read in one go
+BLOCK = 32  # how many consecutive examples are read with one seek
 _FRAME_BYTES = 16  # a length and two checksums
 _PARALLEL_READS = 16
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 _NOT_DECODED = "is in a form that TensorFlow cannot decode; store it as JPEG or PNG"
-_MOST_READ_BYTES = 16 * 2**20
+_MAX_READ_BYTES = 16 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
 class RecordShards:
-    """Reads records. Their `Examples.images` hold (shard, number in it, first byte, end)."""
+    """Implements `Shards` for TFRecords. A place is (shard, record number, start, end byte)."""
 
     paths: tuple[str, ...]
     image_key: str
@@ -55,20 +55,25 @@ class RecordShards:
         return list(self.images(records, rows).numpy())
 
     def read(self, places: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Records, with one seek for each block, and where among them each of the examples is.
+        """Reads the records of `ids`, with one seek a block. Returns them, and each id's row.
 
-        They may take a gigabyte, so they are moved from step to step, and never copied.
+        The records may take a gigabyte, so they are passed from step to step and never copied.
         """
-        wanted = tf.unique(tf.sort(tf.reshape(tf.cast(ids, tf.int64), [-1]))).y
-        shard, number, offset, end = tf.unstack(tf.gather(places, wanted), 4, axis=1)
-        # Examples may be in any order, as they are for features. A run only goes forward a little.
-        block, gaps = wanted // BLOCK * len(self.paths) + shard, number[1:] - number[:-1]
+        unique_ids = tf.unique(tf.sort(tf.reshape(tf.cast(ids, tf.int64), [-1]))).y
+        shard, number, offset, end = tf.unstack(tf.gather(places, unique_ids), 4, axis=1)
+        # A run is a sequence of records that one seek reads. The examples may be in any order, as
+        # when features are computed, so a backward step or a long gap starts a new run.
+        block = unique_ids // BLOCK * len(self.paths) + shard
+        gaps = number[1:] - number[:-1]
         is_new = tf.not_equal(block[1:], block[:-1]) | (gaps < 1) | (gaps > BLOCK)
         run = tf.cumsum(tf.concat([[0], tf.cast(is_new, tf.int32)], 0))
-        first, start, file = (tf.math.segment_min(each, run) for each in (number, offset, shard))
+        first, start, file = (
+            tf.math.segment_min(column, run) for column in (number, offset, shard)
+        )
         lengths = tf.math.segment_max(number, run) - first + 1
         sizes = tf.math.segment_max(end, run) - start
-        reads = -(-sizes // _MOST_READ_BYTES)  # equal ones, so that none goes far past the run
+        # A run is fetched in reads of equal size, so that none goes far past its end.
+        reads = -(-sizes // _MAX_READ_BYTES)
 
         def read_run(
             path: tf.Tensor, start: tf.Tensor, length: tf.Tensor, buffer: tf.Tensor
@@ -83,8 +88,8 @@ class RecordShards:
         runs = tf.data.Dataset.from_tensor_slices(columns)
         records = runs.map(read_run, _PARALLEL_READS).unbatch().batch(tf.reduce_sum(lengths))
         rows = tf.gather(tf.cumsum(lengths, exclusive=True) - first, run) + number
-        at = tf.searchsorted(wanted, tf.reshape(tf.cast(ids, tf.int64), [-1]))
-        return records.get_single_element(), tf.reshape(tf.gather(rows, at), tf.shape(ids))
+        positions = tf.searchsorted(unique_ids, tf.reshape(tf.cast(ids, tf.int64), [-1]))
+        return records.get_single_element(), tf.reshape(tf.gather(rows, positions), tf.shape(ids))
 
     def images(self, records: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         features = {self.image_key: tf.io.FixedLenFeature([], tf.string)}
@@ -93,7 +98,7 @@ class RecordShards:
 
 
 class KnownShards:
-    """Looks up what an earlier start found in a shard."""
+    """Looks up the FACTS that an earlier job found in a shard."""
 
     def __init__(self, known: np.ndarray) -> None:
         known = known[known["shard_length"] > 0]
@@ -104,7 +109,7 @@ class KnownShards:
         self._known, self._stamps = known[is_new], stamps[is_new]
 
     def facts_of(self, stamp: int) -> np.ndarray | None:
-        """Of all its images, or None."""
+        """Returns the FACTS of all the shard's records, or None unless all of them are known."""
         start, end = (self._stamps.searchsorted(np.uint64(stamp), side) for side in _SIDES)
         rows = self._known[start:end]
         return rows if len(rows) and len(rows) == rows["shard_length"][0] else None
@@ -113,26 +118,32 @@ class KnownShards:
 def index(
     paths: list[str], image_key: str, label_key: str | None, context: ReadContext
 ) -> tuple[RecordShards, list[np.ndarray], dict[str, str]]:
-    """The FACTS of every record of each shard, and what is wrong with the images."""
-    known, show = KnownShards(context.known), progress("Indexing", len(paths), "shards")
-    seekable, facts, problems = [], [], dict[str, str]()
+    """Checks each record. Returns the reader, each shard's FACTS, and bad images' problems."""
+    known = KnownShards(context.known)
+    show_progress = progress("Indexing", len(paths), "shards")
+    seekable = []
+    facts = []
+    problems = dict[str, str]()
     with formats.decoders_prepared():
         for done, path in enumerate(paths):
             entry = files_at(path).entry(path)
             stamp = cache.stamp(f"{path}:{image_key}:{label_key}", entry)
-            seekable.append(_unpacked(path, stamp, context.cache_dir))
-            if (rows := known.facts_of(stamp)) is None:
+            seekable.append(_seekable(path, stamp, context.cache_dir))
+            rows = known.facts_of(stamp)
+            if rows is None:
                 try:
                     rows = _inspect(path, seekable[-1], (image_key, label_key), problems)
-                except _NoClass as error:
+                except _NotOneClass as error:
                     raise _with_hint(error, path, seekable[-1], str(label_key)) from None
-                rows["stamp"], rows["shard_length"] = stamp, len(rows)
+                rows["stamp"] = stamp
+                rows["shard_length"] = len(rows)
             facts.append(rows)
-            show(done + 1)
+            show_progress(done + 1)
     return RecordShards(tuple(seekable), image_key), facts, problems
 
 
 def features_at(path: str, offset: int) -> dict[str, tf.train.Feature]:
+    """Returns the features of the record that starts at byte `offset`."""
     files = files_at(path)
     (length,) = struct.unpack("<Q", files.read_range(path, offset, 8))
     record = files.read_range(path, offset + 12, min(length, formats.MAX_FILE_BYTES))
@@ -144,8 +155,8 @@ def size_of(path: str) -> int:
     return entry.size if entry else 0
 
 
-def _unpacked(path: str, stamp: int, cache_dir: str) -> str:
-    """There is no seeking in a compressed shard, so it is unpacked once, into the cache."""
+def _seekable(path: str, stamp: int, cache_dir: str) -> str:
+    """Returns the shard's path, or that of an unpacked copy in the cache if it is compressed."""
     header = files_at(path).read_range(path, 0, 12)
     if not header or header[8:] == struct.pack("<I", masked_crc32c(header[:8])):
         return path
@@ -174,13 +185,18 @@ def _inflated(file: BinaryIO, is_gzip: bool) -> Iterator[bytes]:
 
 
 def _records(path: str, seekable: str) -> Iterator[tuple[int, bytes]]:
-    """Each with its offset. TensorFlow checks the checksums."""
-    offset, size = 0, size_of(seekable)
+    """Yields each record's offset and bytes. TensorFlow verifies the checksums.
+
+    The records are read from `seekable`, and messages name `path`.
+    """
+    offset = 0
+    size = size_of(seekable)
     damaged = UserError(f"{path}: is cut off or damaged. Copy it again.")
     too_long = UserError(f"{path}: is damaged, or has a record over the limit of 512 MiB.")
+    # A remote file is not checked in advance, because that would take one request for each record.
     if not is_remote(seekable) and _longest_record(seekable, size) > formats.MAX_FILE_BYTES:
-        raise too_long  # in a bucket, looking ahead would take a request a record
-    records = tf.data.TFRecordDataset(seekable, buffer_size=min(size + 1, _MOST_READ_BYTES))
+        raise too_long
+    records = tf.data.TFRecordDataset(seekable, buffer_size=min(size + 1, _MAX_READ_BYTES))
     with store_errors("read", path):
         try:
             for batch in records.batch(16).as_numpy_iterator():
@@ -201,13 +217,15 @@ def _longest_record(path: str, size: int) -> int:
         while offset + _FRAME_BYTES <= size:
             file.seek(offset)
             (length,) = struct.unpack("<Q", file.read(8))
-            offset, longest = offset + length + _FRAME_BYTES, max(longest, length)
+            offset += length + _FRAME_BYTES
+            longest = max(longest, length)
     return longest
 
 
 def _inspect(
     path: str, seekable: str, keys: tuple[str, str | None], problems: dict[str, str]
 ) -> np.ndarray:
+    """Returns the FACTS of a shard's records, and adds each bad image to `problems`."""
     rows = []
     for number, (offset, record) in enumerate(_records(path, seekable)):
         data, label = _image_and_label(record, keys, f"{path}: record {number}")
@@ -226,14 +244,16 @@ def _inspect(
 
 
 def values_of(path: str, seekable: str, keys: Sequence[str], cache_dir: str) -> list[list[Any]]:
-    """Each record's values of those features. They are kept in the cache, for the next start."""
+    """Returns each record's values of the features `keys`, and caches them for later jobs."""
     stamp = cache.stamp(f"{path}:{keys}", files_at(path).entry(path))
     target = cache.entry_path(cache_dir, stamp, ".json")
     with contextlib.suppress(FileNotFoundError, ValueError):
         return list(json.loads(files_at(target).read(target)))
-    rows, seen = [], set[str]()
+    rows = []
+    seen = set[str]()
     for number, (_, record) in enumerate(_records(path, seekable)):
-        seen.update(features := _features(record, f"{path}: record {number}"))
+        features = _features(record, f"{path}: record {number}")
+        seen.update(features)
         rows.append([value for key in keys for value in _values(features[key])])
     if rows and not seen.issuperset(keys):
         raise UserError(
@@ -256,27 +276,31 @@ def _features(record: bytes, place: str) -> Any:
 
 
 def _image_and_label(record: bytes, keys: tuple[str, str | None], place: str) -> tuple[bytes, int]:
-    """The label is 0 where it has no key."""
+    """Returns a record's encoded image and label. The label is 0 if its key is None."""
     features = _features(record, place)
     present = listing(sorted(features), 12)
-    if len(image := features[keys[0]].bytes_list.value) != 1:
+    image_key, label_key = keys
+    image = features[image_key].bytes_list.value
+    if len(image) != 1:
         raise UserError(
-            f"{place}: {keys[0]} is not one encoded image. Set image_key to one of {present}."
+            f"{place}: {image_key} is not one encoded image. Set image_key to one of {present}."
         )
-    if keys[1] is None:
+    if label_key is None:
         return image[0], 0
-    if len(label := features[keys[1]].int64_list.value) != 1:
-        raise _NoClass(
-            f"{place}: {keys[1]} is not one whole number. Set label_key to one of {present}."
+    label = features[label_key].int64_list.value
+    if len(label) != 1:
+        raise _NotOneClass(
+            f"{place}: {label_key} is not one whole number. Set label_key to one of {present}."
         )
     return image[0], label[0]
 
 
-class _NoClass(UserError):
+class _NotOneClass(UserError):
     """A record's label is not one class."""
 
 
-def _with_hint(error: _NoClass, path: str, seekable: str, key: str) -> UserError:
+def _with_hint(error: _NotOneClass, path: str, seekable: str, key: str) -> UserError:
+    """Returns the error with a hint of another task, if the labels look like tags or numbers."""
     records = itertools.islice(_records(path, seekable), 1000)
     rows = [_values(_features(record, path)[key]) for _, record in records]
     if any(len(row) > 1 for row in rows):

@@ -1,4 +1,4 @@
-"""Labelled images of `tensorflow-datasets`, read from their prepared shards."""
+"""Reads labelled images from the prepared shards of `tensorflow-datasets`."""
 
 import dataclasses
 import os
@@ -35,8 +35,9 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
 
     info = _info(source)
     origin = f"{info.full_name} {split}"
-    images = _keys(info, lambda feature: isinstance(feature, tfds.features.Image))
-    image, label = _feature(info, images, source.image_key, "image"), _label(info, source, context)
+    image_keys = _keys(info, lambda feature: isinstance(feature, tfds.features.Image))
+    image_key = _choose_key(info, image_keys, source.image_key, "image")
+    label_key = _label_key(info, source, context)
     if info.file_format and info.file_format.value != "tfrecord":
         raise UserError(f"{origin}: is stored as {info.file_format.value}. Prepare it as tfrecord.")
     try:
@@ -50,18 +51,23 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
     ]
     if not slices:
         raise UserError(f"{origin}: is empty. Take a larger slice.")
-    if not isinstance(feature := info.features[label], tfds.features.ClassLabel):
-        names, is_dict = _columns(feature), isinstance(feature, tfds.features.FeaturesDict)
-        keys = [f"{label}/{name}" for name in names or ()] if is_dict else [label]
-        return records.with_lists(origin, slices, image, keys, names, context)
-    examples = records.from_shards(origin, slices, (image, label), context)
+    feature = info.features[label_key]
+    if not isinstance(feature, tfds.features.ClassLabel):
+        names = _label_names(feature)
+        is_dict = isinstance(feature, tfds.features.FeaturesDict)
+        keys = [f"{label_key}/{name}" for name in names or ()] if is_dict else [label_key]
+        return records.with_lists(origin, slices, image_key, keys, names, context)
+    examples = records.from_shards(origin, slices, (image_key, label_key), context)
     if examples.labels.min() < 0:
         raise Unlabelled(f"{origin}: has examples without labels. Use another split.")
-    return dataclasses.replace(examples, class_names=tuple(info.features[label].names))
+    return dataclasses.replace(examples, class_names=tuple(info.features[label_key].names))
 
 
 def _info(source: Source) -> Any:
-    """From the files alone: by name, `tensorflow-datasets` would ask its bucket about the set."""
+    """Returns the data set's `DatasetInfo`, after downloading the data if that is allowed.
+
+    The info is read from the files, because a look-up by name would contact the TFDS bucket.
+    """
     import tensorflow_datasets as tfds
 
     folder = _prepared(source)
@@ -69,7 +75,7 @@ def _info(source: Source) -> Any:
         try:
             builder = tfds.builder(source.name, data_dir=source.folder)
             builder.download_and_prepare(file_format="tfrecord")
-        except Exception as error:  # of as many kinds as there are data sets
+        except Exception as error:  # Each data set's builder raises its own kinds of error.
             reason = str(error).strip().partition("\n")[0][:300]
             raise UserError(f"{source.name}: cannot be downloaded: {reason}") from None
         folder = str(builder.data_dir)
@@ -80,15 +86,19 @@ def _info(source: Source) -> Any:
 
 
 def _prepared(source: Source) -> str | None:
-    """The newest version of `name`, `name/config` or `name:version` that is there."""
+    """Returns the newest prepared folder of `name`, `name/config` or `name:version`, or None."""
     name, _, version = (source.name or "").partition(":")
     folder = f"{source.folder}/{name}".rstrip("/")
     while not files_at(folder).exists(f"{folder}/{INFO}"):
-        inner = [n for n in sub_folders(folder) if "incomplete" not in n and n != "downloads"]
+        inner = [
+            child
+            for child in sub_folders(folder)
+            if "incomplete" not in child and child != "downloads"
+        ]
         pattern = re.escape(version or "*.*.*").replace(r"\*", r"\d+")
-        if versions := [n for n in inner if re.fullmatch(pattern, n)]:
+        if versions := [child for child in inner if re.fullmatch(pattern, child)]:
             inner = [max(versions, key=lambda text: [int(number) for number in text.split(".")])]
-        elif not inner or all(re.fullmatch(r"[\d.]+", n) for n in inner):
+        elif not inner or all(re.fullmatch(r"[\d.]+", child) for child in inner):
             return None
         if len(inner) > 1:
             raise UserError(f"{folder}: holds {listing(inner)}. Add one to `name`.")
@@ -96,19 +106,22 @@ def _prepared(source: Source) -> str | None:
     return folder
 
 
-def _label(info: Any, source: Source, context: ReadContext) -> str:
-    """One class; or for another task, first a list, a tensor or a dict of scalars."""
+def _label_key(info: Any, source: Source, context: ReadContext) -> str:
+    """Returns the key of the label feature.
+
+    Multi-class tasks need a `ClassLabel`. Other tasks prefer a list, a tensor or a dict of scalars.
+    """
     import tensorflow_datasets as tfds
 
     kinds = tfds.features
     classes = _keys(info, lambda feature: isinstance(feature, kinds.ClassLabel))
-    lists = _keys(info, lambda feature: _columns(feature) is not None)
+    lists = _keys(info, lambda feature: _label_names(feature) is not None)
     if context.labels != "classes":
         others = [key for key in lists if key not in classes]
         is_named = source.label_key or "label" in lists
-        return _feature(info, lists if is_named else others or lists, source.label_key, "label")
+        return _choose_key(info, lists if is_named else others or lists, source.label_key, "label")
     try:
-        return _feature(info, classes, source.label_key, "label")
+        return _choose_key(info, classes, source.label_key, "label")
     except UserError as error:
         named = [key for key in lists if key == source.label_key] or lists
         if (classes and not source.label_key) or len(named) != 1:
@@ -119,34 +132,42 @@ def _label(info: Any, source: Source, context: ReadContext) -> str:
         raise OtherKind(str(error), hint) from None
 
 
-def _columns(feature: Any) -> list[str] | None:
-    """The names of a feature's classes or members, if any; None if it cannot be labels."""
+def _label_names(feature: Any) -> list[str] | None:
+    """Returns a feature's class or member names: [] if it has none, None if it is no label."""
     import tensorflow_datasets as tfds
 
     kinds = tfds.features
     if isinstance(feature, kinds.FeaturesDict):
         is_flat = all(isinstance(f, kinds.Tensor) and f.shape == () for f in feature.values())
-        return (
-            sorted(feature)
-            if is_flat and all(_columns(f) == [] for f in feature.values())
-            else None
-        )
+        if is_flat and all(_label_names(member) == [] for member in feature.values()):
+            return sorted(feature)
+        return None
     inner = feature.feature if isinstance(feature, kinds.Sequence) else feature
     if isinstance(inner, kinds.ClassLabel):
         return list(inner.names)
     is_text = inner is feature and isinstance(inner, kinds.Text)
-    return (
-        [] if isinstance(inner, kinds.Tensor) and len(feature.shape) < 2 and not is_text else None
-    )
+    if isinstance(inner, kinds.Tensor) and len(feature.shape) < 2 and not is_text:
+        return []
+    return None
 
 
 def _keys(info: Any, fits: Callable[[Any], bool]) -> list[str]:
     return [key for key, feature in info.features.items() if fits(feature)]
 
 
-def _feature(info: Any, keys: list[str], stated: str | None, usual: str) -> str:
-    others = [*(info.supervised_keys or ()), usual, f"{usual}s", *keys * (len(keys) == 1)]
-    if key := next((key for key in ([stated] if stated else others) if key in keys), None):
+def _choose_key(info: Any, keys: list[str], stated: str | None, default_key: str) -> str:
+    """Chooses among `keys`: the stated key, or else a supervised, conventional or only key."""
+    if stated:
+        candidates = [stated]
+    else:
+        candidates = [*(info.supervised_keys or ()), default_key, f"{default_key}s"]
+        if len(keys) == 1:
+            candidates += keys
+    if key := next((key for key in candidates if key in keys), None):
         return key
-    fix = f"Set {usual}_key to one of {listing(keys)}." if keys else "Choose a classification set."
-    raise UserError(f"{info.full_name}: has no one {usual} feature. {fix}")
+    fix = (
+        f"Set {default_key}_key to one of {listing(keys)}."
+        if keys
+        else "Choose a classification set."
+    )
+    raise UserError(f"{info.full_name}: has no single {default_key} feature to use. {fix}")

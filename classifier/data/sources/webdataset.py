@@ -1,4 +1,4 @@
-"""WebDataset shards: tar files in which each image is followed by the files of its label."""
+"""Reads WebDataset shards: tar files in which each image is next to its label's files."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import json
 import os
 import tarfile
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -27,19 +27,31 @@ from classifier.errors import UserError
 from classifier.runtime.files import files_at
 from classifier.text import decode_text
 
-Sample = dict[str, Any]  # its `path` and `span`, and its labels' fields
+Sample = dict[str, Any]  # an image's `path` and `span`, and the fields of its label files
 _CLASS_NAMES = "classnames.txt"  # one on each line, as clip-benchmark writes them
 _LABEL_FIELDS = {"label", "labels", "cls", "class", "class_name", "category", "target"}
-_MOST_LABEL_BYTES = 2**20
-_MOST_SKIPPED_BYTES = 2**16  # between two images that one read fetches
-_MOST_READ_BYTES = 2**24
+_MAX_LABEL_BYTES = 2**20
+_MAX_SKIPPED_BYTES = 2**16  # the largest gap between two images that one read spans
+_MAX_READ_BYTES = 2**24
+
+
+class _SampleFile(NamedTuple):
+    """Describes one file of a sample."""
+
+    key: str  # the path up to the first dot of the file's name
+    ending: str
+    value: tuple[int, int] | dict[str, Any]  # an image's span, or a label's fields
 
 
 def shards_in(tree: Tree, path: str) -> list[str]:
     """Returns the tar files at or under the path, if the first of them holds labelled samples."""
     is_folder = files_at(path).is_folder(path)
-    found = [x for x in (tree.files(path) if is_folder else [path]) if x.lower().endswith(".tar")]
-    first = min(found, key=lambda each: records.split_in_path(each) != "train", default=None)
+    found = [
+        file
+        for file in (tree.files(path) if is_folder else [path])
+        if file.lower().endswith(".tar")
+    ]
+    first = min(found, key=lambda shard: records.split_in_path(shard) != "train", default=None)
     try:
         samples = list(itertools.islice(_samples(first), 8)) if first else []
     except UserError:
@@ -51,30 +63,29 @@ def shards_in(tree: Tree, path: str) -> list[str]:
 
 
 def find(source: Source, key: str, root: str, context: ReadContext) -> Layout:
-    """A shard's split is in its name, or in that of its folder."""
+    """Returns the layout of the shards at `root`. A shard's name or folder gives its split."""
     is_folder = files_at(root).is_folder(root)
     files = context.tree.files(root) if is_folder else [root]
-    if not (paths := [path for path in files if path.lower().endswith(".tar")]):
+    paths = [path for path in files if path.lower().endswith(".tar")]
+    if not paths:
         raise UserError(f"{key}.data_dir: {source.folder} has no uncompressed .tar shard.")
     splits = {
         path: records.split_in_path(within(path, root)) if is_folder else None for path in paths
     }
-    if any(splits.values()) and (odd := [path for path in paths if not splits[path]]):
+    if any(splits.values()) and (without_split := [path for path in paths if not splits[path]]):
         raise UserError(
-            f"{odd[0]}: is of no split, unlike other shards. Rename it, or move it out."
+            f"{without_split[0]}: is of no split, unlike other shards. Put a split in its name, "
+            "or move it out."
         )
     names_file = f"{root}/{_CLASS_NAMES}"
     names = _class_names(names_file, source) if names_file in files else {}
+    suffix = " and those beside it" if len(paths) > 1 else ""
     subsets = [
-        Subset(
-            split,
-            path + " and those beside it" * (len(paths) > 1),
-            _items(path, names, source, context),
-        )
+        Subset(split, path + suffix, _items(path, names, source, context))
         for path, split in splits.items()
     ]
     images = {item.path: "" for subset in subsets for item in subset.items}
-    description = f"{len(paths):,} WebDataset shard{'s' * (len(paths) > 1)}"
+    description = f"{len(paths):,} WebDataset {'shards' if len(paths) > 1 else 'shard'}"
     layout = Layout(
         source.folder, description, {}, images, root=root, is_packed=True, has_coded_labels=True
     )
@@ -87,7 +98,7 @@ def index(items: list[Item], context: ReadContext) -> tuple[np.ndarray, np.ndarr
 
 @dataclasses.dataclass(frozen=True)
 class _Members:
-    """Is the `packed.Container` of tar files. A span is in bytes."""
+    """Implements `packed.Container` for tar files. A span is in bytes."""
 
     def span_of(self, item: Item) -> tuple[int, int]:
         assert item.table
@@ -97,23 +108,23 @@ class _Members:
         return path
 
     def images_at(self, path: str, spans: np.ndarray) -> Iterator[bytes]:
-        """Images that lie close together are fetched in one read."""
-        first, data, starts, ends = 0, b"", spans[:, 0], spans.sum(1)
-        for at, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-            if end > first + len(data):
-                last = at
+        """Yields the files at `spans`. Images that lie close together are fetched in one read."""
+        starts, ends = spans[:, 0], spans.sum(1)
+        buffer = b""
+        buffer_start = 0
+        for index, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+            if end > buffer_start + len(buffer):
+                last = index
                 while (
                     last + 1 < len(spans)
-                    and starts[last + 1] - ends[last] <= _MOST_SKIPPED_BYTES
-                    and ends[last + 1] - start <= _MOST_READ_BYTES
+                    and starts[last + 1] - ends[last] <= _MAX_SKIPPED_BYTES
+                    and ends[last + 1] - start <= _MAX_READ_BYTES
                 ):
                     last += 1
                 with library_errors(path):
-                    first, data = (
-                        start,
-                        files_at(path).read_range(path, start, int(ends[last]) - start),
-                    )
-            yield data[start - first : end - first]
+                    buffer = files_at(path).read_range(path, start, int(ends[last]) - start)
+                buffer_start = start
+            yield buffer[start - buffer_start : end - buffer_start]
 
 
 def _class_names(path: str, source: Source) -> dict[str, str]:
@@ -123,39 +134,49 @@ def _class_names(path: str, source: Source) -> dict[str, str]:
 
 
 def _items(path: str, names: dict[str, str], source: Source, context: ReadContext) -> list[Item]:
-    if not (samples := _indexed(path, context.cache_dir)):
+    samples = _cached_samples(path, context.cache_dir)
+    if not samples:
         return []
     spans = [tuple(sample.pop("span")) for sample in samples]
     has_cls = any("cls" in sample for sample in samples)
-    known = {"image_column": "path", "label_columns": ["cls"] * has_cls, "allows_blank": True}
-    grid = from_records(path, enumerate(samples, 1), spans=spans, **known)
+    grid = from_records(
+        path,
+        enumerate(samples, 1),
+        spans=spans,
+        image_column="path",
+        label_columns=["cls"] if has_cls else [],
+        allows_blank=True,
+    )
     table = parse(grid, source, lambda _: False, needs_labels=not context.is_unlabelled)
-    items, pattern = [], source.label_pattern
+    items = []
+    pattern = source.label_pattern
     for row, sample in enumerate(samples):
-        name, label = sample["path"], table.label(row)
+        name = sample["path"]
+        label = table.label(row)
         label = folders.search(pattern, name) if pattern else names.get(label, label)
-        # Shards may number their samples alike.
+        # Samples in different shards may have the same name.
         unique = f"{os.path.basename(path)}/{name}"
         items.append(Item(f"{path}#{row}/{name}", unique, label, None, table, row))
     return items
 
 
-def _indexed(path: str, cache_dir: str) -> list[Sample]:
-    """The samples are kept in the cache, so that a resume reads no shard to its end."""
+def _cached_samples(path: str, cache_dir: str) -> list[Sample]:
+    """Returns a shard's samples, and caches them so that a resume need not scan the shard."""
     stamp = cache.stamp(f"{path}:samples", files_at(path).entry(path))
     target = cache.entry_path(cache_dir, stamp, ".json")
     with contextlib.suppress(OSError, ValueError):
         return list(json.loads(files_at(target).read(target)))
     samples = list(_samples(path))
-    with contextlib.suppress(UserError):  # a cache that cannot be written only costs time
+    with contextlib.suppress(UserError):  # A cache that cannot be written only costs time.
         cache.put(target, [json.dumps(samples).encode()])
     return samples
 
 
 def _samples(path: str) -> Iterator[Sample]:
-    """A sample's files are neighbours, whose names agree up to their first dot."""
-    for key, members in itertools.groupby(_members(path), lambda member: member[0]):
-        sample, images = dict[str, Any](), []
+    """Yields a shard's samples. Consecutive files with the same key make up one sample."""
+    for key, members in itertools.groupby(_members(path), lambda member: member.key):
+        sample = dict[str, Any]()
+        images = []
         for _, ending, value in members:
             if isinstance(value, tuple):
                 images.append((f"{key}.{ending}", value))
@@ -164,38 +185,45 @@ def _samples(path: str) -> Iterator[Sample]:
         if len(images) > 1:
             raise UserError(
                 f"{path}: a sample has two images, {images[0][0]} and {images[1][0]}. Write the "
-                "shards with one."
+                "shards with one image in each sample."
             )
         if images:
             yield sample | {"path": images[0][0], "span": images[0][1]}
 
 
-def _members(path: str) -> Iterator[tuple[str, str, tuple[int, int] | dict[str, Any]]]:
-    """Yields each file's key and ending, and an image's span or a label's fields."""
+def _members(path: str) -> Iterator[_SampleFile]:
+    """Yields the image files and label files of a shard."""
     with (
         library_errors(path),
         files_at(path).open(path) as file,
         tarfile.open(fileobj=file, mode="r:") as tar,
     ):
         for count, member in enumerate(iter(tar.next, None)):
-            cast(Any, tar).members.clear()  # which it would keep for all
+            cast(Any, tar).members.clear()  # `tarfile` would keep every member in memory.
             if count > 2 * archives.MAX_FILES or member.size > formats.MAX_FILE_BYTES:
-                raise UserError(f"{path}: has over 2,000,000 files, or one of over 512 MiB.")
+                raise UserError(
+                    f"{path}: has over 2,000,000 files, or one of over 512 MiB. Write smaller "
+                    "shards or files."
+                )
             folder, name = os.path.split(member.name.removeprefix("./"))
             stem, _, ending = name.partition(".")
             if not (member.isreg() and stem):
                 continue
+            key = os.path.join(folder, stem)
             if formats.is_image_name(name):
-                yield os.path.join(folder, stem), ending, (member.offset_data, member.size)
-            elif ending in ("cls", "json") and member.size <= _MOST_LABEL_BYTES:
+                yield _SampleFile(key, ending, (member.offset_data, member.size))
+            elif ending in ("cls", "json") and member.size <= _MAX_LABEL_BYTES:
                 file.seek(member.offset_data)
-                yield os.path.join(folder, stem), ending, _fields(ending, file.read(member.size))
+                yield _SampleFile(key, ending, _fields(ending, file.read(member.size)))
         archives.check_tar_is_whole(tar)
 
 
 def _fields(ending: str, data: bytes) -> dict[str, Any]:
+    """Parses a `.cls` or `.json` file, and keeps the fields that may be labels or columns."""
     if ending == "cls":
         return {"cls": data.decode().strip()}
-    whole = json.loads(data)
-    fields = whole if isinstance(whole, dict) else {"label": whole}
-    return {name: x for name, x in fields.items() if name in _LABEL_FIELDS or np.isscalar(x)}
+    parsed = json.loads(data)
+    fields = parsed if isinstance(parsed, dict) else {"label": parsed}
+    return {
+        name: value for name, value in fields.items() if name in _LABEL_FIELDS or np.isscalar(value)
+    }

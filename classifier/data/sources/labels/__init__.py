@@ -1,4 +1,4 @@
-"""Labels as people write them, to the kinds in `data/labels.py`."""
+"""Parses labels as people write them into the classes, tags or numbers of `data/labels.py`."""
 
 from classifier.data.sources.labels import classes, numbers, tags
 from classifier.data.sources.labels.classes import ClassReader
