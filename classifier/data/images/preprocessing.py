@@ -41,18 +41,19 @@ class Preprocessing:
     def of(cls, resolved: TrainDataset) -> Self:
         """Returns the preprocessing of a dataset section whose defaults have been filled in."""
         size, channels = resolved.image_size, resolved.num_channels
-        assert size and channels and resolved.mean and resolved.std and resolved.resize
+        assert size and channels and resolved.mean and resolved.std
         height, width = (size, size) if isinstance(size, int) else size
+        resize = resolved.resize or "whole"
         kernel = resolved.interpolation or "bilinear"
         return cls(
             shape=(height, width, channels),
             mean=resolved.mean,
             std=resolved.std,
             crop_fraction=resolved.crop_fraction,
-            interpolation=kernel if takes_interpolation(resolved.resize) else resolved.resize,
-            is_squeezed=resolved.resize == "squeezed_crop",
+            interpolation=kernel if takes_interpolation(resize) else resize,
+            is_squeezed=resize == "squeezed_crop",
             bit_depth=resolved.bit_depth,
-            is_padded=resolved.resize == "pad",
+            is_padded=resize == "pad",
             bands=resolved.bands,
             value_range=resolved.value_range,
         )
