@@ -18,7 +18,7 @@ _FORMAT_VERSION = "v1"  # Change this whenever the same source would give a diff
 
 
 class Vanished(UserError):
-    """An entry's folder was deleted while the entry was being written."""
+    """Signals that an entry's folder was deleted while the entry was being written."""
 
 
 def folder(stated: str | None = None) -> str:

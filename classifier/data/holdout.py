@@ -11,7 +11,7 @@ from classifier.errors import UserError
 
 
 class NothingToHoldOut(UserError):
-    """The data has too few images or groups for a validation split."""
+    """Signals that the data has too few images or groups for a validation split."""
 
 
 def held_out(examples: Examples, fraction: float) -> np.ndarray:

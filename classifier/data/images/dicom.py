@@ -25,7 +25,7 @@ _EVERY_VALUE = np.r_[-(2**31), -(2**15) : 2**16, 2**31]
 
 
 class NoPixels(ValueError):
-    """The file is DICOM but has no image, as a report, a plan or an index has none."""
+    """Signals a DICOM file without an image, such as a report, a plan or an index."""
 
 
 def is_dicom(data: bytes) -> bool:

@@ -25,7 +25,7 @@ DECODER_DEPENDENCIES = dict.fromkeys(_CODECS, ("imagecodecs",))
 
 
 class Unsupported(ValueError):
-    """The file uses a compression that is not supported, such as a video codec."""
+    """Signals a compression that is not supported, such as a video codec."""
 
 
 def plugin_for(file: Any) -> str:

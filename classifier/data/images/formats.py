@@ -46,7 +46,7 @@ _DECODER_LOGGERS = ("PIL", "pydicom", "tifffile", "imagecodecs")
 
 
 class NoImage(ValueError):
-    """The bytes are not an image at all, as opposed to a damaged image."""
+    """Signals bytes that are not an image at all, as opposed to a damaged image."""
 
 
 class Checked(NamedTuple):

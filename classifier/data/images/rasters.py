@@ -46,11 +46,11 @@ class PixelOptions(NamedTuple):
 
 
 class TooLarge(ValueError):
-    """The image exceeds a size limit, and has not been decoded."""
+    """Signals that an image exceeds a size limit, and has not been decoded."""
 
 
 class Unsettled(ValueError):
-    """Neither the file nor the options say which bands or value range the model should see."""
+    """Signals that neither the file nor the options say which bands or value range to use."""
 
     def __init__(
         self, reason: str, bands: tuple[int, ...] | None, value_range: tuple[float, float] | None

@@ -15,7 +15,7 @@ from classifier.errors import UserError
 
 
 class Unlabelled(UserError):
-    """A split has no labels, as a competition's test data has none."""
+    """Signals a split without labels, such as a competition's test data."""
 
 
 def examples_of(

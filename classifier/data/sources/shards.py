@@ -296,7 +296,7 @@ def _image_and_label(record: bytes, keys: tuple[str, str | None], place: str) ->
 
 
 class _NotOneClass(UserError):
-    """A record's label is not one class."""
+    """Signals that a record's label is not a single class."""
 
 
 def _with_hint(error: _NotOneClass, path: str, seekable: str, key: str) -> UserError:
