@@ -1,1 +1,1 @@
-"""ExperimentConfig and its YAML form. Nothing here imports TensorFlow."""
+"""Defines `ExperimentConfig` and reads it from YAML. This package never imports TensorFlow."""

@@ -1,4 +1,4 @@
-"""The `train_dataset.augmenter` section."""
+"""Declares the `train_dataset.augmenter` section."""
 
 from typing import Annotated, Literal, get_args
 
@@ -7,9 +7,9 @@ from pydantic import Field
 from classifier.config import values as v
 from classifier.config.section import Choice, Section, option
 
-_CROP = "Zoom in on a random crop of the resized image, with at least this share of its area."
-_SHIFT = "Move by whole pixels, up to this share of each side."
-_ROTATE = "Turn by up to this many degrees either way."
+_CROP = ("Zoom in on a random crop of the resized image that covers at least this fraction of its " "area. 1 turns cropping off.")
+_SHIFT = "Translate the image by a random whole number of pixels, up to this fraction of each side."
+_ROTATE = "Rotate the image by a random angle of up to this many degrees in either direction."
 
 Operation = Literal[
     "Identity",
@@ -30,16 +30,17 @@ Operation = Literal[
     "SolarizeAdd",
     "Cutout",
 ]
-PAPER_OPERATIONS = get_args(Operation)[:14]
+PAPER_OPERATIONS = get_args(Operation)[:14]  # the operations in the RandAugment paper
 
 
 class Augmenter(Section):
-    """Every `train_dataset.augmenter` is one of these."""
+    """Serves as the base class of every `train_dataset.augmenter`."""
 
     name: str = option("", "")
 
     @property
     def mixes(self) -> bool:
+        """Tells whether the augmenter blends pairs of images, with mixup or CutMix."""
         return False
 
 
@@ -52,20 +53,19 @@ class Augmentation(Augmenter):
 
     resized_crop: v.Share | None = option(
         None,
-        "Random resized crop: train on a crop of the full-size image, with at least this share of "
-        "its area. Images are then decoded at every step.",
+        "Random resized crop: train on a random crop of the full-size image that covers at least " "this fraction of its area. Images are then decoded at every step.",
     )
     crop: v.Share = option(1.0, _CROP)
     shift: v.Fraction = option(0.0, _SHIFT)
     rotate: v.Degrees = option(0.0, _ROTATE)
-    flip: bool = option(False, "Mirror half of the images left to right.")
+    flip: bool = option(False, "Flip each image horizontally with a probability of 50%.")
     color_jitter: v.Fraction = option(
-        0.0, "Scale brightness, contrast and saturation, each by 1 +- up to this."
+        0.0, "Multiply brightness, contrast and saturation, each by a random factor between 1 minus " "this value and 1 plus this value."
     )
-    hue: v.Degrees = option(0.0, "Turn the hue by up to this many degrees either way.")
-    erase: v.Probability = option(0.0, "The chance that a rectangle of 2-33% is painted grey.")
-    mixup: v.Positive | None = option(None, "Mixup's alpha.")
-    cutmix: v.Positive | None = option(None, "CutMix's alpha. With `mixup`, each image gets one.")
+    hue: v.Degrees = option(0.0, "Shift the hue by a random angle of up to this many degrees in either direction.")
+    erase: v.Probability = option(0.0, "Random erasing: the probability that a rectangle covering 2-33% of the image is painted " "grey.")
+    mixup: v.Positive | None = option(None, "The alpha of the Beta distribution for mixup. null turns mixup off.")
+    cutmix: v.Positive | None = option(None, "The alpha of the Beta distribution for CutMix. null turns CutMix off. If `mixup` is set " "too, each image gets one of the two.")
 
     @property
     def mixes(self) -> bool:
@@ -73,7 +73,7 @@ class Augmentation(Augmenter):
 
 
 class BasicAugmentation(Augmentation, name="basic"):
-    """Makes small changes of position, size and angle."""
+    """Applies small random translations, crops and rotations."""
 
     crop: v.Share = option(0.7, _CROP)
     shift: v.Fraction = option(0.1, _SHIFT)
@@ -81,38 +81,38 @@ class BasicAugmentation(Augmentation, name="basic"):
 
 
 class Policy(Augmentation):
-    """Holds the keys of the augmenters that add a policy, which comes after `hue`."""
+    """Holds the keys of the policy-based augmenters. The policy is applied after `hue`."""
 
     translate_pixels: v.NonNegative | None = option(
-        None, "How far a translation goes at level 10. Default: 45% of the side."
+        None, "How many pixels `TranslateX` and `TranslateY` move the image at magnitude 10. Default: " "45% of the image's side."
     )
     cutout_pixels: v.NonNegative | None = option(
-        None, "Half the side of `Cutout`'s square at level 10. Default: 18% of the image's."
+        None, "Half the side of the square that `Cutout` erases at magnitude 10, in pixels. Default: " "18% of the image's side."
     )
 
 
 class RandAugment(Policy, name="randaugment"):
-    """Applies random operations (Cubuk et al. 2020)."""
+    """Applies randomly chosen operations (RandAugment, Cubuk et al. 2020)."""
 
-    num_layers: Annotated[v.Count, Field(le=10)] = option(2, "Operations an image.")
-    magnitude: Annotated[v.NonNegative, Field(le=30)] = option(9.0, "Their level; 10 is full.")
-    magnitude_std: v.NonNegative = option(0.0, "Adds normal noise to each level, within 0 to 10.")
-    probability: v.Probability = option(1.0, "The chance that each operation is applied.")
+    num_layers: Annotated[v.Count, Field(le=10)] = option(2, "How many operations are applied to each image.")
+    magnitude: Annotated[v.NonNegative, Field(le=30)] = option(9.0, "The strength of the operations, where 10 is full strength.")
+    magnitude_std: v.NonNegative = option(0.0, "The standard deviation of Gaussian noise that is added to each operation's magnitude. " "The result is clipped to the range 0 to 10.")
+    probability: v.Probability = option(1.0, "The probability that each chosen operation is applied.")
     operations: Annotated[tuple[Operation, ...], Field(min_length=1), v.Listed] | None = option(
-        None, "Those to choose from. Default: the paper's, which are all but the last three."
+        None, "The operations to choose from. Default: the operations in the paper, which are all but " "`Invert`, `SolarizeAdd` and `Cutout`."
     )
 
 
 class AutoAugment(Policy, name="autoaugment"):
-    """Applies a learnt policy (Cubuk et al. 2019)."""
+    """Applies a learned augmentation policy (AutoAugment, Cubuk et al. 2019)."""
 
     policy: Literal["v0", "reduced_imagenet", "reduced_cifar10", "svhn", "simple"] = option(
-        "v0", "Which of Model Garden's."
+        "v0", "Which of Model Garden's AutoAugment policies to apply."
     )
 
 
 class TrivialAugment(Policy, name="trivialaugment"):
-    """Applies one operation at a random level (Müller and Hutter 2021)."""
+    """Applies one random operation at a random magnitude (Müller and Hutter 2021)."""
 
 
 AUGMENTERS = Choice.of(

@@ -1,4 +1,4 @@
-"""The `train_dataset`, `validation_dataset` and `test_dataset` sections."""
+"""Declares the dataset sections: training, validation, test and unlabelled data."""
 
 from typing import Annotated, Any, ClassVar, Final, Literal, NamedTuple
 
@@ -28,8 +28,8 @@ GENERATED = ("digits", "synthetic")  # the builders that read no files
 _COLUMNS = ("label_column", "split_column", "environment_column", "group_column")
 _PATTERNS = ("label_pattern", "group_pattern")
 TABLE_KEYS = ("image_dir", "path_column", *_COLUMNS)
-CROPS = ("center_crop", "squeezed_crop")  # the ways to resize that take a `crop_fraction`
-AS_SHOWN: Final = "as_shown"  # the `bands` of files that are taken as a picture viewer shows them
+CROPS = ("center_crop", "squeezed_crop")  # the `resize` modes that use `crop_fraction`
+AS_SHOWN: Final = "as_shown"  # the value of `bands` that reads files as an image viewer does
 PIXEL_KEYS = ("bit_depth", "bands", "value_range")
 PREPROCESSING_KEYS = (
     "image_size",
@@ -43,13 +43,14 @@ PREPROCESSING_KEYS = (
 
 
 def takes_interpolation(resize: str | None) -> bool:
-    """Tells whether `interpolation` applies to this way of resizing."""
+    """Tells whether the `interpolation` key applies to this `resize` mode."""
     return resize != "model_garden"
 
 
 class Source(Section):
-    """Says where data is and how to read it, for a dataset or an environment."""
+    """Describes where the data of a dataset or an environment is, and how to read it."""
 
+    # These are the builder-specific keys that each builder reads.
     KEYS_OF: ClassVar[dict[str, tuple[str, ...]]] = {
         "folder": ("layout", *TABLE_KEYS, *_PATTERNS, "encoding"),
         "csv": ("layout", *TABLE_KEYS, *_PATTERNS, "encoding"),
@@ -63,70 +64,74 @@ class Source(Section):
     }
 
     builder: Builder = option(
-        "auto", "How to read the data. `auto` looks at `data_dir`; `csv` reads any kind of table."
+        "auto", "The format of the data. `auto` detects the format from `data_dir`. `csv` reads any kind " "of table."
     )
-    data_dir: v.Path | None = option(None, "The data: a folder, archive or table.", free=True)
+    data_dir: v.Path | None = option(None, "The path of the data: a folder, an archive or a table.", free=True)
     layout: Literal["class_folders", "split_folders", "tables", "file_names"] | None = option(
         None,
-        "How a folder gives its labels, however many images that leaves unused. Default: found.",
+        "Where the labels of a folder's images come from. A layout that you set is used even if " "it leaves many images unused. Default: detected.",
         free=True,
     )
     split: str | None = option(
-        None, "Which split to read; for `tfds`, perhaps a slice. Default: found by its usual names."
+        None, "The split to read. For `tfds`, this may be a slice such as `train[:80%]`. Default: the " "split with a conventional name, such as `train`, `val` or `test`."
     )
     image_dir: v.Path | None = option(
-        None, "Where a table's paths start. Default: found beside the table.", free=True
+        None, "The folder that a table's image paths are relative to. Default: detected next to the " "table.", free=True
     )
-    path_column: str | None = option(None, "The column of paths or ids. Default: found.")
+    path_column: str | None = option(None, "The table column that holds the image paths or ids. Default: detected.")
     label_column: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = option(
         None,
-        "The column of labels, or a list of one for each class, tag or target. Default: found.",
+        "The table column that holds the labels, or a list with one column for each class, tag " "or regression target. Default: detected.",
     )
-    split_column: str | None = option(None, "The column of splits. Default: found, if any.")
-    environment_column: str | None = option(None, "The column that names environments.")
+    split_column: str | None = option(None, "The table column that assigns each row to a split. Default: detected, if there is one.")
+    environment_column: str | None = option(None, "The table column that assigns each row to an environment (a named subset of the data).")
     group_column: str | None = option(
-        None, "The column of patients, sellers or the like, whose images are held out together."
+        None, "The table column that identifies a group, such as a patient or a seller. All images of " "a group are held out together."
     )
     label_pattern: v.Pattern | None = option(
-        None, "A regular expression whose first group is the label, in a file's name or path."
+        None, "A regular expression that is matched against each file's name or path. Its first " "capture group is the label."
     )
-    group_pattern: v.Pattern | None = option(None, "The same for the group.")
+    group_pattern: v.Pattern | None = option(None, "A regular expression that is matched against each file's name or path. Its first " "capture group identifies the image's group, as `group_column` does.")
     encoding: str | None = option(
-        None, "That of a table, or of a zip's names, such as `gbk`. Default: found.", free=True
+        None, "The text encoding of a table or of the file names in a zip archive, such as `gbk`. " "Default: detected.", free=True
     )
     filenames: v.Paths | None = option(
-        None, "`records`: the shards, or patterns such as `a-*`, within `data_dir`.", free=True
+        None, "For `records`: the TFRecord shards within `data_dir`, as names or as patterns such as " "`a-*`.", free=True
     )
     image_key: str | None = option(
-        None, "`records`, `tfds`, `parquet`: where the image is. For `records`, `image/encoded`."
+        None, "For `records`, `tfds` and `parquet`: the feature or column that holds the image. " "Default for `records`: `image/encoded`."
     )
     label_key: str | None = option(
-        None, "`records`, `tfds`: the label's feature. For `records`, `image/class/label`."
+        None, "For `records` and `tfds`: the feature that holds the label. Default for `records`: " "`image/class/label`."
     )
     first_label: Annotated[v.Index, Field(le=1)] | None = option(
-        None, "`records`: whether labels start at 0 or 1. Default: found, where that is clear."
+        None, "For `records`: the number of the first class, 0 or 1. Default: detected, if the labels " "leave no doubt."
     )
     class_names: tuple[str, ...] | None = option(
         None,
-        "`records`: the classes, tags or targets in order. Default: the records', or numbers.",
+        "For `records`: the names of the classes, tags or regression targets, in label order. " "Default: the names in the records, or else numbers.",
     )
-    name: str | None = option(None, "`tfds`: the data set, as in `cifar10` or `mnist:3.0.1`.")
-    download: bool = option(False, "`tfds`: fetch and prepare it if it isn't there.", free=True)
-    num_examples: v.Count | None = option(None, "`synthetic`: how many to make. Default: 1,024.")
+    name: str | None = option(None, "For `tfds`: the name of the dataset, such as `cifar10` or `mnist:3.0.1`.")
+    download: bool = option(False, "For `tfds`: download and prepare the dataset if it is missing.", free=True)
+    num_examples: v.Count | None = option(None, "For `synthetic`: how many examples to generate. Default: 1,024.")
 
     @property
     def folder(self) -> str:
+        """Returns `data_dir`, which must be set."""
         assert self.data_dir
         return self.data_dir
 
     @property
     def wants_table(self) -> bool:
+        """Tells whether the config asks for the labels to be read from a table."""
         return self.builder == "csv" or self.layout == "tables" or any(map(self.states, TABLE_KEYS))
 
     def check_source(self, builder: str) -> None:
+        """Raises `ConfigError` for keys that contradict each other, or that `builder` does not use.
+        """
         for kind in ("label", "group"):
             if self.states(f"{kind}_column") and self.states(f"{kind}_pattern"):
-                problem = f"contradicts {kind}_column. Remove one."
+                problem = f"contradicts {kind}_column. Remove one of the two keys."
                 raise ConfigError(f"{kind}_pattern", problem, f"{kind}_column", is_mutual=True)
         for key in ("data_dir", "split"):
             if builder in GENERATED and getattr(self, key):
@@ -136,14 +141,14 @@ class Source(Section):
                     "builder",
                 )
         for key in Source.fields():
-            users = [name for name, keys in self.KEYS_OF.items() if key in keys]
-            may_be_found = builder == "auto" and key != "num_examples"
-            if users and self.states(key) and builder not in users and not may_be_found:
+            builders_using_key = [name for name, keys in self.KEYS_OF.items() if key in keys]
+            may_apply = builder == "auto" and key != "num_examples"
+            if builders_using_key and self.states(key) and builder not in builders_using_key and not may_apply:
                 raise ConfigError(
-                    key, f"only the {' or '.join(users)} builder uses it. Remove it.", "builder"
+                    key, f"only the {' or '.join(builders_using_key)} builder uses it. Remove it, or " "change the builder.", "builder"
                 )
         if len(set(self.class_names or ())) < len(self.class_names or ()):
-            raise ConfigError("class_names", "lists a name twice. Give each class its own.")
+            raise ConfigError("class_names", "lists a name twice. Give each class its own name.")
 
 
 class Environment(Source):
@@ -151,67 +156,73 @@ class Environment(Source):
 
     examples: Annotated[tuple[v.Index, ...], v.Pair] | None = option(
         None,
-        "Only the examples [from, before], from 0: of arrays and records in their order, and of "
-        "files in a fixed shuffled one.",
+        "Use only the examples in the index range [start, stop], counted from 0 and excluding " "`stop`. Arrays and records are indexed in their stored order, and files in a fixed " "shuffled order.",
     )
     rotate: Annotated[tuple[v.Real, ...], v.Pair] | None = option(
-        None, "Turn each image by a fixed angle within [least, most] degrees."
+        None, "Rotate each image by an angle in the range [min, max] degrees. An image's angle is the " "same in every epoch."
     )
     parts: Annotated[v.Count, Field(le=1000)] = option(
-        1, "Split the examples and the angles, in order, into this many numbered environments."
+        1, "Divide the examples and the range of angles, in order, into this many numbered " "environments."
     )
 
     @property
     def is_elsewhere(self) -> bool:
+        """Tells whether the environment has its own data source, apart from its dataset's."""
         return any(map(self.states, ("builder", "data_dir", "filenames", "name")))
 
     @property
     def is_view(self) -> bool:
+        """Tells whether the environment slices, rotates or divides the data that it reads."""
         return any(map(self.states, ("examples", "rotate", "parts")))
 
     def check(self) -> None:
         self.check_source(self.builder)
         for key in Source.fields():
             if self.states(key) and key != "split" and not self.is_elsewhere:
-                raise ConfigError(key, "has no effect without a data_dir here. Move it up.")
+                raise ConfigError(key, "has no effect in an environment that has no data_dir of its own. Move it up " "to the dataset section.")
         if self.examples and self.examples[0] >= self.examples[1]:
-            raise ConfigError("examples", "is empty. Write [from, before].")
+            raise ConfigError("examples", "is empty. Write [start, stop], with start less than stop.")
 
 
 def check_environment_name(name: str) -> None:
+    """Refuses a name that would be ambiguous in metric names such as `worst/accuracy`."""
     if not name or "/" in name or name in ("worst", "sparsity"):
-        raise ConfigError((), f"{name!r} cannot name an environment in the log. Rename it.")
+        raise ConfigError((), f"{name!r} cannot name an environment, because its metrics would be ambiguous in the " "log. Rename it.")
 
 
 class Dataset(Source):
-    """A dataset is a source that may be divided into environments."""
+    """Describes a data source that may be divided into environments."""
 
     environments: str | tuple[str, ...] | dict[str, Any] | None = option(
         None,
-        "Named subsets of the data: `auto` (each sub-folder, or value of `environment_column`), a "
-        "list of those, or a section of names. See [methods.md](methods.md#environments).",
+        "Divides the data into named subsets, such as hospitals. `auto` makes an environment of " "each sub-folder, or of each value of `environment_column`. A list selects some of those " "environments by name. A section maps each name to the keys of that environment. See " "[methods.md](methods.md#environments).",
     )
 
     def check(self) -> None:
-        stated = self.environments or ("auto" if self.environment_column else None)
-        stated = (stated,) if isinstance(stated, str) and stated != "auto" else stated
-        if isinstance(stated, tuple) and len(set(stated)) < len(stated):
-            raise ConfigError("environments", "lists a name twice. List each once.")
-        if isinstance(stated, tuple | dict):
-            values, stated = stated if isinstance(stated, dict) else dict.fromkeys(stated), {}
-            for name, value in values.items():
+        """Normalizes `environments` to None, `auto`, or a dict from names to `Environment`s."""
+        environments = self.environments or ("auto" if self.environment_column else None)
+        if isinstance(environments, str) and environments != "auto":
+            environments = (environments,)
+        if isinstance(environments, tuple):
+            if len(set(environments)) < len(environments):
+                raise ConfigError("environments", "lists a name twice. List each name once.")
+            environments = dict.fromkeys(environments)
+        if isinstance(environments, dict):
+            parsed = {}
+            for name, value in environments.items():
                 try:
                     check_environment_name(name)
-                    stated[name] = Environment.parse(value)
+                    parsed[name] = Environment.parse(value)
                 except ConfigError as error:
                     raise error.under("environments", name) from None
-        object.__setattr__(self, "environments", stated)
+            environments = parsed
+        object.__setattr__(self, "environments", environments)
 
     @property
     def is_all_elsewhere(self) -> bool:
-        """Whether each of its environments is a source of its own."""
-        stated = self.environments
-        return isinstance(stated, dict) and all(each.is_elsewhere for each in stated.values())
+        """Tells whether every environment of the dataset has its own data source."""
+        environments = self.environments
+        return isinstance(environments, dict) and all(environment.is_elsewhere for environment in environments.values())
 
 
 class TrainDataset(Dataset):
@@ -219,102 +230,94 @@ class TrainDataset(Dataset):
 
     image_size: v.ImageSize | None = option(
         None,
-        "The side, or [height, width], that images are resized to. Default: their own size if "
-        "small; else 64 for `mlp` and the two convnets, and 224 for other models.",
+        "The size that images are resized to: one number for a square, or [height, width]. " "Default: the images' own size if they are small. Otherwise 64 for `mlp`, `convnet` and " "`strided_convnet`, and 224 for other models.",
     )
     resize: Literal["whole", "pad", "center_crop", "squeezed_crop", "model_garden"] | None = option(
         None,
-        "Squeeze the `whole` image to `image_size` (the default); keep its shape, and `pad` it "
-        "with `mean`; crop its centre; squeeze `crop_fraction` of both sides; or crop and resize "
-        "exactly as Model Garden does.",
+        "How an image is fitted to `image_size`. `whole` (the default) stretches the whole " "image. `pad` keeps the aspect ratio and pads with `mean`. `center_crop` crops the " "centre. `squeezed_crop` keeps `crop_fraction` of both sides and stretches the crop. " "`model_garden` crops and resizes exactly as Model Garden does.",
     )
     crop_fraction: v.Share | None = option(
-        None, "How much of the shorter side `center_crop` keeps. Default: 0.875."
+        None, "The fraction of the shorter side that `center_crop` keeps, or of both sides that " "`squeezed_crop` keeps. Default: 0.875."
     )
     interpolation: Literal["bilinear", "bicubic"] | None = option(
-        None, "How to resize. Default: `bilinear`."
+        None, "The interpolation method for resizing. Default: `bilinear`."
     )
     num_channels: v.Count | None = option(
-        None, "1 for grey or 3 for colour. Default: 3 if any image has colour."
+        None, "The number of input channels: 1 for greyscale or 3 for colour. Default: 3 if any image " "has colour, and otherwise 1."
     )
     num_classes: v.Count | None = option(
-        None, "Default: found in the data. If stated, it is checked; `synthetic` makes this many."
+        None, "The number of classes. If set, it is checked against the data, and `synthetic` " "generates this many classes. Default: counted in the data."
     )
     mean: v.Means | None = option(
-        None, "Subtracted from pixels scaled to 0..1, by channel. Default: ImageNet's."
+        None, "The per-channel mean that is subtracted from the pixels, after they are scaled to the " "range 0 to 1. Default: ImageNet's mean."
     )
-    std: v.Deviations | None = option(None, "Then divided by this. Default: ImageNet's.")
+    std: v.Deviations | None = option(None, "The per-channel standard deviation that the pixels are divided by, after `mean` is " "subtracted. Default: ImageNet's standard deviation.")
     batch_size: v.Count | None = option(
-        None, "Examples a step. Default: 32; 128 from 20,000 examples on; less for tiny sets."
+        None, "The number of examples in each training step. Default: 32, or 128 for 20,000 examples " "or more, or less than 32 for a tiny dataset."
     )
     use_per_replica_batch_size: bool = option(
-        False, "If true, the global batch is `batch_size` x replicas at the run's first start."
+        False, "Treat `batch_size` as the batch of each replica. The global batch is then `batch_size` " "times the number of replicas that the run first started with."
     )
-    augmenter: Augmenter = subsection(AUGMENTERS, "Random changes to the training images.")
+    augmenter: Augmenter = subsection(AUGMENTERS, "The data augmentation that is applied to the training images.")
     validation_fraction: v.Fraction = option(
-        0.1, "Held out when there is no validation data. 0 trains on everything."
+        0.1, "The fraction of the training data that is held out for validation when there is no " "separate validation data. 0 trains on all of the data."
     )
     fold: Annotated[tuple[v.Count, ...], v.Pair] | None = option(
         None,
-        "[k, K]: validate on the k-th of K stratified folds of the training data, which keep "
-        "groups whole. `sweep --folds` sets it.",
+        "[k, K] divides the training data into K stratified folds, and validates on fold k. A " "group is never divided between folds. `classifier sweep --folds` sets this key.",
     )
     sampling: Literal["uniform", "balanced"] = option(
-        "uniform", "`balanced` draws all classes equally often, and so repeats the rare ones."
+        "uniform", "How training examples are sampled. `uniform` uses each example equally often. " "`balanced` samples each class equally often, and so repeats the examples of rare " "classes."
     )
     label_separator: Annotated[str, Field(min_length=1)] | None = option(
-        None, "What lies between the tags in a cell or a name. Default: found, in a table."
+        None, "For `multilabel`: the text that separates the tags in a table cell or a name. Default: " "detected, for a table."
     )
     ignore_labels: v.Names | None = option(
-        None, "Leave out the images with these labels. Of tags, only the tag is left out."
+        None, "Leave out the images that have these labels. For `multilabel`, only the tag is left " "out, and the image is kept."
     )
     rename_labels: dict[v.Name, v.Name] | None = option(
-        None, "Old names to new ones. Classes that get the same name are merged."
+        None, "A mapping from old label names to new names. Classes that get the same name are merged."
     )
     exclude: v.Path | tuple[v.Path, ...] | None = option(
         None,
-        "Images to leave out: a list of paths and patterns such as `*_mask.png`, or a file with "
-        "one on each line.",
+        "The images to leave out: a list of paths and patterns such as `*_mask.png`, or a file " "that has one path or pattern on each line.",
         free=True,
     )
     corrections: v.Path | None = option(
         None,
-        "The file that `audit.html` saves: images to leave out, and labels to change.",
+        "The path of a corrections file saved from `audit.html`, which lists images to leave out " "and labels to change.",
         free=True,
     )
     new_labels: v.Names | None = option(
         None,
-        "The classes or tags that `corrections` adds. Any other is a typo.",
+        "The new classes or tags that the `corrections` file may introduce. Any other unknown " "label in that file is treated as a typo.",
         free=True,
     )
     duplicates: tuple[v.Names, ...] | None = option(
-        None, "Lists of the names of images that are held out together. `auto` finds them."
+        None, "Lists of the names of duplicate images. The images in each list are held out together. " "`classifier auto` fills in this key."
     )
     bit_depth: Annotated[v.Count, Field(ge=8, le=16)] | None = option(
-        None, "How many bits the values of 16-bit images use, as 12 in many X-rays. Default: 16."
+        None, "How many bits the values in 16-bit images really use. Many X-rays use 12. Default: 16."
     )
     bands: v.Counts | Literal["as_shown"] | None = option(
         None,
-        "Which bands of an image the model sees, from 1: one, or three. `as_shown` takes a fourth "
-        "band for transparency, and a stack for its first page. Default: the file's colours.",
+        "Which bands of an image the model sees, counted from 1: either one band or three. " "`as_shown` reads a file as an image viewer does, with a fourth band as transparency and " "only the first page of a stack. Default: the file's own colours.",
     )
     value_range: tuple[v.Real, ...] | None = option(
         None,
-        "The values that become [black, white] in DICOM, TIFF and 16-bit images. Default: a "
-        "DICOM file's window, or all of 8 or 16 bits.",
+        "The two pixel values that are mapped to [black, white] in DICOM, TIFF and 16-bit " "images. Default: a DICOM file's window, or else the full range of 8 or 16 bits.",
     )
     on_bad_image: Literal["error", "skip"] = option(
-        "error", "Whether unreadable images stop the start, or are left out.", free=True
+        "error", "What to do about unreadable images: `error` stops before training starts, and `skip` " "leaves them out.", free=True
     )
     cache_dir: v.Path | None = option(
         None,
-        "For features, and what is converted or unpacked. Default: `~/.cache/classifier`.",
+        "The folder for cached features, converted networks and unpacked archives. Default: " "`~/.cache/classifier`.",
         free=True,
     )
     cache: bool | None = option(
         None,
-        "Keep decoded images in memory; under `resized_crop` or `resize: model_garden`, their "
-        "files. Default: up to 2 GiB of decoded images a dataset.",
+        "Keep the decoded images in memory. With `resized_crop` or `resize: model_garden`, the " "encoded files are kept instead. Default: keep up to 2 GiB of decoded images for each " "dataset.",
         free=True,
     )
 
@@ -325,61 +328,69 @@ class TrainDataset(Dataset):
             raise ConfigError("num_channels", f"should be 1 or 3, not {self.num_channels}.")
         if isinstance(self.bands, tuple) and len(self.bands) not in (1, 3):
             raise ConfigError("bands", "should list one band or three, as in [4, 3, 2].")
-        if (ends := self.value_range) is not None and (len(ends) != 2 or ends[0] == ends[1]):
-            raise ConfigError("value_range", "should be [black, white], as in [-1000, 400].")
+        ends = self.value_range
+        if ends is not None and (len(ends) != 2 or ends[0] == ends[1]):
+            raise ConfigError("value_range", "should be [black, white]: two different values, as in [-1000, 400].")
         if self.value_range and self.bit_depth:
-            raise ConfigError("value_range", "contradicts bit_depth. Remove one.", "bit_depth")
+            raise ConfigError("value_range", "contradicts bit_depth. Remove one of the two keys.", "bit_depth")
         if self.crop_fraction and self.resize not in (None, *CROPS):
-            raise ConfigError("crop_fraction", "has no effect. Set resize: center_crop.", "resize")
+            raise ConfigError("crop_fraction", f"has no effect with resize: {self.resize}. Set resize: center_crop, or remove " "the key.", "resize")
         if self.resize == "model_garden" and self.interpolation:
             raise ConfigError(
-                "interpolation", "has no effect under resize: model_garden.", "resize"
+                "interpolation", "has no effect with resize: model_garden. Remove it.", "resize"
             )
         if self.resize == "model_garden" and isinstance(self.image_size, tuple):
-            raise ConfigError("image_size", "should be one number under resize: model_garden.")
+            raise ConfigError("image_size", "should be one number, because resize: model_garden makes square images.")
         if both := set(self.ignore_labels or ()) & set(self.rename_labels or ()):
-            raise ConfigError("rename_labels", f"{min(both)} is in ignore_labels too. Remove one.")
+            raise ConfigError("rename_labels", f"{min(both)} is in ignore_labels too. Remove it from one of the two keys.")
         if self.new_labels and not self.corrections:
             raise ConfigError("new_labels", "has no effect without corrections. Remove it.")
         if "" in (self.rename_labels or {}).values():
-            raise ConfigError("rename_labels", "has an empty name. Use ignore_labels for that.")
+            raise ConfigError("rename_labels", "renames a label to an empty name. To leave a label out, use ignore_labels.")
         if self.fold and (self.fold[0] > self.fold[1] or self.fold[1] < 2):
-            raise ConfigError("fold", "should be [k, K], with k from 1 to K, and K from 2.")
+            raise ConfigError("fold", "should be [k, K], where K is at least 2 and k is between 1 and K.")
         if self.fold and self.states("validation_fraction"):
-            raise ConfigError("validation_fraction", "contradicts fold. Remove it.", "fold")
+            raise ConfigError("validation_fraction", "contradicts fold, which already chooses the validation data. Remove it.", "fold")
 
 
 class EvalDataset(Dataset):
-    """Describes validation, test or unlabelled data. What it leaves out is `train_dataset`'s."""
+    """Describes validation, test or unlabelled data. Unset keys are taken from `train_dataset`."""
 
-    builder: Builder = option("auto", "Default: that of `train_dataset`.")
-    image_size: v.ImageSize | None = option(None, "If stated, it must be that of `train_dataset`.")
+    builder: Builder = option("auto", "The format of the data. Default: the same as `train_dataset.builder`.")
+    image_size: v.ImageSize | None = option(None, "The image size. If set, it must equal `train_dataset.image_size`.")
     batch_size: v.Count | None = option(
-        None, "Examples scored at once. Default: as many as are trained on at once.", free=True
+        None, "The number of examples that are evaluated at once. Default: the number of examples in " "one training forward pass.", free=True
     )
     use_per_replica_batch_size: bool | None = option(
-        None, "Default: that of `train_dataset`.", free=True
+        None, "Treat `batch_size` as the batch of each replica. Default: the same as in " "`train_dataset`.", free=True
     )
-    cache: bool | None = option(None, "Default: that of `train_dataset`.", free=True)
+    cache: bool | None = option(None, "Keep the decoded images in memory. Default: the same as `train_dataset.cache`.", free=True)
 
     @property
     def is_stated(self) -> bool:
+        """Tells whether the config says where this dataset's data comes from."""
         keys = ("builder", "data_dir", "split", "filenames", "name", "num_examples", "environments")
         return any(map(self.states, keys))
 
     def builder_beside(self, train: TrainDataset) -> str:
+        """Returns this dataset's builder, which is inherited from `train` if it is `auto`."""
         is_fileless = train.builder in (*GENERATED, "python")
         inherits = self.builder == "auto" and not (self.data_dir and is_fileless)
         return train.builder if inherits else self.builder
 
     def beside(self, train: TrainDataset) -> "EvalDataset":
-        """With how to read, and perhaps where, taken from the training data."""
+        """Returns a copy whose unset reading options are inherited from the training data.
+
+        `data_dir` is inherited too, if this section only selects a part of the data, such as a
+        split.
+        """
         builder = self.builder_beside(train)
         keys = {
             key for name, keys in self.KEYS_OF.items() if builder in (name, "auto") for key in keys
         }
         keys -= {"filenames", "num_examples"}
-        if self.data_dir:  # other data may be laid out in another way, and has no need of groups
+        if self.data_dir:
+            # Separate data may have a different layout, and needs no groups to be held out.
             keys -= {"layout", "group_column", "group_pattern"}
         if self.data_dir and not self.environments:
             keys.discard("environment_column")
@@ -387,16 +398,15 @@ class EvalDataset(Dataset):
             keys -= {"label_column", "label_pattern"}
         if self.split or self.filenames or self.name or self.environments:
             keys.add("data_dir")
-        taken = {key: getattr(train, key) for key in keys if not self.states(key)}
-        return self.replace(builder=builder, **taken)
+        inherited = {key: getattr(train, key) for key in keys if not self.states(key)}
+        return self.replace(builder=builder, **inherited)
 
     def without_inherited(self, train: TrainDataset, builder: str) -> "EvalDataset":
-        """Without what `beside` has taken, and this builder has no use for."""
-        keys = {key for keys in self.KEYS_OF.values() for key in keys} - set(
-            self.KEYS_OF.get(builder, ())
-        )
-        same = [key for key in keys if getattr(self, key) == getattr(train, key)]
-        return self.replace(**{key: self.default(key) for key in same})
+        """Returns a copy without the keys that `beside` inherited but `builder` does not use."""
+        builder_keys = {key for keys in self.KEYS_OF.values() for key in keys}
+        unused = builder_keys - set(self.KEYS_OF.get(builder, ()))
+        inherited = [key for key in unused if getattr(self, key) == getattr(train, key)]
+        return self.replace(**{key: self.default(key) for key in inherited})
 
 
 class Datasets(NamedTuple):
@@ -410,4 +420,5 @@ class Datasets(NamedTuple):
 
     @property
     def sections(self) -> dict[str, Any]:
+        """Returns the four dataset sections by the name of their split."""
         return {split: getattr(self, split) for split in self._fields[:-1]}

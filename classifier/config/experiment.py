@@ -1,4 +1,4 @@
-"""ExperimentConfig: all sections, and the checks that span more than one."""
+"""Declares `ExperimentConfig`, and the checks that involve more than one section."""
 
 import functools
 import os
@@ -16,30 +16,27 @@ class ExperimentConfig(Section):
     """Describes one experiment. A section may be a dict; `docs/config.md` lists the keys."""
 
     model_dir: v.Path | None = option(
-        None, "The run directory. Default: `runs/<name of the config, or of the data>`.", free=True
+        None, "The run directory, which receives the checkpoints, logs and export. Default: " "`runs/<name of the config, or of the data>`.", free=True
     )
-    seed: v.Seed = option(0, "Decides the first weights, the order, augmentation and dropout.")
+    seed: v.Seed = option(0, "The random seed for weight initialization, shuffling, augmentation and dropout.")
     task: str = option(
         "multiclass",
-        "What is predicted of an image: one class; `multilabel`, any number of tags; or "
-        "`regression`, numbers. See [tasks.md](tasks.md).",
+        "What the model predicts for an image: one class (`multiclass`), any number of tags " "(`multilabel`), or numbers (`regression`). See [tasks.md](tasks.md).",
     )
     runtime: Runtime = subsection(Runtime, free=True)
     train_dataset: TrainDataset = subsection(
         TrainDataset,
-        "The training data. Under `model.pretrained`, the keys from `image_size` to `std` default "
-        "to what the weights were trained with.",
+        "The training data, and the preprocessing for all data. If `model.pretrained` is set, " "the preprocessing keys from `image_size` to `std` default to the values that the " "pretrained weights were trained with.",
     )
     validation_dataset: EvalDataset = subsection(
-        EvalDataset, "Default: a `val` split beside the training data, or else a held-out share."
+        EvalDataset, "The data that is evaluated during training. Default: a `val` split next to the training " "data, or else a held-out fraction of the training data."
     )
     test_dataset: EvalDataset = subsection(
-        EvalDataset, "Scored once, at the end. Default: a `test` split beside the training data."
+        EvalDataset, "The data that is evaluated once, at the end of training. Default: a `test` split next " "to the training data."
     )
     unlabelled_dataset: EvalDataset = subsection(
         EvalDataset,
-        "Images for `model.distill`. Without that, it switches on gradual self-training, with a "
-        "stage for each of its environments. Its batch and `cache` are `train_dataset`'s.",
+        "Images without labels. If `model.distill` is set, the teacher labels them. Otherwise " "this section turns on gradual self-training, with one stage for each of its " "environments. The batch size and `cache` are taken from `train_dataset`.",
     )
     model: ModelSection = subsection(ModelSection)
     train: Train = subsection(Train)
@@ -49,7 +46,8 @@ class ExperimentConfig(Section):
 
     @property
     def run_path(self) -> str:
-        """`model_dir`, or its default."""
+        """Returns `model_dir`, or a folder in `runs/` that is named after the data if it is unset.
+        """
         data = self.train_dataset
         folder = data.data_dir and os.path.basename(os.path.abspath(data.data_dir))
         name = data.name or (folder or "").removesuffix(".csv") or data.builder
@@ -57,20 +55,24 @@ class ExperimentConfig(Section):
 
     @property
     def self_trains(self) -> bool:
+        """Tells whether the run self-trains: it has unlabelled data, and no distillation teacher.
+        """
         return self.unlabelled_dataset.is_stated and not self.model.distill.teacher
 
     @property
     def only_fits_head(self) -> bool:
-        """Tells whether the fitted head is the whole model, since no step can change a weight."""
+        """Tells whether training consists only of fitting the head, because no step changes a
+        weight.
+        """
         finetune = self.model.finetune
         has_rate_zero = self.model.learning_rate.initial_lr == 0
         return finetune.fit_head and finetune.freeze_backbone and has_rate_zero
 
     @property
     def logged_metrics(self) -> list[str]:
-        usual = TASKS[self.task].metrics[: TASKS[self.task].always_logged]
-        wanted = ("loss", *usual, *self.train.metrics, self.evaluation.metric)
-        return list(dict.fromkeys(wanted))
+        always_logged = TASKS[self.task].metrics[: TASKS[self.task].always_logged]
+        names = ("loss", *always_logged, *self.train.metrics, self.evaluation.metric)
+        return list(dict.fromkeys(names))
 
     @property
     def datasets(self) -> Datasets:
@@ -87,31 +89,31 @@ class ExperimentConfig(Section):
                 raise error.under(name) from None
             if dataset.image_size and train.image_size not in (None, dataset.image_size):
                 raise ConfigError(
-                    (name, "image_size"), "differs from train_dataset.image_size. Remove it."
+                    (name, "image_size"), "differs from train_dataset.image_size, but all data is resized to one size. " "Remove it."
                 )
         if train.fold and self.validation_dataset.is_stated:
-            problem = "contradicts train_dataset.fold, and sweep's --folds. Set it to null."
+            problem = ("contradicts train_dataset.fold, which takes the validation data from the " "training data, and which `classifier sweep --folds` sets. Set " "validation_dataset to null.")
             raise ConfigError("validation_dataset", problem, "train_dataset.fold")
         self._check_task()
         self._check_self_training()
         if self.train.early_stopping.patience and self.evaluation.skip_eval:
             raise ConfigError(
                 "train.early_stopping.patience",
-                "needs evaluations, but evaluation.skip_eval is true. Remove one.",
+                "needs evaluations, but evaluation.skip_eval is true. Remove one of the two keys.",
                 "evaluation.skip_eval",
             )
         if self.model.sync_batch_norm and (self.train.accumulation_steps or 1) > 1:
             raise ConfigError(
                 "train.accumulation_steps",
-                "contradicts model.sync_batch_norm, which needs the whole batch at once. "
-                "Remove one.",
+                "contradicts model.sync_batch_norm, which needs the whole batch at once. Remove " "one of the two keys.",
             )
 
     def _check_task(self) -> None:
+        """Refuses keys that do not apply to the task, and fills in the task's default metrics."""
         if self.task not in TASKS:
             raise ConfigError("task", not_one_of(self.task, TASKS))
         if self.train_dataset.num_classes == 1 and TASKS[self.task].labels == "classes":
-            problem = "should be 2 or more: one class is no choice."
+            problem = "should be 2 or more, because one class is no choice for a classifier."
             raise ConfigError("train_dataset.num_classes", problem)
         known = TASKS[self.task].metrics
         for key in TASKS[self.task].refused:
@@ -126,27 +128,27 @@ class ExperimentConfig(Section):
         monitor = self.evaluation.monitor
         if unknown := [name for name in self.train.metrics if name not in known]:
             raise ConfigError("train.metrics", not_one_of(unknown[0], known))
-        if self.evaluation.metric not in (known := (*known, "loss")):
-            worst = (f"worst/{name}" for name in known)
-            raise ConfigError("evaluation.monitor", not_one_of(monitor, [*known, *worst]))
+        monitorable = (*known, "loss")
+        if self.evaluation.metric not in monitorable:
+            worst = (f"worst/{name}" for name in monitorable)
+            raise ConfigError("evaluation.monitor", not_one_of(monitor, [*monitorable, *worst]))
 
     def _check_self_training(self) -> None:
         unlabelled = self.unlabelled_dataset
         if self.train.states("self_training") and not unlabelled.is_stated:
             raise ConfigError(
-                "train.self_training", "needs unlabelled_dataset. Set it.", "unlabelled_dataset"
+                "train.self_training", "needs unlabelled_dataset. Set that section, or remove this one.", "unlabelled_dataset"
             )
         if self.train.states("self_training") and self.model.distill.teacher:
-            raise ConfigError("train.self_training", "contradicts model.distill. Remove one.")
+            raise ConfigError("train.self_training", "contradicts model.distill. Remove one of the two sections.")
         if self.self_trains and TASKS[self.task].labels != "classes":
-            problem = f"self-training has no meaning for task: {self.task}. Set model.distill."
+            problem = (f"self-training has no meaning for task: {self.task}. Set model.distill to learn " "from unlabelled images, or remove this section.")
             raise ConfigError("unlabelled_dataset", problem)
         if self.self_trains and self.train_dataset.augmenter.mixes:
             raise ConfigError(
                 "train_dataset.augmenter",
-                "mixup and cutmix would hand the teacher mixed images. With unlabelled_dataset, "
-                "use train.manifold_mixup.",
+                "mixup and cutmix cannot be used in self-training, because the teacher would " "have to label mixed images. With unlabelled_dataset, use train.manifold_mixup " "instead.",
             )
         for key in ("batch_size", "use_per_replica_batch_size", "cache"):
             if unlabelled.states(key):
-                raise ConfigError(("unlabelled_dataset", key), "is train_dataset's. Remove it.")
+                raise ConfigError(("unlabelled_dataset", key), "is always taken from train_dataset. Remove it.")

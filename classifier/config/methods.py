@@ -1,4 +1,4 @@
-"""The sections of `train` that switch on a method. `docs/methods.md` has the definitions."""
+"""Declares the sections of `train` that turn on a training method. See `docs/methods.md`."""
 
 import itertools
 from collections.abc import Mapping
@@ -11,32 +11,32 @@ from classifier.config.section import Choice, ConfigError, Section, option, vali
 
 
 class SteppedRate(Section, name="stepped"):
-    """The pruning rate jumps at given epochs."""
+    """Raises the pruning rate in steps, at given epochs."""
 
-    boundaries: v.Amounts = option((), "The epochs at which the rate changes.")
-    rates: Annotated[tuple[v.Fraction, ...], v.Listed] = option((0.0,), "One more than those.")
+    boundaries: v.Amounts = option((), "The epochs at which the pruning rate changes.")
+    rates: Annotated[tuple[v.Fraction, ...], v.Listed] = option((0.0,), "The pruning rate for each interval. List one more rate than there are boundaries.")
 
     def check(self) -> None:
         if len(self.rates) != len(self.boundaries) + 1:
             raise ConfigError("rates", "should list one more value than boundaries.")
         for key in ("boundaries", "rates"):
             if any(a > b for a, b in itertools.pairwise(getattr(self, key))):
-                raise ConfigError(key, "should rise: a pruned weight never returns.")
+                raise ConfigError(key, "should be in increasing order, because a pruned weight never returns.")
 
 
 class CubicRate(Section, name="cubic"):
-    """The pruning rate rises on the cubic ramp of Zhu and Gupta (2017)."""
+    """Raises the pruning rate on the cubic schedule of Zhu and Gupta (2017)."""
 
-    initial: v.Fraction = option(0.0, "The rate at `start_epoch`; before that it is 0.")
-    final: v.Fraction = option(0.5, "The rate from `end_epoch` on.")
-    start_epoch: v.NonNegative = option(0.0, "")
-    end_epoch: v.NonNegative = option(0.0, "")
+    initial: v.Fraction = option(0.0, "The pruning rate at `start_epoch`. Before that epoch the rate is 0.")
+    final: v.Fraction = option(0.5, "The pruning rate from `end_epoch` on.")
+    start_epoch: v.NonNegative = option(0.0, "The epoch at which pruning starts.")
+    end_epoch: v.NonNegative = option(0.0, "The epoch at which the pruning rate reaches `final`.")
 
     def check(self) -> None:
         if self.end_epoch <= self.start_epoch:
-            raise ConfigError("end_epoch", "should be set, and after start_epoch.")
+            raise ConfigError("end_epoch", "should be set to an epoch after start_epoch.")
         if self.final < self.initial:
-            raise ConfigError("final", "is under initial, but a pruned weight never returns.")
+            raise ConfigError("final", "is less than initial, but a pruned weight never returns. Raise final, or lower " "initial.")
 
 
 Rate = float | SteppedRate | CubicRate
@@ -44,82 +44,85 @@ _RATES = Choice.of(SteppedRate, CubicRate, default="cubic")
 
 
 def _is_by_layer(value: Any) -> bool:
+    """Tells whether a `rate` value maps layer names to rates, instead of being one schedule."""
     return isinstance(value, Mapping) and "name" not in value
 
 
-def _rate(value: Any) -> Rate:
+def _parse_rate(value: Any) -> Rate:
     if isinstance(value, Mapping | Section):
         return _RATES.parse(value)
     return validated(pydantic.TypeAdapter(v.Fraction), value)
 
 
 class Pruning(Section):
-    """Switches on magnitude pruning."""
+    """Configures magnitude pruning, which is on when `rate` is not 0."""
 
     rate: Any = option(
         0.0,
-        "The share of each kernel that is zero: a number; `{name: cubic, initial, final, "
-        "start_epoch, end_epoch}`; `{name: stepped, boundaries, rates}`; or a section with one of "
-        "those for each layer to prune.",
+        "The target sparsity: the fraction of each kernel's weights that are set to zero. Give a " "number, a schedule `{name: cubic, initial, final, start_epoch, end_epoch}`, or a " "schedule `{name: stepped, boundaries, rates}`. To prune only some layers, give a " "section that maps each layer's name to a number or a schedule.",
     )
-    scope: Literal["layer", "global"] = option("layer", "Rank each kernel alone, or all together.")
-    every_epochs: v.Count = option(1, "Update the masks this often, and at the start and the end.")
-    every_steps: v.Count | None = option(None, "Or at each multiple of this step.")
+    scope: Literal["layer", "global"] = option("layer", "`layer` ranks the weights of each kernel separately. `global` ranks the weights of all " "kernels together.")
+    every_epochs: v.Count = option(1, "Update the pruning masks every this many epochs, and at the start and the end of " "training.")
+    every_steps: v.Count | None = option(None, "Update the pruning masks every this many steps, instead of using `every_epochs`.")
 
     @property
     def by_layer(self) -> dict[str, Rate] | None:
+        """Returns the rate of each named layer, or None if one rate applies to all layers."""
         return self.rate if _is_by_layer(self.rate) else None
 
     @property
     def is_scheduled(self) -> bool:
+        """Tells whether any pruning rate follows a schedule, instead of being a constant."""
         rates = self.by_layer.values() if self.by_layer else [self.rate]
         return any(isinstance(rate, Section) for rate in rates)
 
     def check(self) -> None:
         if _is_by_layer(self.rate) and {"final", "end_epoch", "rates"} & set(self.rate):
             raise ConfigError("rate", "is a schedule without a name. Add name: cubic or stepped.")
+        # A single rate for all layers is parsed under the layer name None.
+        unparsed = self.rate if _is_by_layer(self.rate) else {None: self.rate}
         rates = {}
-        for layer, value in self.rate.items() if _is_by_layer(self.rate) else [(None, self.rate)]:
+        for layer, value in unparsed.items():
             try:
-                rates[layer] = _rate(value or 0.0)
+                rates[layer] = _parse_rate(value or 0.0)
             except ConfigError as error:
-                raise error.under("rate", *filter(None, [layer])) from None
+                parents = ("rate", layer) if layer else ("rate",)
+                raise error.under(*parents) from None
         object.__setattr__(self, "rate", rates.get(None, rates))
         if self.by_layer and self.scope == "global":
             raise ConfigError(
-                "scope", "global ranks all kernels for one rate. Give one rate.", "rate"
+                "scope", "global ranks all kernels together, so it cannot use a rate for each layer. Give " "one rate, or set scope: layer.", "rate"
             )
         if self.every_steps and self.states("every_epochs"):
             raise ConfigError(
-                "every_steps", "contradicts every_epochs. Remove one.", "every_epochs", True
+                "every_steps", "contradicts every_epochs. Remove one of the two keys.", "every_epochs", is_mutual=True
             )
 
 
 class ManifoldMixup(Section):
-    """Switches on mixup of hidden layers."""
+    """Configures manifold mixup, which mixes the hidden activations of pairs of examples."""
 
     layers: Annotated[tuple[str, ...], v.Listed] | None = option(
         None,
-        "Those whose output may be mixed; `input` is the image. `auto` is that, and the layers a "
-        "quarter and half of the way up. null: off.",
+        "The layers whose output may be mixed, where `input` means the image itself. `auto` " "selects the input and the layers at a quarter and at half of the network's depth. null " "turns manifold mixup off.",
     )
-    alpha: v.Positive = option(1.0, "An example keeps a share drawn from Beta(alpha, beta).")
-    beta: v.Positive = option(1.0, "See `alpha`.")
-    clean_weight: v.NonNegative = option(1.0, "Of the loss without mixing.")
+    alpha: v.Positive = option(1.0, "The first parameter of Beta(alpha, beta), the distribution of the weight that an " "example keeps in its mix.")
+    beta: v.Positive = option(1.0, "The second parameter of Beta(alpha, beta).")
+    clean_weight: v.NonNegative = option(1.0, "The weight of the loss on the unmixed examples, which is added to the loss on the mixed " "examples.")
 
     def check(self) -> None:
         for key in ("alpha", "beta", "clean_weight"):
             if self.states(key) and not self.layers:
                 raise ConfigError(
-                    key, "has no effect. Set layers: auto, or remove the key.", "layers"
+                    key, "has no effect without layers. Set layers: auto, or remove the key.", "layers"
                 )
 
 
 class SelfTraining(Section):
-    """Says how `unlabelled_dataset` is trained on."""
+    """Configures gradual self-training on `unlabelled_dataset`."""
 
-    epochs_per_stage: v.Count = option(10, "Passes over each unlabelled environment.")
-    drop_least_confident: v.Fraction = option(0.1, "The share of each batch that gets no weight.")
+    epochs_per_stage: v.Count = option(10, "The number of passes over each unlabelled environment.")
+    drop_least_confident: v.Fraction = option(0.1, "The fraction of each batch that is left out of the loss: the examples that the teacher " "is least confident about.")
     temperature: v.Positive | None = option(
-        None, "Train on the teacher's softmax at this temperature. Default: on its first choice."
+        None, "Train on soft labels: the teacher's softmax at this temperature. Default: train on the " "teacher's most likely class."
     )

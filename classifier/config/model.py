@@ -1,4 +1,4 @@
-"""The `model` section."""
+"""Declares the `model` section."""
 
 import importlib
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from classifier.config import values as v
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES, Optimizer, Schedule
 from classifier.config.section import ConfigError, Section, not_one_of, option, subsection
 
-# Each built-in model's module in `models/families`, which is imported when it is first needed.
+# This maps each built-in model to its module in `models/families`, which is imported on first use.
 FAMILIES = {
     "convnet": "convnet",
     "mlp": "mlp",
@@ -23,64 +23,61 @@ USUAL_MODEL = "convnet"
 
 
 def find_family(name: str) -> Any:
-    """The `Family` of a built-in model. Of it, the config knows only the section `options`."""
+    """Returns the `Family` of a built-in model. The config uses only its `options` section."""
     return importlib.import_module(f"classifier.models.families.{FAMILIES[name]}").FAMILY
 
 
 class Loss(Section):
-    """Adjusts the loss, which is the task's plus any that the model adds."""
+    """Adjusts the training loss, which is the task's loss plus any losses that the model adds."""
 
     label_smoothing: v.Fraction = option(
-        0.0, "The share of each training label that is spread over all classes."
+        0.0, "Label smoothing: the fraction of each training label's probability that is spread " "evenly over all classes."
     )
     class_weights: Literal["balanced"] | dict[str, v.NonNegative] | None = option(
         None,
-        "Weights in the training loss, by class name (others get 1); or `balanced`, which is "
-        "examples / (classes x the class's examples). Of a tag, it weighs the images that have it, "
-        "and `balanced` is those without over those with.",
+        "The weight of each class in the training loss, by class name. Classes that are not " "listed get 1. `balanced` gives each class the weight examples / (classes x examples of " "that class). For `multilabel`, a tag's weight applies to the images that have the tag, " "and `balanced` uses (images without the tag) / (images with the tag).",
     )
 
 
 class Finetune(Section):
-    """Says which weights are trained, and how fast."""
+    """Chooses which weights are trained, and their relative learning rates."""
 
     freeze_backbone: bool = option(
-        False, "Train only the last layer. Without augmentation, features are then computed once."
+        False, "Freeze the backbone, and train only the last layer. Without augmentation, the features " "are then computed only once."
     )
     train_blocks: v.Count | None = option(
-        None, "Train only this many of the last blocks, and the last layer. Default: all."
+        None, "Train only this many blocks at the end of the backbone, and the last layer. Default: " "train all blocks."
     )
     fit_head: bool = option(
         False,
-        "Start the last layer from a linear fit to the pretrained features, whose "
-        "penalty is chosen by cross-validation.",
+        "Initialize the last layer by fitting a linear model to the pretrained features. The " "regularization strength is chosen by cross-validation.",
     )
-    freeze_epochs: v.Index = option(0, "Train only the last layer for the first epochs.")
-    freeze_batch_norm: bool = option(False, "Keep batch norm's statistics and weights as they are.")
-    layer_decay: v.Share = option(1.0, "Each block gets this share of the rate of the one above.")
+    freeze_epochs: v.Index = option(0, "Train only the last layer for this many epochs, and then unfreeze the backbone.")
+    freeze_batch_norm: bool = option(False, "Freeze the statistics and the weights of the batch norm layers.")
+    layer_decay: v.Share = option(1.0, "Layer-wise learning-rate decay: each block's learning rate is this fraction of the rate " "of the next block towards the output. 1 turns the decay off.")
 
     def check(self) -> None:
-        for key, usual in (("train_blocks", "null"), ("freeze_epochs", 0), ("layer_decay", 1)):
+        for key, default in (("train_blocks", "null"), ("freeze_epochs", 0), ("layer_decay", 1)):
             if self.freeze_backbone and self.states(key):
                 raise ConfigError(
-                    key, f"contradicts freeze_backbone. Set it to {usual}.", "freeze_backbone"
+                    key, f"contradicts freeze_backbone. Set it to {default}.", "freeze_backbone"
                 )
 
 
 class Distill(Section):
-    """Has the model learn from the outputs of another (Hinton et al. 2015)."""
+    """Configures knowledge distillation from a teacher model (Hinton et al. 2015)."""
 
     teacher: v.Path | None = option(
         None,
-        "A run with the same task and classes. It also labels `unlabelled_dataset`. null: off.",
+        "The run directory of the teacher, which must have the same task and classes. The " "teacher also labels `unlabelled_dataset`. null turns distillation off.",
     )
-    weight: v.Share = option(0.9, "The teacher's share of the loss. The labels have the rest.")
-    temperature: v.Positive = option(2.0, "Softens both models' probabilities.")
+    weight: v.Share = option(0.9, "The weight of the distillation loss. The loss on the true labels gets 1 minus this " "weight.")
+    temperature: v.Positive = option(2.0, "The temperature that softens the probabilities of both the teacher and the student.")
 
     def check(self) -> None:
         for key in ("weight", "temperature"):
             if self.states(key) and not self.teacher:
-                raise ConfigError(key, "has no effect. Set teacher, or remove the key.", "teacher")
+                raise ConfigError(key, "has no effect without a teacher. Set teacher, or remove the key.", "teacher")
 
 
 class ModelSection(Section):
@@ -88,25 +85,23 @@ class ModelSection(Section):
 
     name: str | None = option(
         None,
-        ", ".join(f"`{name}`" for name in FAMILIES)
-        + f", or `package.module:function`. Default: that of `pretrained`, or `{USUAL_MODEL}`.",
+        "The architecture: "
+        + ", ".join(f"`{name}`" for name in FAMILIES)
+        + ", or your own model as `package.module:function`. Default: the architecture of " f"`pretrained`, or else `{USUAL_MODEL}`.",
     )
     model_params: dict[str, Any] | None = option(
-        None, "The model's own options, or your function's keyword arguments."
+        None, "The options of the chosen architecture, or the keyword arguments for your own model " "function."
     )
     pretrained: v.Path | None = option(
         None,
-        "Weights to start from: a Hugging Face name (`owner/model`, perhaps with `@revision`), a "
-        "folder of one, a run or a checkpoint. The last layer may differ.",
+        "The pretrained weights to start from: a Hugging Face model name (`owner/model`, " "optionally with `@revision`), a local folder with such a model, a run directory or a " "checkpoint. The weights may have a different last layer.",
     )
     sync_batch_norm: bool = option(
-        False, "Normalise over the global batch, so that the number of replicas changes nothing."
+        False, "Compute batch norm statistics over the global batch, so that the result does not depend " "on the number of replicas."
     )
     average_flips: bool = option(
         False,
-        "Evaluate, predict and export the mean of the logits of an image and of its mirror image. "
-        "That takes twice as long, and suits a model that is trained with `flip`. It is fixed at "
-        "a run's first start.",
+        "Test-time augmentation: average the logits of each image and of its horizontal flip in " "evaluation, prediction and exports. Inference then takes twice as long. It suits a " "model that is trained with `flip`, and cannot change once a run has started.",
     )
     finetune: Finetune = subsection(Finetune)
     distill: Distill = subsection(Distill)
@@ -116,10 +111,12 @@ class ModelSection(Section):
 
     @property
     def import_path(self) -> str | None:
+        """Returns `name` if it refers to a user's own model function, and None otherwise."""
         return self.name if self.name and v.is_import_path(self.name) else None
 
     def with_every_option(self) -> "ModelSection":
-        """With the defaults in `model_params` written out, under `pretrained` too."""
+        """Returns a copy whose `model_params` includes every default, even if `pretrained` is set.
+        """
         if not self.name or self.import_path:
             return self
         options = find_family(self.name).options.parse(self.model_params)
@@ -128,7 +125,7 @@ class ModelSection(Section):
     def check(self) -> None:
         params = self.model_params or {}
         if self.finetune.fit_head and not self.pretrained:
-            raise ConfigError("finetune.fit_head", "needs model.pretrained. Set it.", "pretrained")
+            raise ConfigError("finetune.fit_head", "needs model.pretrained. Set that key, or remove this one.", "pretrained")
         if self.name is None and not self.pretrained:
             object.__setattr__(self, "name", USUAL_MODEL)
         if self.name and self.name in FAMILIES:
@@ -136,8 +133,10 @@ class ModelSection(Section):
                 parsed = find_family(self.name).options.parse(params).to_dict()
             except ConfigError as error:
                 raise error.under("model_params") from None
-            # What is not stated is the pretrained model's to decide.
-            params = {k: value for k, value in parsed.items() if k in params or not self.pretrained}
+            if self.pretrained:
+                # Options that the user left unset are filled in later from the pretrained model.
+                parsed = {key: value for key, value in parsed.items() if key in params}
+            params = parsed
         elif self.name and not v.is_import_path(self.name):
             known = [*FAMILIES, "package.module:function"]
             raise ConfigError("name", not_one_of(self.name, known))

@@ -1,4 +1,4 @@
-"""The `model.optimizer` and `model.learning_rate` sections."""
+"""Declares the `model.optimizer` and `model.learning_rate` sections."""
 
 import itertools
 from typing import ClassVar
@@ -6,7 +6,7 @@ from typing import ClassVar
 from classifier.config import values as v
 from classifier.config.section import Choice, ConfigError, Section, option
 
-_DECAY = "Weight decay. It spares biases and norms (all weights of one dimension)."
+_DECAY = ("The weight decay coefficient. Biases and normalization weights (all one-dimensional " "weights) are not decayed.")
 
 
 class Optimizer(Section):
@@ -14,53 +14,58 @@ class Optimizer(Section):
 
     name: str = option("", "")
     weight_decay: v.NonNegative = option(0.0, _DECAY)
-    decay_all_weights: bool = option(False, "Let `weight_decay` act on biases and norms too.")
-    global_clipnorm: v.Positive | None = option(None, "Scale the whole gradient down to this norm.")
-    clipvalue: v.Positive | None = option(None, "Limit each element of the gradient to this size.")
-    lookahead: bool = option(False, "Lookahead (Zhang et al. 2019).")
-    lookahead_steps: v.Count = option(6, "Steps between lookahead's synchronisations.")
-    lookahead_alpha: v.Share = option(0.5, "How far the slow weights move towards the fast ones.")
+    decay_all_weights: bool = option(False, "Apply `weight_decay` to biases and normalization weights too.")
+    global_clipnorm: v.Positive | None = option(None, "Clip the gradients so that their global norm is at most this value.")
+    clipvalue: v.Positive | None = option(None, "Clip each element of the gradients to this absolute value.")
+    lookahead: bool = option(False, "Wrap the optimizer in Lookahead (Zhang et al. 2019).")
+    lookahead_steps: v.Count = option(6, "The number of steps between two updates of Lookahead's slow weights.")
+    lookahead_alpha: v.Share = option(0.5, "The fraction of the distance that Lookahead's slow weights move towards the fast " "weights in each update.")
     moving_average_decay: v.Fraction | None = option(
-        None, "Evaluate and export a moving average of the weights. 0 or null: off."
+        None, "Evaluate and export an exponential moving average of the weights, with this decay. 0 or " "null turns the average off."
     )
 
     def check(self) -> None:
         for key in ("lookahead_steps", "lookahead_alpha"):
             if not self.lookahead and self.states(key):
                 raise ConfigError(
-                    key, "has no effect. Set lookahead: true, or remove the key.", "lookahead"
+                    key, "has no effect without lookahead. Set lookahead: true, or remove the key.", "lookahead"
                 )
 
 
 class SGD(Optimizer, name="sgd"):
-    """Descends the gradient; decay is added to it."""
+    """Applies plain stochastic gradient descent. Weight decay is added to the gradient."""
 
 
 class Momentum(Optimizer, name="momentum"):
     """Adds momentum to `sgd`."""
 
-    momentum: v.Fraction = option(0.9, "The share of the last update that is kept.")
-    nesterov: bool = option(False, "Use Nesterov's form.")
+    momentum: v.Fraction = option(0.9, "The momentum: the fraction of the previous update that is kept.")
+    nesterov: bool = option(False, "Use Nesterov momentum.")
 
 
 class RMSprop(Optimizer, name="rmsprop"):
-    """Divides by a running root mean square; decay is added to the gradient."""
+    """Divides the gradient by its running root mean square.
 
-    rho: v.Fraction = option(0.9, "Decay of the mean square.")
-    momentum: v.Fraction = option(0.0, "The share of the last update that is kept.")
-    epsilon: v.Positive = option(1e-7, "Added to the mean square, inside the root.")
+    Weight decay is added to the gradient.
+    """
+
+    rho: v.Fraction = option(0.9, "The decay rate of the running mean of the squared gradient.")
+    momentum: v.Fraction = option(0.0, "The momentum: the fraction of the previous update that is kept.")
+    epsilon: v.Positive = option(1e-7, "A small constant for numerical stability, added inside the square root.")
 
 
 class Adam(Optimizer, name="adam"):
-    """Follows Kingma and Ba (2015); decay is added to the gradient."""
+    """Applies Adam (Kingma and Ba 2015). Weight decay is added to the gradient."""
 
-    beta_1: v.Fraction = option(0.9, "Decay of the mean gradient.")
-    beta_2: v.Fraction = option(0.999, "Decay of the mean square.")
-    epsilon: v.Positive = option(1e-7, "Added to the root of the mean square.")
+    beta_1: v.Fraction = option(0.9, "The decay rate of the running mean of the gradient.")
+    beta_2: v.Fraction = option(0.999, "The decay rate of the running mean of the squared gradient.")
+    epsilon: v.Positive = option(1e-7, "A small constant for numerical stability, added outside the square root.")
 
 
 class AdamW(Adam, name="adamw"):
-    """Follows `adam`, but weights shrink by rate x decay each step."""
+    """Applies Adam with decoupled weight decay: each step shrinks the weights by the learning rate
+    times `weight_decay`.
+    """
 
     weight_decay: v.NonNegative = option(0.05, _DECAY)
 
@@ -70,19 +75,21 @@ class LAMB(Adam, name="lamb"):
 
 
 class Muon(Adam, name="muon"):
-    """Orthogonalises the kernels' momentum (Jordan et al. 2024), scaled to AdamW's size (Liu et
-    al. 2025). The last layer, biases and norms get AdamW.
+    """Orthogonalizes the momentum of each kernel (Jordan et al. 2024), and scales the update to the
+    size of AdamW's (Liu et al. 2025).
+
+    The last layer, biases and normalization weights use AdamW.
     """
 
     weight_decay: v.NonNegative = option(0.05, _DECAY)
-    momentum: v.Fraction = option(0.9, "Nesterov's, for the kernels.")
+    momentum: v.Fraction = option(0.9, "The Nesterov momentum for the kernels.")
 
 
 class LARS(Optimizer, name="lars"):
     """Adds a trust ratio for each layer to `momentum` (You et al. 2017)."""
 
-    momentum: v.Fraction = option(0.9, "The share of the last update that is kept.")
-    trust_coefficient: v.Positive = option(0.001, "Scales the trust ratio.")
+    momentum: v.Fraction = option(0.9, "The momentum: the fraction of the previous update that is kept.")
+    trust_coefficient: v.Positive = option(0.001, "The factor that multiplies each layer's trust ratio.")
 
 
 OPTIMIZERS = Choice.of(SGD, Momentum, RMSprop, Adam, AdamW, LAMB, LARS, Muon, default="adamw")
@@ -106,41 +113,41 @@ class Schedule(Section):
     name: str = option("", "")
     initial_lr: v.NonNegative | None = option(
         None,
-        "The peak rate. Default, by optimizer: "
+        "The peak learning rate. The default depends on the optimizer: "
         + ", ".join(f"`{name}` {rate:g}" for name, rate in USUAL_RATES.items())
         + ".",
     )
-    warmup_epochs: v.NonNegative = option(0.0, "The rate rises from 0 over this many epochs.")
+    warmup_epochs: v.NonNegative = option(0.0, "The learning rate rises from 0 to its peak over this many epochs.")
     scale_by_batch_size: v.Positive | None = option(
-        None, "If set, the peak is `initial_lr` x this x the global batch."
+        None, "If set, the peak learning rate is `initial_lr` times this factor times the global batch " "size."
     )
 
 
 class Constant(Schedule, name="constant"):
-    """The rate stays at its peak."""
+    """Keeps the learning rate at its peak."""
 
 
 class Exponential(Schedule, name="exponential"):
-    """The rate is peak x `decay_rate`^(epoch / `decay_epochs`)."""
+    """Decays the learning rate as peak x `decay_rate`^(epoch / `decay_epochs`)."""
 
-    decay_rate: v.Share = option(0.9, "The factor for each `decay_epochs`.")
-    decay_epochs: v.NonNegative | None = option(None, "0 or null: no decay.")
-    staircase: bool = option(False, "Decay in jumps, once each `decay_epochs`.")
+    decay_rate: v.Share = option(0.9, "The factor that multiplies the learning rate once every `decay_epochs`.")
+    decay_epochs: v.NonNegative | None = option(None, "The number of epochs over which the learning rate falls by `decay_rate`. 0 or null " "turns the decay off.")
+    staircase: bool = option(False, "Decay in one jump every `decay_epochs`, instead of continuously.")
 
 
 class Stepped(Schedule, name="stepped"):
-    """The rate is peak x the multiplier of the current stretch."""
+    """Multiplies the peak learning rate by a constant for each interval between `boundaries`."""
 
     boundaries: v.Amounts = option((), "The epochs at which the multiplier changes.")
-    multipliers: v.Amounts = option((1.0,), "One more than `boundaries`. They don't compound.")
-    warmup_lr: v.NonNegative | None = option(None, "Where the warm-up ends. Default: at the peak.")
+    multipliers: v.Amounts = option((1.0,), "The multiplier of the peak learning rate for each interval. List one more multiplier " "than there are boundaries. The multipliers do not compound.")
+    warmup_lr: v.NonNegative | None = option(None, "The learning rate at the end of the warm-up. Default: the peak learning rate.")
     examples_per_epoch: v.Count | None = option(
-        None, "Model Garden's count for the boundaries. A notice says if the real one differs."
+        None, "The epoch size that Model Garden uses to place the boundaries. It does not affect " "training here, but a warning is logged if this run's epochs have a different length."
     )
 
     def check(self) -> None:
         if any(a >= b for a, b in itertools.pairwise(self.boundaries)):
-            raise ConfigError("boundaries", "should rise. List each epoch once, earliest first.")
+            raise ConfigError("boundaries", "should be in increasing order. List each epoch once, earliest first.")
         if len(self.multipliers) != len(self.boundaries) + 1:
             raise ConfigError(
                 "multipliers",
@@ -150,13 +157,13 @@ class Stepped(Schedule, name="stepped"):
 
 
 class Cosine(Schedule, name="cosine"):
-    """The rate follows half a cosine, from the peak to 0 at the end."""
+    """Decays the learning rate on a half cosine, from its peak to 0 at the end of training."""
 
     depends_on_epochs: ClassVar[bool] = True
 
 
 class Linear(Schedule, name="linear"):
-    """The rate falls in a straight line, from the peak to 0 at the end."""
+    """Decays the learning rate linearly, from its peak to 0 at the end of training."""
 
     depends_on_epochs: ClassVar[bool] = True
 

@@ -1,4 +1,4 @@
-"""Writes the commands that we suggest, with the keys that they need to read the data alike."""
+"""Builds the commands that messages suggest, with the keys needed to read the same data."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from classifier.config.experiment import ExperimentConfig
 
 DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
-# These keys of a dataset say how to train on it or split it, and not how to read it.
+# These dataset keys control training and splitting, and do not affect how the data is read.
 TRAINING_KEYS = (
     "augmenter",
     "sampling",
@@ -22,17 +22,21 @@ TRAINING_KEYS = (
 
 
 def command_for(name: str, config: ExperimentConfig, without: Collection[str] = ()) -> str:
-    """Returns `classifier NAME DATA --set ...`. `without` lists other dataset keys to leave out."""
+    """Returns a command `classifier NAME DATA --set ...` that reads the data as `config` does.
+
+    The command leaves out `TRAINING_KEYS`, and the dataset keys in `without`.
+    """
     command = shlex.join(["classifier", name, config.train_dataset.data_dir or "DATA"])
-    return f"{command} {as_flags(dict(_stated(config, {*TRAINING_KEYS, *without})))}".rstrip()
+    return f"{command} {as_flags(dict(_keys_to_repeat(config, {*TRAINING_KEYS, *without})))}".rstrip()
 
 
 def as_flags(keys: Mapping[str, Any]) -> str:
     """Returns `--set KEY=VALUE` for each dotted key, quoted for a shell."""
-    return " ".join(f"--set {shlex.quote(f'{key}={_as_yaml(x)}')}" for key, x in keys.items())
+    return " ".join(f"--set {shlex.quote(f'{key}={_as_yaml(value)}')}" for key, value in keys.items())
 
 
-def _stated(config: ExperimentConfig, without: set[str]) -> Iterator[tuple[str, Any]]:
+def _keys_to_repeat(config: ExperimentConfig, without: set[str]) -> Iterator[tuple[str, Any]]:
+    """Yields each non-default key that the suggested command must repeat, with its value."""
     if config.states("task"):
         yield "task", config.task
     for name in DATASETS:
@@ -48,6 +52,7 @@ def _stated(config: ExperimentConfig, without: set[str]) -> Iterator[tuple[str, 
 
 
 def _as_yaml(value: Any) -> str:
+    """Formats a value so that `--set` reads it back unchanged, with quotes only if needed."""
     is_plain = isinstance(value, str) and re.fullmatch(r"[\w./][\w./-]*", value)
     if is_plain and value.lower() not in ("null", "none"):
         return str(value)

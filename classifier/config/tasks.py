@@ -1,4 +1,4 @@
-"""What the config knows of each task, and the `decision` section."""
+"""Lists the metrics and keys that apply to each task, and declares the `decision` section."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -12,12 +12,12 @@ _Target = Annotated[float, Field(gt=0, lt=1), v.Numeric]
 
 
 class TaskKeys(NamedTuple):
-    """Declares a module of `tasks`."""
+    """Holds what the config must know about one task that the `tasks` package implements."""
 
-    metrics: tuple[str, ...]  # that it can log. The first is its main one
+    metrics: tuple[str, ...]  # the available metrics, starting with the main metric
     labels: LabelKind = "classes"
-    always_logged: int = 1  # the first this many metrics
-    refused: tuple[str, ...] = ()  # the keys that mean nothing for it
+    always_logged: int = 1  # how many of the leading metrics are always logged
+    refused: tuple[str, ...] = ()  # the config keys that do not apply to the task
 
 
 _ONLY_FOR_TAGS = ("train_dataset.label_separator",)
@@ -42,25 +42,29 @@ TASKS = {
 
 
 def task_for(labels: LabelKind) -> str:
+    """Returns the name of the task that uses this kind of labels."""
     return next(name for name, keys in TASKS.items() if keys.labels == labels)
 
 
 class Decision(Section):
-    """Turns outputs into answers. It is fitted on validation data, and exported with the model."""
+    """Configures how model outputs become decisions.
 
-    calibrate: bool = option(False, "Scale the logits by the temperature with the lowest loss.")
+    The calibration and thresholds are fitted on the validation data, and exported with the model.
+    """
+
+    calibrate: bool = option(False, "Calibrate the probabilities by temperature scaling, with the temperature that gives the " "lowest validation loss.")
     precision: _Target | None = option(
-        None, "Answer only where at least this share is right. Elsewhere the answer is `unsure`."
+        None, "The target precision. A confidence threshold is chosen so that at least this fraction " "of the accepted predictions is correct. Predictions below the threshold are marked " "`unsure`."
     )
     recall: dict[v.Name, _Target] | None = option(
         None,
-        "By class or tag: catch at least this share of its images. A key such as `crack|dent` is "
-        "one target for several classes.",
+        "The target recall for each listed class or tag: at least this fraction of its images " "must be detected. A key such as `crack|dent` sets one target for several classes " "together.",
     )
     unfamiliar: _Target | None = option(
-        None, "Say `unfamiliar` of an image that is stranger than all but this share of ours."
+        None, "Out-of-distribution detection: mark an image `unfamiliar` if its features are far from " "the training images. The threshold is chosen so that this fraction of the validation " "images is marked."
     )
 
     @property
     def is_stated(self) -> bool:
+        """Tells whether any key of the section is turned on."""
         return any(self.to_dict().values())

@@ -1,4 +1,4 @@
-"""The one place where durations in epochs become steps."""
+"""Converts durations from epochs to steps. No other module does this conversion."""
 
 import dataclasses
 import fractions
@@ -12,11 +12,11 @@ class Timeline:
 
     epochs: int
     steps_per_epoch: int
-    stage_steps: tuple[int, ...] = ()  # of each unlabelled stage, after those epochs
+    stage_steps: tuple[int, ...] = ()  # the steps of each self-training stage, after `epochs`
 
     @property
     def stage_ends(self) -> list[int]:
-        """The labelled stage's first."""
+        """Returns the step at which each stage ends, starting with the stage on labelled data."""
         return list(itertools.accumulate((self.epochs * self.steps_per_epoch, *self.stage_steps)))
 
     @property
@@ -28,13 +28,15 @@ class Timeline:
         return -(-self.total_steps // self.steps_per_epoch)
 
     def steps(self, epochs: float) -> fractions.Fraction:
-        """Exact, so that 0.3 epochs of 10 steps is step 3 and not a hair after it."""
+        """Converts epochs to an exact number of steps, so that 0.3 epochs of 10 steps is exactly 3.
+        """
         return fractions.Fraction(epochs).limit_denominator(10**6) * self.steps_per_epoch
 
     def first_step_at(self, epochs: float) -> int:
+        """Returns the first step at which at least `epochs` epochs are complete."""
         return math.ceil(self.steps(epochs))
 
     def epoch_at(self, step: int) -> float:
-        """Epochs finished after that many updates; a whole number at the end of an epoch."""
+        """Returns the epochs completed after `step` steps, as an int at the end of an epoch."""
         whole, rest = divmod(step, self.steps_per_epoch)
         return round(step / self.steps_per_epoch, 6) if rest else whole

@@ -1,4 +1,4 @@
-"""Finds users' own models and callbacks, which are named as `package.module:name`."""
+"""Imports users' own models and callbacks, which a config names as `package.module:name`."""
 
 import functools
 import importlib
@@ -8,41 +8,58 @@ from typing import Any
 
 from classifier.errors import UserError
 
-_added: list[str] = []
+_added_folders: list[str] = []
 
 
 def search_also(folder: str, *, is_last_resort: bool = False) -> None:
-    """After the caller's own `sys.path`, but before the folders of earlier configs and runs.
+    """Adds `folder` to `sys.path`, so that a user's modules can be imported from it.
 
-    Two of those may each have a `nets.py`, so the earlier one's is forgotten.
+    The folder comes after the caller's own entries, but before the folders that earlier calls
+    added. With `is_last_resort`, it comes after those folders too.
     """
-    if folder in sys.path and (is_last_resort or folder not in _added):
+    if folder in sys.path and (is_last_resort or folder not in _added_folders):
         return
-    earlier = [path for path in _added if path != folder and path in sys.path]
+    earlier = [path for path in _added_folders if path != folder and path in sys.path]
     order = [*earlier, folder] if is_last_resort else [folder, *earlier]
     sys.path[:] = [*(path for path in sys.path if path not in order), *order]
-    _added[:] = order
-    for name in [] if is_last_resort else list(sys.modules):
-        top = os.path.join(folder, name.partition(".")[0])
-        if (
-            "." not in name
-            and root_of(name) in earlier
-            and any(map(os.path.exists, (top, f"{top}.py")))
-        ):
-            for each in [n for n in sys.modules if n.partition(".")[0] == name]:
-                del sys.modules[each]
+    _added_folders[:] = order
+    if not is_last_resort:
+        _unload_shadowed_modules(folder, earlier)
     importlib.invalidate_caches()
 
 
+def _unload_shadowed_modules(folder: str, earlier_folders: list[str]) -> None:
+    """Unloads each module from `earlier_folders` that has the same name as a module in `folder`.
+
+    Two configs may each have their own `nets.py`, and the later config must not get the module
+    that was imported for the earlier one.
+    """
+    for name in list(sys.modules):
+        if "." in name or root_of(name) not in earlier_folders:
+            continue
+        path = os.path.join(folder, name)
+        if os.path.exists(path) or os.path.exists(f"{path}.py"):
+            for loaded_name in list(sys.modules):
+                if loaded_name.partition(".")[0] == name:
+                    del sys.modules[loaded_name]
+
+
 def root_of(path: str) -> str | None:
-    """The folder from which the module of an import path was imported."""
-    names = getattr(sys.modules.get(path.partition(":")[0].partition(".")[0]), "__dict__", {})
-    location = next(iter(names.get("__path__", [])), names.get("__file__"))
+    """Returns the folder that the top-level module of an import path was imported from.
+
+    Returns None if that module is not imported, or has no file.
+    """
+    top_level_name = path.partition(":")[0].partition(".")[0]
+    attributes = getattr(sys.modules.get(top_level_name), "__dict__", {})
+    location = next(iter(attributes.get("__path__", [])), attributes.get("__file__"))
     return os.path.dirname(os.path.abspath(location)) if isinstance(location, str) else None
 
 
 def import_named(path: str, key: str) -> Any:
-    """Looks in the working directory too, as `python script.py` would."""
+    """Imports the function or class `package.module:name`.
+
+    Errors name the config key `key`. The working directory is searched too, as a last resort.
+    """
     module_name, _, attribute = path.partition(":")
     search_also(os.getcwd(), is_last_resort=True)
     try:
@@ -53,9 +70,9 @@ def import_named(path: str, key: str) -> Any:
             "the working directory."
         ) from None
     try:
-        found = functools.reduce(getattr, attribute.split("."), module)
+        imported = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        found = None
-    if not callable(found):
-        raise UserError(f"{key}: {module_name} has no function or class {attribute}.")
-    return found
+        imported = None
+    if not callable(imported):
+        raise UserError(f"{key}: {module_name} has no function or class {attribute}. Check the name after the " "colon.")
+    return imported

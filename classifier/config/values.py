@@ -1,4 +1,4 @@
-"""The types of config values. YAML scalars arrive as text, and take the type of their key."""
+"""Defines the types of config values. YAML scalars arrive as text, and these types parse them."""
 
 import os
 import re
@@ -11,23 +11,25 @@ _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
 
 
 def is_import_path(text: str) -> bool:
+    """Tells whether `text` has the form `package.module:name`."""
     return _IMPORT_PATH.fullmatch(text) is not None
 
 
 def is_address(text: str) -> bool:
+    """Tells whether `text` has the form `host:port`, with a valid port number."""
     match = re.fullmatch(r"[^\s/]+:(\d{1,5})", text)
     return match is not None and 0 < int(match[1]) < 2**16
 
 
-def _number(value: Any) -> Any:
+def _parse_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE][+-]?\d+", value):
-        return float(value)  # so that 1e4 can be a whole number too
+        return float(value)  # This lets an integer key accept 1e4.
     return value
 
 
-def _path(value: Any) -> Any:
+def _parse_path(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str) or not value.strip() or "\0" in value:
@@ -35,7 +37,7 @@ def _path(value: Any) -> Any:
     return os.path.expanduser(value.removeprefix("file://"))
 
 
-def _addresses(value: Any) -> Any:
+def _parse_addresses(value: Any) -> Any:
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         return items
@@ -45,7 +47,7 @@ def _addresses(value: Any) -> Any:
     return addresses
 
 
-def _pattern(text: str) -> str:
+def _check_pattern(text: str) -> str:
     try:
         re.compile(text)
     except re.error as error:
@@ -53,15 +55,17 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _name(value: Any) -> Any:
+def _parse_name(value: Any) -> Any:
+    """Accepts an integer as a class name."""
     return str(value) if isinstance(value, int) else value
 
 
-def _listed(value: Any) -> Any:
+def _wrap_in_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
-def _count_of(*lengths: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+def _length_validator(*lengths: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Returns a validator that accepts only a tuple with one of these lengths."""
     def check(items: tuple[Any, ...]) -> tuple[Any, ...]:
         if len(items) not in lengths:
             raise ValueError(f"should list {' or '.join(map(str, lengths))} values")
@@ -70,19 +74,21 @@ def _count_of(*lengths: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     return check
 
 
-def _not_with_an_x(value: Any) -> Any:
+def _refuse_size_as_text(value: Any) -> Any:
+    """Refuses a size such as `224x224` or `224,224`, with a message that gives the valid forms."""
     if isinstance(value, str) and re.search(r"\d\s*[x,]\s*\d", value):
         raise ValueError("should be one number, or [height, width]")
     return value
 
 
-def _size(sides: tuple[int, ...]) -> int | tuple[int, ...]:
+def _collapse_square(sides: tuple[int, ...]) -> int | tuple[int, ...]:
+    """Returns one number for a square image, and (height, width) otherwise."""
     return sides[0] if len(set(sides)) == 1 else sides
 
 
-Numeric = BeforeValidator(_number)
-Listed = BeforeValidator(_listed)  # a single value stands for a list of one
-Pair = AfterValidator(_count_of(2))
+Numeric = BeforeValidator(_parse_number)
+Listed = BeforeValidator(_wrap_in_list)  # accepts a single value as a list of one
+Pair = AfterValidator(_length_validator(2))
 
 Index = Annotated[int, Field(ge=0, lt=2**31), Numeric]
 Count = Annotated[int, Field(ge=1, lt=2**31), Numeric]
@@ -94,27 +100,27 @@ Fraction = Annotated[float, Field(ge=0, lt=1), Numeric]
 Probability = Annotated[float, Field(ge=0, le=1), Numeric]
 Share = Annotated[float, Field(gt=0, le=1), Numeric]
 Degrees = Annotated[float, Field(ge=0, le=180), Numeric]
-Path = Annotated[str, BeforeValidator(_path)]
-Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
+Path = Annotated[str, BeforeValidator(_parse_path)]
+Addresses = Annotated[tuple[str, ...], BeforeValidator(_parse_addresses)]
 
-Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
-Name = Annotated[str, BeforeValidator(_name)]  # of a class, which may be a number
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_check_pattern)]
+Name = Annotated[str, BeforeValidator(_parse_name)]  # a class name, which may be a number
 
 Names = Annotated[tuple[Name, ...], Listed]
 Paths = Annotated[tuple[Path, ...], Listed]
 Counts = Annotated[tuple[Count, ...], Listed]
 Amounts = Annotated[tuple[NonNegative, ...], Listed]
-StepRange = Annotated[tuple[Count, ...], Listed, AfterValidator(_count_of(2))]
-Means = Annotated[tuple[Real, ...], Listed, AfterValidator(_count_of(1, 3))]
-Deviations = Annotated[tuple[Positive, ...], Listed, AfterValidator(_count_of(1, 3))]
+StepRange = Annotated[tuple[Count, ...], Listed, AfterValidator(_length_validator(2))]
+Means = Annotated[tuple[Real, ...], Listed, AfterValidator(_length_validator(1, 3))]
+Deviations = Annotated[tuple[Positive, ...], Listed, AfterValidator(_length_validator(1, 3))]
 
 MAX_IMAGE_SIDE = 4096
 _Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE), Numeric]
-# One number for a square, or (height, width).
+# An image size is one number for a square, or (height, width).
 ImageSize = Annotated[
     tuple[_Side, ...],
     Listed,
-    BeforeValidator(_not_with_an_x),
-    AfterValidator(_count_of(1, 2)),
-    AfterValidator(_size),
+    BeforeValidator(_refuse_size_as_text),
+    AfterValidator(_length_validator(1, 2)),
+    AfterValidator(_collapse_square),
 ]

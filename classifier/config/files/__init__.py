@@ -1,1 +1,1 @@
-"""Config files: their YAML, and how bases and overrides merge."""
+"""Reads YAML config files, and merges them with their base files and overrides."""

@@ -1,7 +1,8 @@
-"""YAML text to plain values, remembering the line of each key.
+"""Parses YAML text into plain values, and records the line of each key.
 
-Scalars stay text, because only the key knows whether `off` is a boolean or a strategy, and `007`
-a number or a folder. `typed` guesses for the few places that have no declared type.
+Scalars stay text, because only the key's type tells whether `off` is a boolean or a strategy, and
+whether `007` is a number or a folder. `typed` guesses the types for the few keys that have no
+declared type.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class Unquoted(str):
-    """This scalar was written without quotes, and may stand for a number or a boolean."""
+    """Marks a scalar that was written without quotes, and so may be a number or a boolean."""
 
 
 @dataclasses.dataclass
@@ -41,12 +42,16 @@ class Document:
 
 def decode(data: bytes, source: str) -> str:
     if len(data) > MAX_BYTES:
-        raise UserError(f"{source}: is over {MAX_BYTES // 1024} KiB. Is it the config file?")
+        raise UserError(f"{source}: is over {MAX_BYTES // 1024} KiB, which is too large for a config. Check " "that this is the right file.")
     return decode_text(data, source, "Save it as UTF-8.")
 
 
 def parse(text: str, source: str) -> Document:
-    # Text pasted from a web page is indented with no-break spaces, which YAML takes for letters.
+    """Parses one YAML document.
+
+    Errors name `source` as the file or flag that the text came from.
+    """
+    # Text pasted from a web page may contain no-break spaces, which YAML treats as letters.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda match: " " * len(match[0]), text)
     try:
         _check_size(text, source)
@@ -58,7 +63,7 @@ def parse(text: str, source: str) -> Document:
 
 
 def typed(value: Any) -> Any:
-    """Unquoted scalars as the numbers and booleans that they look like."""
+    """Converts the unquoted scalars in `value` to numbers or booleans, if they look like them."""
     if isinstance(value, dict):
         return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -73,6 +78,7 @@ def typed(value: Any) -> Any:
 
 
 def as_text(value: Any) -> Any:
+    """Converts the unquoted scalars in `value` to ordinary strings."""
     if isinstance(value, dict):
         return {key: as_text(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -101,11 +107,17 @@ _Dumper.add_representer(list, _Dumper.represent_items)
 
 
 def _check_size(text: str, source: str) -> None:
-    """Runs on the event stream, since building the tree is what deep nesting would break."""
+    """Refuses YAML that is too deep or too large.
+
+    The check reads the parser's event stream, because deep nesting would crash the code that builds
+    the tree.
+    """
     depth = 0
     for count, event in enumerate(yaml.parse(text, Loader=_Loader)):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         line = event.start_mark.line if event.start_mark else 0
         _check_limits(depth, count // 2, f"{source}:{line + 1}")
 
@@ -115,7 +127,7 @@ def _check_limits(depth: int, values: int, place: str) -> None:
         raise UserError(f"{place}: is nested over {MAX_DEPTH} levels deep. Flatten it.")
     if values > MAX_VALUES:
         raise UserError(
-            f"{place}: holds over {MAX_VALUES:,} values once aliases are expanded. Use fewer."
+            f"{place}: holds over {MAX_VALUES:,} values once aliases are expanded. Use fewer " "values or aliases."
         )
 
 
@@ -135,7 +147,7 @@ class _Reader:
         self.values += 1
         _check_limits(depth, self.values, self.place(node))
         if not _STANDARD_TAGS.fullmatch(node.tag):
-            raise UserError(f"{self.place(node)}: {'.'.join(key)}: remove the tag {node.tag}.")
+            raise UserError(f"{self.place(node)}: {'.'.join(key)}: remove the tag {node.tag}. A config " "supports only standard YAML tags.")
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, key, depth + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -147,32 +159,34 @@ class _Reader:
         return None if node.value in NULLS else Unquoted(node.value)
 
     def mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
+        """Reads a mapping. Its own keys override the keys that `<<` merges into it."""
+        explicit: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        seen: dict[str, int] = {}
+        line_by_name: dict[str, int] = {}
         for name_node, value_node in node.value:
             name, place = name_node.value, self.place(name_node)
             if not isinstance(name, str):
                 raise UserError(f"{place}: a key should be a word. Check the brackets.")
-            if name in seen:
+            if name in line_by_name:
                 raise UserError(
-                    f"{place}: {'.'.join((*key, name))}: is already set on line {seen[name]}. "
+                    f"{place}: {'.'.join((*key, name))}: is already set on line {line_by_name[name]}. "
                     "Merge the two, or remove one."
                 )
-            seen[name] = name_node.start_mark.line + 1
+            line_by_name[name] = name_node.start_mark.line + 1
             if name != "<<":
-                own[name] = self.read(value_node, (*key, name), depth)
+                explicit[name] = self.read(value_node, (*key, name), depth)
                 continue
             sources = self.read(value_node, key, depth)
             for source in sources if isinstance(sources, list) else [sources]:
                 if not isinstance(source, dict):
                     raise UserError(f"{place}: `<<` should name a section, as in `<<: *common`.")
                 merged = source | merged
-        self.lines.update({(*key, name): line for name, line in seen.items()})
-        return merged | own
+        self.lines.update({(*key, name): line for name, line in line_by_name.items()})
+        return merged | explicit
 
 
 def _syntax_message(error: yaml.YAMLError, text: str, source: str) -> str:
+    """Turns a PyYAML error into a message with the line number and a likely fix."""
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return f"{source}: is not a text file. Save it as UTF-8."
