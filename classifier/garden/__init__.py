@@ -1,1 +1,1 @@
-"""Model Garden's flags, keys and stats, translated at the edge."""
+"""Translates TensorFlow Model Garden's flags, config keys and stats to this package's."""

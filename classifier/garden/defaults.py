@@ -1,4 +1,4 @@
-"""What `--model_type` and `--dataset imagenet` bring, in Garden's spelling."""
+"""Holds the defaults that `--model_type` and `--dataset imagenet` add, as Model Garden keys."""
 
 from typing import Any
 
@@ -45,7 +45,8 @@ MODEL_TYPES = tuple(_MODELS)
 
 
 def default_layer(model_type: str) -> Layer:
-    is_normalised = model_type != "efficientnet"  # which does that itself
+    """Returns Model Garden's default ImageNet config for `model_type`, before translation."""
+    is_normalised = model_type != "efficientnet"  # EfficientNet normalises inside the model.
     dataset = {
         "name": "imagenet2012",
         "builder": "records",

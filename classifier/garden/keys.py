@@ -1,4 +1,4 @@
-"""A config that is being translated: its keys by their dotted names, and where each was written."""
+"""Edits a config by dotted key while Model Garden's keys are being translated."""
 
 import copy
 import logging
@@ -11,20 +11,25 @@ from classifier.config.files.layers import Layer, set_key
 from classifier.config.section import ConfigError, validated
 
 log = logging.getLogger(__name__)
-DEFAULTS = "--model_type"  # the place of Garden's defaults
+DEFAULTS = "--model_type"  # the place that is recorded for a key from Model Garden's defaults
 
 
 class Keys:
-    """Edits a layer by dotted keys. With `is_gardens`, what it leaves unsaid is as in Garden."""
+    """Edits a copy of a config layer by dotted key.
 
-    def __init__(self, layer: Layer, is_gardens: bool) -> None:
+    `uses_garden_defaults` means that the keys which the config leaves unset follow Model Garden's
+    defaults and behaviour.
+    """
+
+    def __init__(self, layer: Layer, uses_garden_defaults: bool) -> None:
         self.layer = Layer(
             copy.deepcopy(layer.values), dict(layer.places), layer.blanks, layer.ages
         )
-        self.is_gardens = is_gardens
-        self.unused: dict[str, list[str]] = {}  # by the reason
+        self.uses_garden_defaults = uses_garden_defaults
+        self.unused: dict[str, list[str]] = {}  # the dropped keys, by the reason for dropping
 
     def get(self, dotted: str, kind: Any = Any, default: Any = None) -> Any:
+        """Returns a key's value, validated as the type `kind`, or `default` if it is unset."""
         section, name = self._locate(dotted)
         if section.get(name) is None:
             return default
@@ -33,46 +38,55 @@ class Keys:
         except ConfigError as error:
             raise error.under(*dotted.split(".")) from None
 
-    def take(self, dotted: str, kind: Any = Any, default: Any = None) -> Any:
+    def pop(self, dotted: str, kind: Any = Any, default: Any = None) -> Any:
+        """Removes a key, and returns its value as `get` does."""
         value = self.get(dotted, kind, default)
         section, name = self._locate(dotted)
         section.pop(name, None)
         return value
 
     def names(self, dotted: str) -> list[str]:
+        """Returns the names of the keys in a section, or an empty list if it is not a section."""
         section, name = self._locate(dotted)
         return list(section[name]) if isinstance(section.get(name), dict) else []
 
     def is_stated(self, dotted: str) -> bool:
-        """By the user, and not as null."""
+        """Tells whether the key has a non-null value that is not from Model Garden's defaults."""
         place = self.layer.places.get(tuple(dotted.split(".")))
         return place != DEFAULTS and self.get(dotted) is not None
 
     def put(self, dotted: str, value: Any, source: str | None = None) -> None:
-        """A mistake in it is reported where `source` was written."""
-        set_key(self.layer.values, key := tuple(dotted.split(".")), value)
-        if place := source and self.layer.places.get(tuple(source.split("."))):
+        """Sets a key. An error in the value is reported at the place of the key `source`."""
+        key = tuple(dotted.split("."))
+        set_key(self.layer.values, key, value)
+        place = self.layer.places.get(tuple(source.split("."))) if source else None
+        if place:
             self.layer.places[key] = place
 
-    def offer(self, dotted: str, value: Any) -> None:
+    def set_default(self, dotted: str, value: Any) -> None:
+        """Sets a key only if it is unset."""
         if self.get(dotted) is None and value is not None:
             self.put(dotted, value)
 
     def rename(self, old: str, new: str, kind: Any = Any) -> None:
-        if (value := self.take(old, kind)) is not None:
+        """Moves the value of the key `old`, if there is one, to the key `new`."""
+        if (value := self.pop(old, kind)) is not None:
             self.put(new, value, old)
 
-    def drop(self, dotted: str, why: str, usual: Any = None) -> None:
-        """With a notice, if the user has given it anything but the usual value."""
+    def drop(self, dotted: str, reason: str, default: Any = None) -> None:
+        """Removes an unused key, and queues a warning if the user changed it from `default`."""
         is_stated = self.is_stated(dotted)
-        if yaml_text.typed(yaml_text.Unquoted(self.take(dotted))) != usual and is_stated:
-            self.unused.setdefault(why, []).append(dotted)
+        value = yaml_text.typed(yaml_text.Unquoted(self.pop(dotted)))
+        if is_stated and value != default:
+            self.unused.setdefault(reason, []).append(dotted)
 
-    def give_notices(self) -> None:
-        for why, names in self.unused.items():
-            log.warning(f"{', '.join(names)}: not used: {why}.")
+    def warn_about_unused(self) -> None:
+        """Logs the warnings that `drop` queued, with one line for each reason."""
+        for reason, names in self.unused.items():
+            log.warning(f"{', '.join(names)}: not used: {reason}.")
 
     def _locate(self, dotted: str) -> tuple[dict[str, Any], str]:
+        """Returns the dict that holds a key (empty if there is none), and the key's last name."""
         *parents, name = dotted.split(".")
         section: Any = self.layer.values
         for parent in parents:

@@ -1,57 +1,70 @@
-"""Garden's `model.optimizer` and `model.learning_rate`, which hold the keys of every kind."""
+"""Translates Model Garden's `model.optimizer` and `model.learning_rate` sections.
+
+In Model Garden, each section holds the keys of every optimizer or schedule at once.
+"""
 
 from classifier.config import values as v
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES
 from classifier.config.section import Choice, ConfigError
 from classifier.garden.keys import Keys
 
-_OPTIMIZER, _RATE = "model.optimizer", "model.learning_rate"
+_OPTIMIZER = "model.optimizer"
+_RATE = "model.learning_rate"
 
 
 def translate(keys: Keys) -> None:
-    _optimizer(keys)
-    _schedule(keys)
+    _translate_optimizer(keys)
+    _translate_schedule(keys)
 
 
-def _optimizer(keys: Keys) -> None:
-    if keys.is_gardens:
+def _translate_optimizer(keys: Keys) -> None:
+    if keys.uses_garden_defaults:
         keys.put(f"{_OPTIMIZER}.name", keys.get(f"{_OPTIMIZER}.name", str, "momentum").lower())
     name = keys.get(f"{_OPTIMIZER}.name")
     if name == "rmsprop" and not keys.get(f"{_OPTIMIZER}.rho"):
         keys.rename(f"{_OPTIMIZER}.decay", f"{_OPTIMIZER}.rho")
-    if not keys.is_gardens:
+    if not keys.uses_garden_defaults:
         return
     if name == "adamw":
-        own = {"weight_decay": 0.01, "decay_all_weights": True, "global_clipnorm": 1.0}
-        for key, value in own.items():
-            keys.offer(f"{_OPTIMIZER}.{key}", value)
-    _keep_own(keys, _OPTIMIZER, OPTIMIZERS, "decay")
+        garden_defaults = {"weight_decay": 0.01, "decay_all_weights": True, "global_clipnorm": 1.0}
+        for key, value in garden_defaults.items():
+            keys.set_default(f"{_OPTIMIZER}.{key}", value)
+    _drop_keys_of_other_kinds(keys, _OPTIMIZER, OPTIMIZERS, "decay")
 
 
-def _schedule(keys: Keys) -> None:
-    name, scale = keys.get(f"{_RATE}.name"), f"{_RATE}.scale_by_batch_size"
-    is_theirs = name in ("stepwise", "piecewise_constant_with_warmup", "cosine_with_warmup")
-    if not (is_theirs or keys.is_gardens):
+def _translate_schedule(keys: Keys) -> None:
+    name = keys.get(f"{_RATE}.name")
+    scale_key = f"{_RATE}.scale_by_batch_size"
+    is_garden_name = name in ("stepwise", "piecewise_constant_with_warmup", "cosine_with_warmup")
+    if not (is_garden_name or keys.uses_garden_defaults):
         return
-    if not keys.get(scale, v.NonNegative):
-        keys.take(scale)
+    if not keys.get(scale_key, v.NonNegative):
+        keys.pop(scale_key)
     if name == "cosine_with_warmup":
-        for key in (f"{_RATE}.initial_lr", scale):
+        for key in (f"{_RATE}.initial_lr", scale_key):
             keys.drop(key, "as in Model Garden, this schedule peaks at 0.1 x batch / 256")
         keys.put(_RATE, {"name": "cosine", "initial_lr": 0.1, "scale_by_batch_size": 1 / 256})
-    elif is_theirs or name == "stepped":
+    elif is_garden_name or name == "stepped":
         keys.put(f"{_RATE}.name", "stepped")
-        # Those that `--model_type` brings are `stepwise`'s, under any name.
+        # The default multipliers from `--model_type` are per-example rates, as `stepwise` defines
+        # them, even if the user has changed the schedule's name.
         if name == "stepwise" or not keys.is_stated(f"{_RATE}.multipliers"):
             _rates_to_multipliers(keys)
-    _keep_own(keys, _RATE, SCHEDULES)
+    _drop_keys_of_other_kinds(keys, _RATE, SCHEDULES)
 
 
 def _rates_to_multipliers(keys: Keys) -> None:
-    """Garden's are rates an example, and its peak is only where the warm-up ends."""
+    """Converts Model Garden's `multipliers` to multipliers of the peak learning rate.
+
+    Model Garden's values are learning rates per example, and its `initial_lr` only sets where the
+    warm-up ends.
+    """
     rates = keys.get(f"{_RATE}.multipliers", v.Amounts)
     if not rates:
-        raise ConfigError(f"{_RATE}.multipliers", "is needed. List a rate for each stretch.")
+        raise ConfigError(
+            f"{_RATE}.multipliers",
+            "is missing. List a learning rate for each interval between the boundaries.",
+        )
     initial = keys.get(f"{_RATE}.initial_lr", v.NonNegative)
     scale = keys.get(f"{_RATE}.scale_by_batch_size", v.Positive)
     if not (initial and scale):
@@ -64,8 +77,11 @@ def _rates_to_multipliers(keys: Keys) -> None:
     )
 
 
-def _keep_own(keys: Keys, section: str, choice: Choice, *others: str) -> None:
-    """Drops the keys of the other kinds. Unknown ones stay, to be refused."""
+def _drop_keys_of_other_kinds(keys: Keys, section: str, choice: Choice, *others: str) -> None:
+    """Drops the keys that only other optimizers or schedules have, and the keys in `others`.
+
+    Unknown keys are kept, so that the config's validation refuses them.
+    """
     name = keys.get(f"{section}.name", str)
     if name in choice.kinds:
         known = {key for kind in choice.kinds.values() for key in kind.fields()} | set(others)

@@ -1,4 +1,4 @@
-"""Garden's own script trains, and we go on from what it leaves."""
+"""Tests evaluating, exporting and resuming a run that Model Garden's own script trained."""
 
 import io
 import json
@@ -46,7 +46,7 @@ runpy.run_module("official.legacy.image_classification.classifier_trainer", run_
 
 @pytest.fixture(scope="session")
 def garden(tmp_path_factory):
-    """Its flags, and the figures that it printed."""
+    """Trains with Model Garden's script. Returns the flags, the printed stats and the folder."""
     folder, photo = tmp_path_factory.mktemp("garden"), load_sample_image("china.jpg")
     records = []
     for index in range(36):

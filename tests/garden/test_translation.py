@@ -1,4 +1,4 @@
-"""Garden's flags and keys, against its own dataclasses, schedules and preprocessing."""
+"""Tests the translation against Model Garden's own dataclasses, schedules and preprocessing."""
 
 import io
 import json
@@ -48,8 +48,8 @@ def leaves(values, above=""):
             yield f"{above}{name}", value
 
 
-def another(key, value):
-    """A value for the key that is not Garden's default."""
+def non_default_value(key, value):
+    """Returns a value for `key` that differs from Model Garden's default `value`."""
     if isinstance(value, bool):
         return not value
     if isinstance(value, int | float):
@@ -64,7 +64,7 @@ def another(key, value):
 def test_each_of_gardens_keys_has_an_effect_a_notice_or_a_refusal(model, notices):
     usual, silent = load(model=model), set()
     for key, value in leaves(configs.get_config(model, "imagenet").as_dict()):
-        override = f"--params_override={key}={json.dumps(another(key, value))}"
+        override = f"--params_override={key}={json.dumps(non_default_value(key, value))}"
         notices.clear()
         try:
             if load(override, model=model) == usual and not any(key in n for n in notices):
