@@ -1,4 +1,8 @@
-"""The command line: flags in, exit status out. TensorFlow is imported only once it is needed."""
+"""Implements the command line. TensorFlow is imported only when a command needs it.
+
+Each command is a module with `add_flags` and `run`. The module's docstring is the command's
+`--help` text, and its first paragraph is the summary in `classifier --help`.
+"""
 
 import argparse
 import errno
@@ -50,11 +54,12 @@ class _Parser(argparse.ArgumentParser):
     """Reports a wrong flag in one line, with exit status 2."""
 
     def __init__(self, **options: object) -> None:
-        # An abbreviation that works today would break when a later flag shares it.
+        # An abbreviated flag that works today would break when a new flag has the same prefix.
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
 
     def print_help(self, file: object = None) -> None:
-        print(self.format_help(), end="", flush=True)  # argparse would hide a failure
+        # argparse's own method would hide a failure to write.
+        print(self.format_help(), end="", flush=True)
 
     def error(self, message: str) -> NoReturn:
         if re.search(r"unrecognized arguments: [^-]\S*\.ya?ml$", message):
@@ -63,29 +68,39 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="classifier", description="From images to a classifier, by one command.")
+    """Parses the arguments of `classifier`. The result's `command` is the function to run."""
+    parser = _Parser(
+        prog="classifier",
+        description="Train, evaluate and deploy image classifiers. Run `classifier COMMAND "
+        "--help` for a command's flags.",
+    )
     parser.add_argument(
         "--version", action="version", version=importlib.metadata.version("classifier")
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        description = module.__doc__ or ""
+        summary = description.partition("\n\n")[0]
+        command = commands.add_parser(name, help=summary, description=description)
         module.add_flags(command)
         command.set_defaults(command=module.run)
     if list(arguments[:1]) == ["check"]:
         return _parse_as_absl(parser, arguments)
     flags, unknown = parser.parse_known_args(arguments or ["--help"])
-    if unknown:  # argparse would point to the help of the whole program
-        refuser = commands.choices.get(arguments[0], parser)
-        refuser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if unknown:
+        # argparse would point to the help of the whole program, and not of the command.
+        command_parser = commands.choices.get(arguments[0], parser)
+        command_parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return flags
 
 
 def execute(flags: argparse.Namespace) -> int:
+    """Runs a parsed command in this process, and returns its exit status."""
     return _exit_status_of(lambda: flags.command(flags))
 
 
 def _exit_status_of(work: Callable[[], None]) -> int:
+    """Calls `work`, prints any expected error as one line, and returns the exit status."""
     show_logs()
     spell_arguments_as_flags(True)
     try:
@@ -93,7 +108,7 @@ def _exit_status_of(work: Callable[[], None]) -> int:
         sys.stdout.flush()
     except (UserError, RunError) as error:
         return _fail(str(error), error.exit_status)
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # The reader has closed the pipe, as `| head` does.
         discard_stdout()
         return 128 + signal.SIGPIPE
     except OSError as error:
@@ -105,7 +120,10 @@ def _exit_status_of(work: Callable[[], None]) -> int:
         return _fail(f"cannot write the output: {error.strerror}.")
     except MemoryError as error:
         reason = f" ({error})" if str(error) else ""
-        return _fail(f"out of memory{reason}. Lower the sizes and counts in the config.")
+        return _fail(
+            f"out of memory{reason}. Lower the sizes and counts in the config, such as batch_size "
+            "or image_size."
+        )
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:
@@ -119,16 +137,17 @@ def _fail(message: str, status: int = RunError.exit_status) -> int:
 
 
 def run() -> NoReturn:
-    """The `classifier` command."""
+    """Runs the `classifier` command, and exits."""
     _run_process(parse)
 
 
 def run_script() -> NoReturn:
-    """`python classifier/train.py`."""
+    """Runs `python classifier/train.py`, and exits."""
     _run_process(parse_script)
 
 
 def parse_script(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parses the arguments of `python classifier/train.py`, including Model Garden's flags."""
     parser = _Parser(description=train.__doc__)
     train.add_flags(parser, with_mode=True)
     parser.set_defaults(command=train.run)
@@ -136,6 +155,7 @@ def parse_script(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _parse_as_absl(parser: _Parser, arguments: Sequence[str]) -> argparse.Namespace:
+    """Parses `arguments` after expanding absl's `--flagfile` and single-dash flags."""
     try:
         return parser.parse_args(garden_flags.expand(arguments))
     except UserError as error:
@@ -147,12 +167,13 @@ def _run_process(parse_flags: Callable[[Sequence[str]], argparse.Namespace]) -> 
         flags = parse_flags(sys.argv[1:])
         if flags.command in (train.run, auto.run, sweep.run):
             limit_heaps()
-            signals.take_over_process()  # before NumPy is imported, which starts threads
+            # This must happen before NumPy is imported, because NumPy starts threads.
+            signals.take_over_process()
         flags.command(flags)
 
     take_over_streams()
-    # Importing and tracing make a million lasting objects, which the collector would walk over
-    # again and again, and once more at the exit.
+    # Importing TensorFlow and tracing create about a million long-lived objects. By default, the
+    # garbage collector would scan them many times, and once more at exit.
     gc.set_threshold(100_000)
     status = _exit_status_of(work)
     gc.freeze()

@@ -1,4 +1,8 @@
-"""Find wrong labels, duplicates, leaks, outliers and poor images, before any training."""
+"""Find wrong labels, duplicates and other problems in a dataset, before training.
+
+The command also looks for leaks between the splits, outliers and poor-quality images. It writes its
+findings to a web page, audit.html, on which you can review them.
+"""
 
 import argparse
 
@@ -8,9 +12,16 @@ from classifier.runtime.startup import prepare_environment
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a folder, archive or table")
-    parser.add_argument("--destination", metavar="DIR", default="audit", help="default: audit")
-    add_set_flag(parser)
+    parser.add_argument(
+        "data", metavar="DATA", help="the labelled images: a folder, an archive or a table"
+    )
+    parser.add_argument(
+        "--destination",
+        metavar="DIR",
+        default="audit",
+        help="the folder to write the findings to (default: audit)",
+    )
+    add_set_flag(parser, example="train_dataset.label_column=species")
 
 
 def run(flags: argparse.Namespace) -> None:

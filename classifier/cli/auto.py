@@ -1,4 +1,8 @@
-"""Train the best model that the minutes allow."""
+"""Train the best model that fits in a time budget, without a config.
+
+The command tries pretrained backbones, fine-tunes if there is time, and exports the model with the
+best validation score.
+"""
 
 import argparse
 import shlex
@@ -10,29 +14,44 @@ from classifier.runtime.startup import import_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a folder, archive or table")
-    parser.add_argument("--minutes", type=float, default=10, metavar="N", help="default: 10")
+    parser.add_argument(
+        "data", metavar="DATA", help="the labelled images: a folder, an archive or a table"
+    )
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        default=10,
+        metavar="N",
+        help="the time budget in minutes (default: 10)",
+    )
     parser.add_argument(
         "--max_megabytes",
         type=float,
         metavar="N",
-        help="end with an int8 export of at most this size",
+        help="also write a quantized int8 LiteRT export of at most N megabytes, and choose a model "
+        "that is small enough",
     )
     add_run_dir_flags(parser, "runs/NAME-auto")
     add_set_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
-    began = time.monotonic()
+    start_time = time.monotonic()
     import_tensorflow()
     from classifier.workflows.auto.request import Request
     from classifier.workflows.auto.search import Search
 
-    limit = flags.max_megabytes
-    request = Request(flags.data, flags.minutes, flags.model_dir, flags.set, max_megabytes=limit)
-    search = Search(request, began, flags.restart)
+    max_megabytes = flags.max_megabytes
+    request = Request(
+        flags.data, flags.minutes, flags.model_dir, flags.set, max_megabytes=max_megabytes
+    )
+    search = Search(request, start_time, flags.restart)
     config, summary = search.run()
     scores = {key: value for key, value in summary.items() if key != "validation"}
-    yaml, again = (shlex.quote(config.run_path + end) for end in ("/params.yaml", "-again"))
-    repeat = f"  classifier train --config {yaml} --model_dir {again}  # the same model again"
+    params_file = shlex.quote(f"{config.run_path}/params.yaml")
+    new_run_dir = shlex.quote(f"{config.run_path}-again")
+    repeat = (
+        f"  classifier train --config {params_file} --model_dir {new_run_dir}"
+        "  # the same model again"
+    )
     closing.show([*search.tried(), *closing.words(config, scores), repeat])

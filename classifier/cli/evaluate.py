@@ -1,4 +1,7 @@
-"""Score a run or an export on its validation data, or on other data. Prints one JSON object."""
+"""Evaluate a model on its validation data, or on other labelled data.
+
+The command prints the metrics as one JSON object.
+"""
 
 import argparse
 import json
@@ -10,8 +13,17 @@ from classifier.cli.flags import add_checkpoint_flag, add_model_argument, add_se
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     add_checkpoint_flag(parser)
-    parser.add_argument("--data_dir", metavar="DIR", help="score this labelled data instead")
-    parser.add_argument("--image_dir", metavar="DIR", help="where the paths in a table start")
+    parser.add_argument(
+        "--data_dir",
+        metavar="DIR",
+        help="evaluate on this labelled folder, archive or table instead of the run's validation "
+        "data",
+    )
+    parser.add_argument(
+        "--image_dir",
+        metavar="DIR",
+        help="the folder that the image paths in a table are relative to",
+    )
     add_set_flag(parser, example="train_dataset.label_column=species")
 
 

@@ -1,4 +1,7 @@
-"""Write a run's model as a SavedModel, for LiteRT or as ONNX. Prints its path."""
+"""Export a run's model as a SavedModel, a LiteRT (TFLite) model or an ONNX model.
+
+The command prints the path of the export.
+"""
 
 import argparse
 
@@ -7,21 +10,28 @@ from classifier.cli.flags import add_checkpoint_flag
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="the model_dir of a training run")
+    parser.add_argument(
+        "run_dir", metavar="RUN_DIR", help="the run directory (model_dir) of a training run"
+    )
     add_checkpoint_flag(parser)
     parser.add_argument(
         "--destination",
         metavar="DIR",
-        help="default: RUN_DIR/export, RUN_DIR/tflite or RUN_DIR/onnx",
+        help="the folder to write (default: RUN_DIR/export, RUN_DIR/tflite or RUN_DIR/onnx, "
+        "depending on --format)",
     )
     parser.add_argument(
-        "--format", choices=("saved_model", "tflite", "onnx"), default="saved_model"
+        "--format",
+        choices=("saved_model", "tflite", "onnx"),
+        default="saved_model",
+        help="the export format (default: saved_model)",
     )
     parser.add_argument(
         "--precision",
         choices=("float32", "float16", "int8"),
         default="float32",
-        help="of tflite and onnx",
+        help="the precision of a tflite or onnx export; float16 and int8 make a smaller file "
+        "(default: float32)",
     )
 
 

@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""Defines the flags that several commands share, and builds a config from them."""
 
 import argparse
 
@@ -11,15 +11,31 @@ from classifier.loading import load
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     recipes = ", ".join(reading.recipe_names())
-    parser.add_argument("--config", metavar="FILE|RECIPE", help=f"a YAML file, or one of {recipes}")
-    parser.add_argument("--data_dir", metavar="DIR", help="the data: a folder, archive or table")
+    parser.add_argument(
+        "--config",
+        metavar="FILE|RECIPE",
+        help=f"the config: a YAML file, or the name of a built-in recipe ({recipes})",
+    )
+    parser.add_argument(
+        "--data_dir",
+        metavar="DIR",
+        help="the labelled images: a folder, an archive or a table (sets train_dataset.data_dir)",
+    )
     add_set_flag(parser)
 
 
 def add_run_dir_flags(parser: argparse.ArgumentParser, default: str = "runs/NAME") -> None:
-    parser.add_argument("--model_dir", metavar="DIR", help=f"the run directory; default: {default}")
     parser.add_argument(
-        "--restart", action="store_true", help="set the run in model_dir aside and start again"
+        "--model_dir",
+        metavar="DIR",
+        help=f"the run directory, for the checkpoints, logs and export (default: {default}, where "
+        "NAME is the name of the config or the data)",
+    )
+    parser.add_argument(
+        "--restart",
+        action="store_true",
+        help="start from the beginning instead of resuming; the existing run is moved to "
+        "earlier/ in the run directory",
     )
 
 
@@ -29,15 +45,21 @@ def add_set_flag(parser: argparse.ArgumentParser, example: str = "train.epochs=5
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help=f"override a key, as in --set {example}; may be repeated",
+        help=f"override a config key, as in --set {example}; may be repeated (docs/config.md "
+        "lists the keys)",
     )
 
 
 def config_from(flags: argparse.Namespace, *later: reading.Layer) -> ExperimentConfig:
+    """Builds the config that the flags describe. The `later` layers are applied after `--set`."""
+    model_type = getattr(flags, "model_type", None)
+    key_by_flag: dict[str, tuple[str, ...]] = {"model_dir": ("model_dir",)}
+    if not model_type:  # With --model_type, Model Garden's layers apply --data_dir.
+        key_by_flag["data_dir"] = ("train_dataset", "data_dir")
     shortcuts = reading.Layer()
-    for flag, key in (("model_dir", ("model_dir",)), ("data_dir", ("train_dataset", "data_dir"))):
-        is_gardens = flag == "data_dir" and getattr(flags, "model_type", None)
-        if (value := getattr(flags, flag, None)) is not None and not is_gardens:
+    for flag, key in key_by_flag.items():
+        value = getattr(flags, flag, None)
+        if value is not None:
             set_key(shortcuts.values, key, value)
             shortcuts.places[key] = f"--{flag}"
     return load(
@@ -45,18 +67,23 @@ def config_from(flags: argparse.Namespace, *later: reading.Layer) -> ExperimentC
         shortcuts,
         reading.override_layer(flags.set),
         *later,
-        gardens=garden_flags.layers(flags) if "model_type" in flags else (),
-        model_type=getattr(flags, "model_type", None),
+        garden_layers=garden_flags.layers(flags) if "model_type" in flags else (),
+        model_type=model_type,
     )
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a run directory, its export, or a model's name on the hub"
+        "model",
+        metavar="MODEL",
+        help="the model: a run directory, an export folder, or a Hugging Face model name",
     )
 
 
 def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--checkpoint", metavar="best|latest|PATH", help="default: the run's export.checkpoint"
+        "--checkpoint",
+        metavar="best|latest|PATH",
+        help="which of the run's checkpoints to use (default: the run's export.checkpoint, which "
+        "is best unless you changed it)",
     )

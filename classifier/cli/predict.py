@@ -1,4 +1,8 @@
-"""Classify images with a run, its export or a published model."""
+"""Classify images with a trained or published model.
+
+The command prints one result for each image. Unreadable images are reported on stderr, and make the
+exit status 2.
+"""
 
 import argparse
 import csv
@@ -18,24 +22,45 @@ from classifier.text import as_cell
 if TYPE_CHECKING:
     from classifier.tasks.base import Task
 
-Write = Callable[[dict[str, Any]], object]
+ResultWriter = Callable[[dict[str, Any]], object]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_image_flags(parser)
-    parser.add_argument("--top_k", type=int, default=1, metavar="N", help="classes an image")
-    parser.add_argument("--output_format", choices=tuple(_FORMATS), default="table")
     parser.add_argument(
-        "--explain", metavar="DIR", help="write heatmaps, and the nearest training images, here"
+        "--top_k",
+        type=int,
+        default=1,
+        metavar="N",
+        help="how many of the likeliest classes to show for each image (default: 1)",
+    )
+    parser.add_argument(
+        "--output_format",
+        choices=tuple(_FORMATS),
+        default="table",
+        help="print aligned text, CSV, or one JSON object on each line (default: table)",
+    )
+    parser.add_argument(
+        "--explain",
+        metavar="DIR",
+        help="explain each prediction: write a heatmap and a picture of the most similar training "
+        "images to this folder",
     )
 
 
 def add_image_flags(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument(
-        "paths", metavar="PATH", nargs="+", help="a file, folder, pattern, archive or table"
+        "paths",
+        metavar="PATH",
+        nargs="+",
+        help="the images: a file, a folder, a glob pattern, an archive or a table",
     )
-    parser.add_argument("--image_dir", metavar="DIR", help="where the paths in a table start")
+    parser.add_argument(
+        "--image_dir",
+        metavar="DIR",
+        help="the folder that the image paths in a table are relative to",
+    )
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -46,22 +71,33 @@ def run(flags: argparse.Namespace) -> None:
     predictor = classifier.Predictor(flags.model)
     from classifier.serving.inputs import has_ids
 
-    keys = ["path", *["id"] * (flags.output_format == "csv" and any(map(has_ids, flags.paths)))]
-    write, written = _FORMATS[flags.output_format](predictor.model.task, keys), set[str]()
+    keys = ["path"]
+    if flags.output_format == "csv" and any(map(has_ids, flags.paths)):
+        keys.append("id")
+    write = _FORMATS[flags.output_format](predictor.model.task, keys)
+    written: set[str] = set()
     stream = predictor.stream_explanations if flags.explain else predictor.stream
-    for result in readable(stream(flags.paths, flags.top_k, image_dir=flags.image_dir), flags):
-        write(_with_files(result, flags.explain, written) if flags.explain else result)
+    for result in skip_unreadable(
+        stream(flags.paths, flags.top_k, image_dir=flags.image_dir), flags
+    ):
+        write(_save_explanations(result, flags.explain, written) if flags.explain else result)
         sys.stdout.flush()
 
 
-def readable(
+def skip_unreadable(
     results: Iterator[dict[str, Any]], flags: argparse.Namespace
 ) -> Iterator[dict[str, Any]]:
-    """Yields the readable images' results. It names each other image, and fails at the end."""
+    """Yields the results of the readable images, and prints an error for each other image.
+
+    After the last result, it raises `UserError` if any image was unreadable or none was found.
+    """
     from classifier.serving.inputs import has_ids
 
     if flags.image_dir and not any(map(has_ids, flags.paths)):
-        raise UserError("--image_dir: is for a table's paths. Name the table, or remove it.")
+        raise UserError(
+            "--image_dir: applies only to the image paths in a table. Pass a table as PATH, or "
+            "remove the flag."
+        )
     scored = failed = 0
     for result in results:
         if "error" in result:
@@ -74,14 +110,21 @@ def readable(
     if not scored + failed:
         raise UserError(f"{listing(flags.paths, 3)}: holds no images.")
     if failed:
-        raise UserError(f"{failed:,} could not be read, and {scored:,} were scored.")
+        raise UserError(
+            f"{failed:,} could not be read, and {scored:,} were scored. The errors above name the "
+            "unreadable images."
+        )
 
 
-def _with_files(result: dict[str, Any], folder: str, written: set[str]) -> dict[str, Any]:
-    """With the paths of its pictures in place of them."""
+def _save_explanations(result: dict[str, Any], folder: str, written: set[str]) -> dict[str, Any]:
+    """Writes the explanation pictures of `result` to `folder`, and replaces them with their paths.
+
+    `written` holds the paths that were already written, so that no picture overwrites another.
+    """
     from classifier.evaluation.pictures import write_png
 
-    name = os.fsdecode(os.fsencode(os.path.splitext(os.path.basename(result["path"]))[0])[:150])
+    stem = os.path.splitext(os.path.basename(result["path"]))[0]
+    name = os.fsdecode(os.fsencode(stem)[:150])  # File systems limit a name's length in bytes.
     result["heatmap"] = result.pop("picture")
     for key, ending in (("heatmap", "heatmap"), ("nearest_picture", "nearest")):
         if key in result:
@@ -94,20 +137,21 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def _table(task: "Task", keys: list[str]) -> Write:
+def _table_writer(task: "Task", keys: list[str]) -> ResultWriter:
     def write(result: dict[str, Any]) -> None:
-        verdict = f"{result['decision']:10}  " if "decision" in result else ""
-        which = result["path"] + (f"  (id {result['id']})" if "id" in result else "")
-        which += f"  -> {result['heatmap']}" if "heatmap" in result else ""
-        print(_one_line(verdict + task.presentation.line(result) + which))
+        decision = f"{result['decision']:10}  " if "decision" in result else ""
+        source = result["path"] + (f"  (id {result['id']})" if "id" in result else "")
+        source += f"  -> {result['heatmap']}" if "heatmap" in result else ""
+        print(_one_line(decision + task.presentation.line(result) + source))
 
     return write
 
 
-def _csv(task: "Task", keys: list[str]) -> Write:
+def _csv_writer(task: "Task", keys: list[str]) -> ResultWriter:
     from classifier.evaluation.answers import cells_of
 
-    writer, header = csv.writer(sys.stdout, lineterminator="\n"), list[str]()
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    header: list[str] = []
 
     def write(result: dict[str, Any]) -> None:
         cells = {key: as_cell(result.get(key, "")) for key in keys} | cells_of(task, result)
@@ -119,8 +163,8 @@ def _csv(task: "Task", keys: list[str]) -> Write:
     return write
 
 
-def _jsonl(task: "Task", keys: list[str]) -> Write:
+def _jsonl_writer(task: "Task", keys: list[str]) -> ResultWriter:
     return lambda result: print(json.dumps(result))
 
 
-_FORMATS = {"table": _table, "csv": _csv, "jsonl": _jsonl}
+_FORMATS = {"table": _table_writer, "csv": _csv_writer, "jsonl": _jsonl_writer}

@@ -1,4 +1,7 @@
-"""Rebuild a run's report.html, or compare several runs. Prints the page's path."""
+"""Rebuild a run's HTML report, or write a page that compares several runs.
+
+The command prints the path of the page.
+"""
 
 import argparse
 import logging
@@ -11,11 +14,17 @@ log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dirs", metavar="RUN_DIR", nargs="+")
+    parser.add_argument(
+        "run_dirs",
+        metavar="RUN_DIR",
+        nargs="+",
+        help="one run directory to report on, or several to compare",
+    )
     parser.add_argument(
         "--destination",
         metavar="FILE",
-        help="default: RUN_DIR/report.html, or comparison.html for several runs",
+        help="the HTML file to write (default: RUN_DIR/report.html, or comparison.html for several "
+        "runs)",
     )
 
 
@@ -30,7 +39,8 @@ def run(flags: argparse.Namespace) -> None:
     runs = [RunDirectory(path) for path in flags.run_dirs]
     histories = [page.History.read(run) for run in runs]
     if len(runs) > 1:
-        html, usual = page.comparison(histories), "comparison.html"
+        html = page.comparison(histories)
+        default_path = "comparison.html"
         for warning in page.comparison_warnings(histories):
             log.warning(warning)
     else:
@@ -39,6 +49,8 @@ def run(flags: argparse.Namespace) -> None:
         except UserError as error:
             log.warning(f"the report has only curves: {error}")
             details = None
-        html, usual = page.report(histories[0], details), f"{runs[0].shown}/report.html"
-    page.write(html, path := flags.destination or usual)
+        html = page.report(histories[0], details)
+        default_path = f"{runs[0].shown}/report.html"
+    path = flags.destination or default_path
+    page.write(html, path)
     print(printable(path))

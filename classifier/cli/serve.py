@@ -1,4 +1,7 @@
-"""Serve a run or its export over HTTP, with a page to try it on. Prints the address."""
+"""Serve a model over HTTP, with a web page for trying it out.
+
+The command prints the server's address. The server has no authentication.
+"""
 
 import argparse
 import ipaddress
@@ -15,19 +18,29 @@ log = logging.getLogger(__name__)
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
-    parser.add_argument("--port", type=int, default=8501, help="default: 8501; 0 takes a free one")
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on (default: 127.0.0.1, reachable only from this machine)",
+    )
+    parser.add_argument(
+        "--port",
+        type=int,
+        default=8501,
+        help="the port to listen on; 0 picks a free port (default: 8501)",
+    )
     parser.add_argument(
         "--allowed_host",
         action="append",
         default=[],
         metavar="NAME",
-        help="also answer requests for this host name, such as a proxy's; may be repeated",
+        help="also accept requests whose Host header has this name, such as the name of a proxy; "
+        "may be repeated",
     )
 
 
 def run(flags: argparse.Namespace) -> None:
-    with _bound(flags.host, flags.port) as listener:
+    with _bind_socket(flags.host, flags.port) as listener:
         host, port = listener.getsockname()[:2]
         hosts = Hosts(host, flags.allowed_host, own_name=flags.host)
         predictor = classifier.Predictor(flags.model)
@@ -37,16 +50,25 @@ def run(flags: argparse.Namespace) -> None:
         front_page = page.playground(predictor.class_names)
         routes = app.make_app(predictor, front_page, hosts, tf_serving.version_of(flags.model))
         if ipaddress.ip_address(host).is_loopback:
-            log.info("It has no authentication, and listens on this machine only. Ctrl-C stops it.")
+            log.info(
+                "The server has no authentication, and listens on this machine only. Press "
+                "Ctrl-C to stop it."
+            )
         else:
-            log.warning(f"it has no authentication: whoever can reach {host} can use the model.")
+            log.warning(
+                f"the server has no authentication: anyone who can reach {host} can use the model."
+            )
         listener.listen(2048)
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url_host = f"[{host}]" if ":" in host else host
+        address = f"http://{url_host}:{port}"
         app.serve(routes, listener, lambda: print(address, flush=True))
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a mistake shows at once."""
+def _bind_socket(host: str, port: int) -> socket.socket:
+    """Returns a socket that is bound to the address, but is not yet listening.
+
+    Binding before the model is loaded reports a wrong or busy address at once.
+    """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -1,8 +1,10 @@
-"""The real commands, in processes of their own."""
+"""Tests the command line, mostly by running the real commands in separate processes."""
 
+import argparse
 import json
 import os
 import pty
+import re
 import select
 import shutil
 import signal
@@ -17,6 +19,8 @@ import pytest
 import classifier
 import support
 from classifier import cli
+from classifier.cli.flags import config_from
+from classifier.garden import flags as garden_flags
 from processes import Forked
 from support import EVERYTHING, ROOT, finish, outcome, saved_steps, start
 
@@ -47,6 +51,38 @@ def test_help_and_mistakes_are_answered_without_tensorflow(arguments, status, ex
     found, out, err = finish(start([CLASSIFIER, *arguments], PYTHONPROFILEIMPORTTIME="1"))
     assert found == status and expected in out + err
     assert "tensorflow" not in err and "numpy" not in err and "Traceback" not in err
+
+
+def flags_in_help(capsys, parse, *arguments):
+    with pytest.raises(SystemExit):
+        parse([*arguments, "--help"])
+    return set(re.findall(r"--\w+", capsys.readouterr().out))
+
+
+def test_check_accepts_model_gardens_flags_but_only_the_script_lists_them(capsys):
+    garden_parser = argparse.ArgumentParser(add_help=False)
+    garden_flags.add_flags(garden_parser)
+    documented = set(re.findall(r"--\w+", garden_parser.format_usage()))
+    assert {"--model_type", "--params_override", "--tpu", "--SWITCH_TO"} <= documented
+    assert documented <= flags_in_help(capsys, cli.parse_script)
+    listed = flags_in_help(capsys, cli.parse, "check")
+    assert "--tpu_topology" in listed and not listed & documented
+
+    flags = ["--model_type=vgg", "--dataset=imagenet", "--log_steps=3", "--run_eagerly"]
+    config = config_from(cli.parse(["check", *flags, "--params_override=train.epochs=7"]))
+    assert (config.model.name, config.train.epochs) == ("vgg16", 7)
+    assert config.train.time_history.log_steps == 3 and config.runtime.run_eagerly
+
+
+@pytest.mark.parametrize("command", [*cli._COMMANDS, "train.py"])
+def test_every_flag_has_a_help_text(command, monkeypatch):
+    parsers = []
+    monkeypatch.setattr(cli._Parser, "print_help", lambda parser: parsers.append(parser))
+    with pytest.raises(SystemExit):
+        cli.parse_script(["--help"]) if command == "train.py" else cli.parse([command, "--help"])
+    (parser,) = parsers
+    assert parser.description and parser.format_help()
+    assert [action.dest for action in parser._actions if not action.help] == []
 
 
 def test_the_public_names_are_few():
