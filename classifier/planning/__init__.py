@@ -1,1 +1,1 @@
-"""From a config and its data to the `Plan` of a run."""
+"""Builds the `Plan` of a run from its config and its data."""

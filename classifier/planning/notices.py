@@ -1,4 +1,4 @@
-"""A plan in words, and what it holds that is valid but may not be what was meant."""
+"""Describes a plan in words, and warns about settings that are valid but probably unintended."""
 
 import logging
 
@@ -11,20 +11,22 @@ from classifier.errors import listing
 from classifier.planning.plan import Plan
 
 log = logging.getLogger(__name__)
-_FEW_PHOTOS = 10_000
+_FEW_PHOTOS = 10_000  # With fewer images than this, pretrained weights are suggested.
 
 
 def describe_plan(plan: Plan, splits: Splits, parameters: int) -> list[str]:
-    train, timeline, model = splits["train"], plan.timeline, plan.config.model
+    """Returns the lines that describe the data and the model at the start of a run."""
+    train = splits["train"]
+    timeline = plan.timeline
+    model = plan.config.model
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
     shape = "x".join(map(str, plan.preprocessing.shape))
     if plan.config.only_fits_head:
         training = f"a linear head on the frozen backbone's features of {len(train):,} images"
     else:
-        training = (
-            f"{model.optimizer.name}, {model.learning_rate.name} rate; "
-            f"{_counted(timeline.epochs, 'epoch')} of {_counted(timeline.steps_per_epoch, 'step')}"
-        )
+        epochs = _count_with_noun(timeline.epochs, "epoch")
+        steps = _count_with_noun(timeline.steps_per_epoch, "step")
+        training = f"{model.optimizer.name}, {model.learning_rate.name} rate; {epochs} of {steps}"
         if timeline.stage_steps:
             training += f", then {sum(timeline.stage_steps):,} steps of self-training"
     return [
@@ -39,50 +41,86 @@ def describe_plan(plan: Plan, splits: Splits, parameters: int) -> list[str]:
     ]
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _count_with_noun(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def give_notices(plan: Plan, splits: Splits, is_first_start: bool, is_stage: bool = False) -> None:
-    config, epochs = plan.config, plan.timeline.total_epochs
-    schedule, examples = config.model.learning_rate, len(splits["train"])
-    for finding in findings(splits, config.train_dataset.bit_depth) if is_first_start else ():
-        log.warning(finding)
+    """Logs warnings about the data and about settings that are probably unintended.
+
+    The advice about the data is given only at a run's first start. `is_stage` means that the run
+    is a stage of `classifier auto`, so that suggesting `auto` would be pointless.
+    """
+    if is_first_start:
+        for finding in findings(splits, plan.config.train_dataset.bit_depth):
+            log.warning(finding)
+        if not is_stage:
+            _suggest_pretrained_weights(plan, splits)
+    _warn_about_schedule(plan)
+    _warn_about_sizes(plan, len(splits["train"]))
+
+
+def _suggest_pretrained_weights(plan: Plan, splits: Splits) -> None:
+    config = plan.config
     train = splits["train"]
     is_from_scratch = not (config.model.pretrained or config.train.init_checkpoint)
     is_small_folder = (
         train.is_encoded
         and not (train.shards or train.environment_names)
-        and examples < _FEW_PHOTOS
+        and len(train) < _FEW_PHOTOS
     )
-    if is_first_start and is_from_scratch and is_small_folder and not is_stage:
+    if is_from_scratch and is_small_folder:
         command = command_for("auto", config, without=(*PREPROCESSING_KEYS, "num_classes"))
         log.info(f"With this few images, pretrained weights usually do better: {command}")
-    if config.model.finetune.freeze_epochs >= epochs:
-        log.warning(f"the run ends at epoch {epochs}, before the backbone is unfrozen.")
+
+
+def _warn_about_schedule(plan: Plan) -> None:
+    """Warns about scheduled events that the run never reaches, or reaches at another step."""
+    epochs = plan.timeline.total_epochs
+    schedule = plan.config.model.learning_rate
+    if plan.config.model.finetune.freeze_epochs >= epochs:
+        log.warning(
+            f"the run ends at epoch {epochs}, before the backbone is unfrozen. Lower "
+            "model.finetune.freeze_epochs, or raise train.epochs."
+        )
     if schedule.warmup_epochs > epochs:
         log.warning(
-            f"the warm-up of {schedule.warmup_epochs:g} epochs outlasts the run's {epochs}."
+            f"the warm-up of {schedule.warmup_epochs:g} epochs is longer than the run, which ends "
+            f"at epoch {epochs}. Lower model.learning_rate.warmup_epochs, or raise train.epochs."
         )
-    if isinstance(schedule, Stepped) and (late := [b for b in schedule.boundaries if b >= epochs]):
+    if not isinstance(schedule, Stepped):
+        return
+    unreached = [boundary for boundary in schedule.boundaries if boundary >= epochs]
+    if unreached:
         log.warning(
-            f"the run ends at epoch {epochs}, so the boundary at {late[0]:g} has no effect."
+            f"the run ends at epoch {epochs}, so the boundary at {unreached[0]:g} has no effect "
+            "on the learning rate."
         )
-    steps, batch = plan.timeline.steps_per_epoch, plan.spec.global_batch
-    if (theirs := getattr(schedule, "examples_per_epoch", None)) and theirs // batch != steps:
+    if schedule.examples_per_epoch:
+        steps = plan.timeline.steps_per_epoch
+        garden_steps = schedule.examples_per_epoch // plan.spec.global_batch
+        if garden_steps != steps:
+            log.warning(
+                f"the learning rate's boundaries count this run's epochs of {steps:,} steps. Model "
+                f"Garden would count epochs of {garden_steps:,} steps, from examples_per_epoch."
+            )
+
+
+def _warn_about_sizes(plan: Plan, examples: int) -> None:
+    """Warns about epoch and batch settings that do not fit the data, or have no effect."""
+    train = plan.config.train
+    if train.examples_per_epoch and not train.steps and train.examples_per_epoch != examples:
         log.warning(
-            f"the rate's boundaries count this run's epochs of {steps:,} steps. Model Garden would "
-            f"count epochs of {theirs // batch:,}, from examples_per_epoch."
+            f"an epoch counts {train.examples_per_epoch:,} examples (train.examples_per_epoch), "
+            f"but the training data has {examples:,}."
         )
-    if (
-        (stated := config.train.examples_per_epoch)
-        and not config.train.steps
-        and stated != examples
-    ):
-        log.warning(f"an epoch counts {stated:,} examples, but there are {examples:,}.")
-    if config.train.freeze_lr and not schedule.scale_by_batch_size:
+    if train.freeze_lr and not plan.config.model.learning_rate.scale_by_batch_size:
         log.warning(
-            "freeze_lr changes nothing: without scale_by_batch_size, no batch sets the rate."
+            "freeze_lr changes nothing: without scale_by_batch_size, the learning rate does not "
+            "depend on the batch size."
         )
     if examples < plan.spec.global_batch:
-        log.warning(f"a batch is more than the {examples} training examples, so it repeats some.")
+        log.warning(
+            f"the batch size is larger than the {examples} training examples, so each batch "
+            "repeats some of them."
+        )

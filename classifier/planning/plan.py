@@ -1,4 +1,4 @@
-"""Fills in what the config leaves to the data and the devices, and turns epochs into steps."""
+"""Fills in the settings that depend on the data and the devices, and converts epochs to steps."""
 
 import dataclasses
 import math
@@ -33,7 +33,7 @@ MAX_BATCH = 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Holds a run's spec, and what follows from it on the present devices."""
+    """Holds a run's spec, and the settings that follow from the spec on the current devices."""
 
     spec: RunSpec
     task: Task
@@ -51,7 +51,10 @@ class Plan:
 
     @property
     def microbatch_size(self) -> int:
-        """The examples of one forward pass now. The spec's is that of the run's first start."""
+        """Returns the examples in one forward pass of one replica, on the current devices.
+
+        `spec.microbatch_size` is the value from the run's first start.
+        """
         return self.spec.global_batch // self.replicas // self.accumulation_steps
 
     @property
@@ -60,7 +63,11 @@ class Plan:
         return stated or min(100, max(self.timeline.total_steps // 10, 1))
 
     def starting_from(self, step: int, rate_batch: int, statistics: Any) -> "Plan":
-        """`statistics` are those of the labels that the init checkpoint has learnt."""
+        """Returns a copy of the plan that continues from an init checkpoint at `step`.
+
+        `rate_batch` is the batch size that scales the learning rate. `statistics` are the label
+        statistics that the checkpoint was trained with.
+        """
         spec = dataclasses.replace(
             self.spec, first_step=step, rate_batch=rate_batch, label_statistics=statistics
         )
@@ -76,16 +83,21 @@ def make_plan(
     pretrained: Origin | None = None,
     stored: Stored | None = None,
 ) -> Plan:
-    """`earlier` is the spec of the run that is being resumed, whose global batch is kept."""
-    examples, stored = splits["train"], stored or Stored(())
+    """Builds the plan of a run, and checks that the config suits the data and the devices.
+
+    `earlier` is the spec of the run that is being resumed, whose global batch size is kept.
+    `pretrained` describes the pretrained weights. `stored` holds the tables and reading rules that
+    the run records about its data.
+    """
+    examples = splits["train"]
+    stored = stored or Stored(())
     dataset = resolve_dataset(config, examples, earlier.config.train_dataset if earlier else None)
     dataset = stored.applied_to(dataset)
     batch = _global_batch(dataset, replicas, earlier)
-    accumulation = _accumulation(config, batch, replicas, earlier)
+    accumulation = _accumulation_steps(config, batch, replicas, earlier)
     count = len(examples) + (0 if config.self_trains else len(splits.get("unlabelled", ())))
     steps = config.train.steps or max((config.train.examples_per_epoch or count) // batch, 1)
-    enough, fewest, most = (400, 3, 30) if config.model.pretrained else (1000, 10, 100)
-    epochs = config.train.epochs or int(np.clip(-(-enough // steps), fewest, most))
+    epochs = config.train.epochs or _default_epochs(steps, bool(config.model.pretrained))
     schedule = config.model.learning_rate
     if schedule.initial_lr is None:
         schedule = schedule.replace(initial_lr=USUAL_RATES[config.model.optimizer.name])
@@ -106,7 +118,7 @@ def make_plan(
     statistics = make_task(config.task, examples.class_names).objective.statistics_of(
         examples.labels
     )
-    teacher = _teacher(config, examples.class_names, earlier)
+    teacher = _teacher_spec(config, examples.class_names, earlier)
     statistics = teacher.label_statistics if teacher else statistics
     spec = RunSpec(
         config=resolved,
@@ -129,8 +141,8 @@ def make_plan(
     )
     if dataset.augmenter.mixes and batch // replicas % 2:
         raise UserError(
-            f"train_dataset.batch_size: mixing pairs the examples, but a replica has "
-            f"{batch // replicas}. Make that even."
+            "train_dataset.batch_size: mixup and cutmix mix pairs of examples, but each "
+            f"replica's batch size is {batch // replicas}. Make that even."
         )
     _check_batches_fit(resolved, spec, replicas)
     task = dataclasses.replace(
@@ -142,11 +154,19 @@ def make_plan(
     _check_environments(config, splits, batch)
     stages = splits["unlabelled"].members() if "unlabelled" in splits and config.self_trains else []
     passes = config.train.self_training.epochs_per_stage
-    timeline = Timeline(epochs, steps, tuple(passes * max(len(s) // batch, 1) for s in stages))
+    stage_steps = tuple(passes * max(len(stage) // batch, 1) for stage in stages)
+    timeline = Timeline(epochs, steps, stage_steps)
     return Plan(spec, task, timeline, replicas, accumulation)
 
 
+def _default_epochs(steps_per_epoch: int, is_pretrained: bool) -> int:
+    """Returns enough epochs to reach a target number of steps, within fixed limits."""
+    target_steps, min_epochs, max_epochs = (400, 3, 30) if is_pretrained else (1000, 10, 100)
+    return int(np.clip(-(-target_steps // steps_per_epoch), min_epochs, max_epochs))
+
+
 def network_of(spec: RunSpec, precision: str = "float32") -> Network:
+    """Builds the network that `spec` describes, with newly initialized weights."""
     config, shape = spec.config, Preprocessing.of(spec.config.train_dataset).shape
     return build_network(
         config.model, shape, task_of(spec).width, seed=config.seed, precision=precision
@@ -154,51 +174,70 @@ def network_of(spec: RunSpec, precision: str = "float32") -> Network:
 
 
 def _check_batches_fit(config: ExperimentConfig, spec: RunSpec, replicas: int) -> None:
+    """Refuses a batch that is over `MAX_BATCH`, or whose images alone would not fit in memory."""
     batches = {"train_dataset": spec.global_batch} | {
         key: evaluation_batch(spec, getattr(config, key), replicas)
         for key in ("validation_dataset", "test_dataset")
     }
-    values = math.prod(Preprocessing.of(config.train_dataset).shape)
+    bytes_per_image = math.prod(Preprocessing.of(config.train_dataset).shape)
     for key, batch in batches.items():
         if batch > MAX_BATCH:
             raise UserError(
-                f"{key}.batch_size: a batch of {batch:,} is over the limit of {MAX_BATCH:,}."
+                f"{key}.batch_size: a batch of {batch:,} is over the limit of {MAX_BATCH:,}. "
+                "Lower it."
             )
-        if (size := batch // replicas * values) > hardware.memory_bytes():
+        size = batch // replicas * bytes_per_image
+        if size > hardware.memory_bytes():
             raise UserError(
-                f"{key}.batch_size: a replica's images take {size / 1e9:,.0f} GB, more than this "
-                "machine has. Lower it, or image_size."
+                f"{key}.batch_size: one replica's batch of images takes {size / 1e9:,.0f} GB, "
+                "which is more than this machine has. Lower batch_size or image_size."
             )
 
 
 def _check_environments(config: ExperimentConfig, splits: dict[str, Examples], batch: int) -> None:
-    names, members = splits["train"].environment_names, splits["train"].members()
+    """Checks that the batch size and `evaluation.monitor` suit the environments in the data."""
+    names = splits["train"].environment_names
+    members = splits["train"].members()
     if batch % len(members):
         raise UserError(
             f"train_dataset.batch_size: {batch} cannot be shared evenly among {len(members)} "
             f"environments. Use {-(-batch // len(members)) * len(members)}."
         )
     if empty := [name for name, ids in zip(names, members, strict=False) if not len(ids)]:
-        raise UserError(f"train_dataset.environments: {empty[0]} is all held out. Add examples.")
-    if watched := config.evaluation.monitor.rpartition("/")[0]:
-        scored = splits.get("validation")
-        pairs = zip(scored.environment_names, scored.members(), strict=False) if scored else ()
+        raise UserError(
+            f"train_dataset.environments: {empty[0]} is all held out for validation, so it has no "
+            "training examples. Add examples to it."
+        )
+    if monitored := config.evaluation.monitor.rpartition("/")[0]:
+        validation = splits.get("validation")
+        pairs = (
+            zip(validation.environment_names, validation.members(), strict=False)
+            if validation
+            else ()
+        )
         known = [name for name, ids in pairs if len(ids)]
         if config.evaluation.steps:
-            raise UserError(f"evaluation.steps: may leave {watched} unscored. Remove it.")
+            raise UserError(
+                f"evaluation.steps: evaluates only part of the data, and so may leave {monitored} "
+                "unscored, which evaluation.monitor needs. Remove evaluation.steps."
+            )
         if not known:
             raise UserError(
-                "evaluation.monitor: the validation data has no environments. Add some."
+                "evaluation.monitor: the validation data has no environments. Add some, or "
+                "monitor a metric without a prefix."
             )
-        if watched not in (*known, "worst"):
+        if monitored not in (*known, "worst"):
             raise UserError(
-                f"evaluation.monitor: the validation data has no environment {watched}. It has "
+                f"evaluation.monitor: the validation data has no environment {monitored}. It has "
                 f"{listing(known)}."
             )
 
 
 def evaluation_batch(spec: RunSpec, section: EvalDataset, replicas: int) -> int:
-    """A multiple of the replicas; the padding that this may add is not scored."""
+    """Returns the global batch size for evaluating `section`, as a multiple of `replicas`.
+
+    Any padding that the rounding adds is not scored.
+    """
     if not section.batch_size:
         return spec.microbatch_size * replicas
     per_replica = section.use_per_replica_batch_size
@@ -210,7 +249,9 @@ def evaluation_batch(spec: RunSpec, section: EvalDataset, replicas: int) -> int:
 def _class_weights(
     config: ExperimentConfig, task: Task, labels: np.ndarray
 ) -> Sequence[float] | None:
-    stated, names = config.model.loss.class_weights, task.class_names
+    """Returns the loss weight of each class in label order, or None if there are no weights."""
+    stated = config.model.loss.class_weights
+    names = task.class_names
     if isinstance(stated, str):
         return task.objective.balanced_weights(labels)
     for name in stated or ():
@@ -219,11 +260,15 @@ def _class_weights(
     return tuple(stated.get(name, 1.0) for name in names) if stated else None
 
 
-def _teacher(
+def _teacher_spec(
     config: ExperimentConfig, names: Sequence[str], earlier: RunSpec | None
 ) -> RunSpec | None:
-    """A run that has begun needs the teacher's folder no more."""
-    if not (path := config.model.distill.teacher):
+    """Returns the spec of the distillation teacher, or None if there is no teacher.
+
+    A resumed run uses its stored copy of the spec, so the teacher's folder is no longer needed.
+    """
+    path = config.model.distill.teacher
+    if not path:
         return None
     try:
         spec = earlier.teacher_spec if earlier and earlier.teacher else RunDirectory(path).spec()
@@ -231,8 +276,9 @@ def _teacher(
         raise UserError(f"model.distill.teacher: {error}") from None
     if (spec.config.task, spec.class_names) != (config.task, list(names)):
         raise UserError(
-            f"model.distill.teacher: {path} is {spec.config.task}, of {listing(spec.class_names)}; "
-            f"this is {config.task}, of {listing(names)}. Train the teacher on these labels."
+            f"model.distill.teacher: {path} is a {spec.config.task} model for "
+            f"{listing(spec.class_names)}, but this run is {config.task} for {listing(names)}. "
+            "Train the teacher on these labels."
         )
     if spec.import_root:
         search_also(spec.import_root, is_last_resort=True)
@@ -242,18 +288,20 @@ def _teacher(
 def _check_decision(
     config: ExperimentConfig, task: Task, splits: dict[str, Examples], is_resumed: bool
 ) -> None:
+    """Checks that the validation data is enough to fit the `decision` section."""
     if config.decision.is_stated and "validation" not in splits:
         raise UserError(
-            "decision: is fitted on validation data. Raise train_dataset.validation_fraction, or "
-            "remove the section."
+            "decision: is fitted on validation data, but this run has none. Raise "
+            "train_dataset.validation_fraction, or remove the section."
         )
     if config.decision.is_stated:
-        # A run that has begun may go on training whatever its precision, which is free to change.
+        # `decision.precision` may change on a resume, so it must not stop a resumed run's training.
         options = config.decision.replace(precision=None) if is_resumed else config.decision
         task.calibration.check_targets(options, splits["validation"].labels)
 
 
 def _global_batch(dataset: TrainDataset, replicas: int, earlier: RunSpec | None) -> int:
+    """Returns the batch size over all replicas. A resumed run keeps its original batch size."""
     assert dataset.batch_size
     batch = dataset.batch_size * (replicas if dataset.use_per_replica_batch_size else 1)
     if earlier and earlier.global_batch % replicas:
@@ -269,17 +317,27 @@ def _global_batch(dataset: TrainDataset, replicas: int, earlier: RunSpec | None)
     return earlier.global_batch if earlier else batch
 
 
-def _accumulation(
+def _accumulation_steps(
     config: ExperimentConfig, batch: int, replicas: int, earlier: RunSpec | None
 ) -> int:
-    share, stated = batch // replicas, config.train.accumulation_steps
-    if stated and share % stated:
+    """Returns the number of gradient accumulation steps.
+
+    Unless the config sets it, a resumed run uses the fewest steps that keep a microbatch no larger
+    than at the run's first start.
+    """
+    replica_batch = batch // replicas
+    stated = config.train.accumulation_steps
+    if stated and replica_batch % stated:
         raise UserError(
-            f"train.accumulation_steps: {stated} does not divide a replica's {share} examples. "
-            "Choose a number that does."
+            f"train.accumulation_steps: {stated} does not divide a replica's {replica_batch} "
+            "examples. Choose a number that does."
         )
     if stated or not earlier or config.model.sync_batch_norm:
         return stated or 1
-    multiple = 2 if config.train.manifold_mixup.layers else 1  # it pairs within a microbatch
-    fitting = (n for n in range(1, share + 1) if share // n <= earlier.microbatch_size)
-    return next((n for n in fitting if share % (n * multiple) == 0), 1)
+    # Manifold mixup pairs the examples within a microbatch, so its size must be even.
+    multiple = 2 if config.train.manifold_mixup.layers else 1
+    for steps in range(1, replica_batch + 1):
+        fits = replica_batch // steps <= earlier.microbatch_size
+        if fits and replica_batch % (steps * multiple) == 0:
+            return steps
+    return 1
