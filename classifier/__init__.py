@@ -1,7 +1,7 @@
-"""From images to a classifier, by one call or one YAML file.
+"""Trains an image classifier from one function call or one YAML file.
 
-The names in `__all__` are the whole public interface. They load on first use, so that reading a
-config never imports TensorFlow.
+The names in `__all__` are the whole public interface. Each name is imported on first use, so that
+reading a config never imports TensorFlow.
 """
 
 import importlib
@@ -42,7 +42,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'classifier' has no attribute {name!r}")
     if name not in ("ExperimentConfig", "load_config"):
         startup = importlib.import_module("classifier.runtime.startup")
-        if name in ("Predictor", "evaluate"):  # these import TensorFlow only if they need it
+        if name in ("Predictor", "evaluate"):  # These two import TensorFlow only if needed.
             startup.prepare_environment()
         else:
             startup.import_tensorflow()

@@ -1,4 +1,4 @@
-"""The ways in which a command ends early. Each has its exit status and needs no traceback."""
+"""Defines the errors that end a command with a message and an exit status, but no traceback."""
 
 from collections.abc import Iterable
 
@@ -6,30 +6,33 @@ _are_arguments_flags = False
 
 
 class UserError(ValueError):
-    """The config, data or run directory is wrong. The message names the key or file and the fix."""
+    """Reports a wrong config, dataset or run directory, naming the key or file and the fix."""
 
     exit_status = 2
 
 
 class RunError(RuntimeError):
-    """The run cannot go on, for a reason that the message explains."""
+    """Reports that the run cannot continue, for a reason that the message explains."""
 
     exit_status = 1
 
 
 class StorageError(RunError):
-    """A file could not be written, moved or deleted."""
+    """Reports that a file could not be written, moved or deleted."""
 
 
 class Stopped(SystemExit):
-    """The run was asked to stop and has saved its state. Uncaught, it exits with `code`."""
+    """Signals that the run was asked to stop, and has saved its state.
+
+    If nothing catches this exception, the process exits with the status in `code`.
+    """
 
 
-def listing(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, for a message that has to stay short."""
+def listing(items: Iterable[object], max_items: int = 8) -> str:
+    """Joins up to `max_items` items with commas, and adds "and N more" for the rest."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
+    rest = f" and {len(texts) - max_items:,} more" if len(texts) > max_items else ""
+    return ", ".join(texts[:max_items]) + rest
 
 
 def spell_arguments_as_flags(as_flags: bool) -> None:
@@ -39,9 +42,9 @@ def spell_arguments_as_flags(as_flags: bool) -> None:
 
 
 def argument(name: str, value: object = None) -> str:
-    """Spells an argument as the caller would: `--format onnx`, or in Python `format="onnx"`.
+    """Formats an argument as the caller writes it: `--format onnx`, or `format="onnx"` in Python.
 
-    A value of True is a switch: `--restart`, or `restart=True`.
+    A value of True stands for a switch: `--restart`, or `restart=True` in Python.
     """
     if _are_arguments_flags:
         return f"--{name}" if value is None or value is True else f"--{name} {value}"

@@ -1,4 +1,4 @@
-"""`classifier.load_config`: a file with its bases, Model Garden's keys, and overrides."""
+"""Implements `classifier.load_config`: merges base files, Model Garden's keys and overrides."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,11 @@ from classifier.garden.translate import translate
 def load_config(
     path: str | os.PathLike[str] | None, overrides: Iterable[str] = ()
 ) -> ExperimentConfig:
-    """Reads a YAML file or a recipe. Each override is `dotted.key=value`, and applies last."""
+    """Loads a config from a YAML file, or from a built-in recipe such as `digits`.
+
+    A `path` of None gives the default config. Each override is a string `dotted.key=value`, and is
+    applied after the file. An invalid config raises a `ValueError` that names the key.
+    """
     overrides = [overrides] if isinstance(overrides, str) else overrides
     return load(path, reading.override_layer(overrides))
 
@@ -24,19 +28,25 @@ def load_config(
 def load(
     path: str | os.PathLike[str] | None,
     *later: Layer,
-    gardens: Sequence[Layer] = (),
+    garden_layers: Sequence[Layer] = (),
     model_type: str | None = None,
 ) -> ExperimentConfig:
-    """The file and Model Garden's layers are merged and translated; then the later ones apply."""
-    layer, file = Layer(), None
+    """Builds a config from a file or recipe, and from the layers that override it.
+
+    The file and `garden_layers` are merged first, and Model Garden's keys in them are translated.
+    Then the `later` layers are applied in order. `model_type` adds Model Garden's defaults for that
+    model.
+    """
+    layer = Layer()
+    file = None
     if path is not None:
         file = reading.find(os.fspath(path), Path())
         layer = reading.file_layer(file)
         if file.name == "params.yaml" and file.with_name("run.json").exists():
-            layer.values["model_dir"] = str(file.parent)  # the run may have been moved
+            layer.values["model_dir"] = str(file.parent)  # The run may have been moved.
         elif layer.values.get("model_dir") is None:
             layer.values["model_dir"] = os.path.join("runs", file.stem)
-    layer = translate([layer, *gardens], model_type)
+    layer = translate([layer, *garden_layers], model_type)
     for overrides in later:
         layer = overrides.over(layer)
     config = reading.build(translate([layer]))
@@ -46,7 +56,10 @@ def load(
 
 
 def as_config(config: ExperimentConfig | Mapping[str, Any], has_data: bool) -> ExperimentConfig:
-    """A dict has the keys of a config. `has_data` is for Python's `data=`."""
+    """Converts the `config` argument of the Python API, a config or a dict, to a config.
+
+    `has_data` means that the caller also passed `data=`, which selects the `python` builder.
+    """
     if isinstance(config, Mapping):
         config = ExperimentConfig.parse(config)
     if not isinstance(config, ExperimentConfig):
@@ -54,7 +67,10 @@ def as_config(config: ExperimentConfig | Mapping[str, Any], has_data: bool) -> E
             f"config: should be an ExperimentConfig or a dict, not {type(config).__name__}. For a "
             "file, use classifier.load_config."
         )
-    if has_data and (builder := config.train_dataset.builder) not in ("auto", "python"):
-        raise UserError(f"train_dataset.builder: is {builder}, but `data=` is given. Remove one.")
+    builder = config.train_dataset.builder
+    if has_data and builder not in ("auto", "python"):
+        raise UserError(
+            f"train_dataset.builder: is {builder}, but `data=` is given. Remove one of the two."
+        )
     train = config.train_dataset.replace(builder="python") if has_data else config.train_dataset
     return config.replace(train_dataset=train)

@@ -1,4 +1,4 @@
-"""Text files, as people's editors and spreadsheets encode and read them."""
+"""Decodes text files in the encodings that editors use, and escapes cells for spreadsheets."""
 
 import codecs
 import functools
@@ -9,33 +9,47 @@ import chardetng_py
 
 from classifier.errors import UserError
 
-_NEGATIVE = re.compile(r"-\d+(\.\d+)?(e[-+]?\d+)?")
-warn_once = functools.cache(logging.getLogger(__name__).warning)  # a table is read for each split
+_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?(e[-+]?\d+)?")
+# A table is read once for each split, which would otherwise repeat its warnings.
+warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 def encoding_of(data: bytes) -> str:
-    """Returns what Firefox takes the bytes for. Its detector leaves UTF-16 to the file's mark."""
+    """Guesses the text encoding of `data`, with the detector that Firefox uses.
+
+    That detector does not recognize UTF-16, so the byte order mark is checked first.
+    """
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return chardetng_py.detect(data, allow_utf8=True).lower()
 
 
 def decode_text(data: bytes, name: str, fix: str, stated: str | None = None) -> str:
-    """Decodes a text file. A garbled label would become a class, so a guess is shown."""
+    """Decodes the text file `name` with the `stated` encoding, or else with a guessed encoding.
+
+    A wrong guess would turn a garbled label into a class, so a non-Unicode guess logs a warning.
+    `fix` is the advice that ends the warning or the error.
+    """
     encoding = stated or encoding_of(data)
     try:
         text = data.decode(encoding)
     except (UnicodeError, LookupError) as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise UserError(f"{name}:{line}: {error}. {fix}") from None
-    if not stated and (doubt := doubt_about(text, encoding)):
-        line = next(n for n, each in enumerate(text.split("\n"), 1) if not each.isascii())
+    doubt = None if stated else doubt_about(text, encoding)
+    if doubt:
+        line = next(
+            number for number, content in enumerate(text.split("\n"), 1) if not content.isascii()
+        )
         warn_once(f"{name}:{line}: {doubt} {fix}")
     return text
 
 
 def doubt_about(text: str, guessed_encoding: str) -> str | None:
-    """Shows the first line that depends on the encoding, unless that is Unicode."""
+    """Returns a warning that quotes the first non-ASCII line, so that the user can check it.
+
+    Returns None if the guessed encoding is Unicode, or if the text is all ASCII.
+    """
     if guessed_encoding.startswith("utf") or text.isascii():
         return None
     line = next(line for line in text.split("\n") if not line.isascii())
@@ -43,11 +57,13 @@ def doubt_about(text: str, guessed_encoding: str) -> str | None:
 
 
 def as_cell(text: str) -> str:
-    """For a CSV file: a spreadsheet would run text that starts like a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NEGATIVE.fullmatch(text)
-    return "'" * is_formula + text
+    """Escapes `text` for a CSV cell, so that a spreadsheet does not run it as a formula."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NEGATIVE_NUMBER.fullmatch(
+        text
+    )
+    return f"'{text}" if is_formula else text
 
 
 def from_cell(cell: str) -> str:
-    """Undoes `as_cell`."""
+    """Removes the escape that `as_cell` adds."""
     return cell[1:] if cell.startswith("'") and as_cell(cell[1:]) == cell else cell

@@ -1,4 +1,7 @@
-"""`python classifier/train.py --config x.yaml`: `classifier train`, plus `--mode`."""
+"""Runs `classifier train` as a script, which also accepts `--mode` and Model Garden's flags.
+
+Usage: `python classifier/train.py --config x.yaml`.
+"""
 
 import importlib.util
 import os
@@ -7,7 +10,8 @@ import sys
 if __name__ == "__main__":
     package = os.path.dirname(os.path.realpath(__file__))
     root = os.path.dirname(package)
-    # Python puts this folder first, where `data` or `models` would hide a user's own modules.
+    # Python puts the script's folder first on sys.path. There, the subpackages `data` and `models`
+    # would shadow a user's own modules with those names.
     sys.path[:] = [root, *(path for path in sys.path if os.path.realpath(path) != package)]
 
     venv = os.path.join(root, ".venv")

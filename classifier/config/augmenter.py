@@ -7,7 +7,10 @@ from pydantic import Field
 from classifier.config import values as v
 from classifier.config.section import Choice, Section, option
 
-_CROP = ("Zoom in on a random crop of the resized image that covers at least this fraction of its " "area. 1 turns cropping off.")
+_CROP = (
+    "Zoom in on a random crop of the resized image that covers at least this fraction of its "
+    "area. 1 turns cropping off."
+)
 _SHIFT = "Translate the image by a random whole number of pixels, up to this fraction of each side."
 _ROTATE = "Rotate the image by a random angle of up to this many degrees in either direction."
 
@@ -53,19 +56,34 @@ class Augmentation(Augmenter):
 
     resized_crop: v.Share | None = option(
         None,
-        "Random resized crop: train on a random crop of the full-size image that covers at least " "this fraction of its area. Images are then decoded at every step.",
+        "Random resized crop: train on a random crop of the full-size image that covers at least "
+        "this fraction of its area. Images are then decoded at every step.",
     )
     crop: v.Share = option(1.0, _CROP)
     shift: v.Fraction = option(0.0, _SHIFT)
     rotate: v.Degrees = option(0.0, _ROTATE)
     flip: bool = option(False, "Flip each image horizontally with a probability of 50%.")
     color_jitter: v.Fraction = option(
-        0.0, "Multiply brightness, contrast and saturation, each by a random factor between 1 minus " "this value and 1 plus this value."
+        0.0,
+        "Multiply brightness, contrast and saturation, each by a random factor between 1 minus "
+        "this value and 1 plus this value.",
     )
-    hue: v.Degrees = option(0.0, "Shift the hue by a random angle of up to this many degrees in either direction.")
-    erase: v.Probability = option(0.0, "Random erasing: the probability that a rectangle covering 2-33% of the image is painted " "grey.")
-    mixup: v.Positive | None = option(None, "The alpha of the Beta distribution for mixup. null turns mixup off.")
-    cutmix: v.Positive | None = option(None, "The alpha of the Beta distribution for CutMix. null turns CutMix off. If `mixup` is set " "too, each image gets one of the two.")
+    hue: v.Degrees = option(
+        0.0, "Shift the hue by a random angle of up to this many degrees in either direction."
+    )
+    erase: v.Probability = option(
+        0.0,
+        "Random erasing: the probability that a rectangle covering 2-33% of the image is painted "
+        "grey.",
+    )
+    mixup: v.Positive | None = option(
+        None, "The alpha of the Beta distribution for mixup. null turns mixup off."
+    )
+    cutmix: v.Positive | None = option(
+        None,
+        "The alpha of the Beta distribution for CutMix. null turns CutMix off. If `mixup` is set "
+        "too, each image gets one of the two.",
+    )
 
     @property
     def mixes(self) -> bool:
@@ -84,22 +102,38 @@ class Policy(Augmentation):
     """Holds the keys of the policy-based augmenters. The policy is applied after `hue`."""
 
     translate_pixels: v.NonNegative | None = option(
-        None, "How many pixels `TranslateX` and `TranslateY` move the image at magnitude 10. Default: " "45% of the image's side."
+        None,
+        "How many pixels `TranslateX` and `TranslateY` move the image at magnitude 10. Default: "
+        "45% of the image's side.",
     )
     cutout_pixels: v.NonNegative | None = option(
-        None, "Half the side of the square that `Cutout` erases at magnitude 10, in pixels. Default: " "18% of the image's side."
+        None,
+        "Half the side of the square that `Cutout` erases at magnitude 10, in pixels. Default: "
+        "18% of the image's side.",
     )
 
 
 class RandAugment(Policy, name="randaugment"):
     """Applies randomly chosen operations (RandAugment, Cubuk et al. 2020)."""
 
-    num_layers: Annotated[v.Count, Field(le=10)] = option(2, "How many operations are applied to each image.")
-    magnitude: Annotated[v.NonNegative, Field(le=30)] = option(9.0, "The strength of the operations, where 10 is full strength.")
-    magnitude_std: v.NonNegative = option(0.0, "The standard deviation of Gaussian noise that is added to each operation's magnitude. " "The result is clipped to the range 0 to 10.")
-    probability: v.Probability = option(1.0, "The probability that each chosen operation is applied.")
+    num_layers: Annotated[v.Count, Field(le=10)] = option(
+        2, "How many operations are applied to each image."
+    )
+    magnitude: Annotated[v.NonNegative, Field(le=30)] = option(
+        9.0, "The strength of the operations, where 10 is full strength."
+    )
+    magnitude_std: v.NonNegative = option(
+        0.0,
+        "The standard deviation of Gaussian noise that is added to each operation's magnitude. "
+        "The result is clipped to the range 0 to 10.",
+    )
+    probability: v.Probability = option(
+        1.0, "The probability that each chosen operation is applied."
+    )
     operations: Annotated[tuple[Operation, ...], Field(min_length=1), v.Listed] | None = option(
-        None, "The operations to choose from. Default: the operations in the paper, which are all but " "`Invert`, `SolarizeAdd` and `Cutout`."
+        None,
+        "The operations to choose from. Default: the operations in the paper, which are all but "
+        "`Invert`, `SolarizeAdd` and `Cutout`.",
     )
 
 

@@ -34,6 +34,7 @@ def fixed_values(config: ExperimentConfig) -> dict[str, object]:
 
 def differences(before: dict[str, object], after: dict[str, object]) -> list[str]:
     """Returns a line `key: old -> new` for each key that was changed, added or removed."""
+
     def format_value(values: dict[str, object], key: str) -> str:
         return (
             json.dumps(values[key], default=str, ensure_ascii=False) if key in values else "unset"

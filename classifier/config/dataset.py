@@ -64,56 +64,102 @@ class Source(Section):
     }
 
     builder: Builder = option(
-        "auto", "The format of the data. `auto` detects the format from `data_dir`. `csv` reads any kind " "of table."
+        "auto",
+        "The format of the data. `auto` detects the format from `data_dir`. `csv` reads any kind "
+        "of table.",
     )
-    data_dir: v.Path | None = option(None, "The path of the data: a folder, an archive or a table.", free=True)
+    data_dir: v.Path | None = option(
+        None, "The path of the data: a folder, an archive or a table.", free=True
+    )
     layout: Literal["class_folders", "split_folders", "tables", "file_names"] | None = option(
         None,
-        "Where the labels of a folder's images come from. A layout that you set is used even if " "it leaves many images unused. Default: detected.",
+        "Where the labels of a folder's images come from. A layout that you set is used even if "
+        "it leaves many images unused. Default: detected.",
         free=True,
     )
     split: str | None = option(
-        None, "The split to read. For `tfds`, this may be a slice such as `train[:80%]`. Default: the " "split with a conventional name, such as `train`, `val` or `test`."
+        None,
+        "The split to read. For `tfds`, this may be a slice such as `train[:80%]`. Default: the "
+        "split with a conventional name, such as `train`, `val` or `test`.",
     )
     image_dir: v.Path | None = option(
-        None, "The folder that a table's image paths are relative to. Default: detected next to the " "table.", free=True
+        None,
+        "The folder that a table's image paths are relative to. Default: detected next to the "
+        "table.",
+        free=True,
     )
-    path_column: str | None = option(None, "The table column that holds the image paths or ids. Default: detected.")
+    path_column: str | None = option(
+        None, "The table column that holds the image paths or ids. Default: detected."
+    )
     label_column: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = option(
         None,
-        "The table column that holds the labels, or a list with one column for each class, tag " "or regression target. Default: detected.",
+        "The table column that holds the labels, or a list with one column for each class, tag "
+        "or regression target. Default: detected.",
     )
-    split_column: str | None = option(None, "The table column that assigns each row to a split. Default: detected, if there is one.")
-    environment_column: str | None = option(None, "The table column that assigns each row to an environment (a named subset of the data).")
+    split_column: str | None = option(
+        None,
+        "The table column that assigns each row to a split. Default: detected, if there is one.",
+    )
+    environment_column: str | None = option(
+        None,
+        "The table column that assigns each row to an environment (a named subset of the data).",
+    )
     group_column: str | None = option(
-        None, "The table column that identifies a group, such as a patient or a seller. All images of " "a group are held out together."
+        None,
+        "The table column that identifies a group, such as a patient or a seller. All images of "
+        "a group are held out together.",
     )
     label_pattern: v.Pattern | None = option(
-        None, "A regular expression that is matched against each file's name or path. Its first " "capture group is the label."
+        None,
+        "A regular expression that is matched against each file's name or path. Its first "
+        "capture group is the label.",
     )
-    group_pattern: v.Pattern | None = option(None, "A regular expression that is matched against each file's name or path. Its first " "capture group identifies the image's group, as `group_column` does.")
+    group_pattern: v.Pattern | None = option(
+        None,
+        "A regular expression that is matched against each file's name or path. Its first "
+        "capture group identifies the image's group, as `group_column` does.",
+    )
     encoding: str | None = option(
-        None, "The text encoding of a table or of the file names in a zip archive, such as `gbk`. " "Default: detected.", free=True
+        None,
+        "The text encoding of a table or of the file names in a zip archive, such as `gbk`. "
+        "Default: detected.",
+        free=True,
     )
     filenames: v.Paths | None = option(
-        None, "For `records`: the TFRecord shards within `data_dir`, as names or as patterns such as " "`a-*`.", free=True
+        None,
+        "For `records`: the TFRecord shards within `data_dir`, as names or as patterns such as "
+        "`a-*`.",
+        free=True,
     )
     image_key: str | None = option(
-        None, "For `records`, `tfds` and `parquet`: the feature or column that holds the image. " "Default for `records`: `image/encoded`."
+        None,
+        "For `records`, `tfds` and `parquet`: the feature or column that holds the image. "
+        "Default for `records`: `image/encoded`.",
     )
     label_key: str | None = option(
-        None, "For `records` and `tfds`: the feature that holds the label. Default for `records`: " "`image/class/label`."
+        None,
+        "For `records` and `tfds`: the feature that holds the label. Default for `records`: "
+        "`image/class/label`.",
     )
     first_label: Annotated[v.Index, Field(le=1)] | None = option(
-        None, "For `records`: the number of the first class, 0 or 1. Default: detected, if the labels " "leave no doubt."
+        None,
+        "For `records`: the number of the first class, 0 or 1. Default: detected, if the labels "
+        "leave no doubt.",
     )
     class_names: tuple[str, ...] | None = option(
         None,
-        "For `records`: the names of the classes, tags or regression targets, in label order. " "Default: the names in the records, or else numbers.",
+        "For `records`: the names of the classes, tags or regression targets, in label order. "
+        "Default: the names in the records, or else numbers.",
     )
-    name: str | None = option(None, "For `tfds`: the name of the dataset, such as `cifar10` or `mnist:3.0.1`.")
-    download: bool = option(False, "For `tfds`: download and prepare the dataset if it is missing.", free=True)
-    num_examples: v.Count | None = option(None, "For `synthetic`: how many examples to generate. Default: 1,024.")
+    name: str | None = option(
+        None, "For `tfds`: the name of the dataset, such as `cifar10` or `mnist:3.0.1`."
+    )
+    download: bool = option(
+        False, "For `tfds`: download and prepare the dataset if it is missing.", free=True
+    )
+    num_examples: v.Count | None = option(
+        None, "For `synthetic`: how many examples to generate. Default: 1,024."
+    )
 
     @property
     def folder(self) -> str:
@@ -127,8 +173,7 @@ class Source(Section):
         return self.builder == "csv" or self.layout == "tables" or any(map(self.states, TABLE_KEYS))
 
     def check_source(self, builder: str) -> None:
-        """Raises `ConfigError` for keys that contradict each other, or that `builder` does not use.
-        """
+        """Raises `ConfigError` for contradictory keys, or keys that `builder` does not use."""
         for kind in ("label", "group"):
             if self.states(f"{kind}_column") and self.states(f"{kind}_pattern"):
                 problem = f"contradicts {kind}_column. Remove one of the two keys."
@@ -143,9 +188,17 @@ class Source(Section):
         for key in Source.fields():
             builders_using_key = [name for name, keys in self.KEYS_OF.items() if key in keys]
             may_apply = builder == "auto" and key != "num_examples"
-            if builders_using_key and self.states(key) and builder not in builders_using_key and not may_apply:
+            if (
+                builders_using_key
+                and self.states(key)
+                and builder not in builders_using_key
+                and not may_apply
+            ):
                 raise ConfigError(
-                    key, f"only the {' or '.join(builders_using_key)} builder uses it. Remove it, or " "change the builder.", "builder"
+                    key,
+                    f"only the {' or '.join(builders_using_key)} builder uses it. Remove it, or "
+                    "change the builder.",
+                    "builder",
                 )
         if len(set(self.class_names or ())) < len(self.class_names or ()):
             raise ConfigError("class_names", "lists a name twice. Give each class its own name.")
@@ -156,13 +209,19 @@ class Environment(Source):
 
     examples: Annotated[tuple[v.Index, ...], v.Pair] | None = option(
         None,
-        "Use only the examples in the index range [start, stop], counted from 0 and excluding " "`stop`. Arrays and records are indexed in their stored order, and files in a fixed " "shuffled order.",
+        "Use only the examples in the index range [start, stop], counted from 0 and excluding "
+        "`stop`. Arrays and records are indexed in their stored order, and files in a fixed "
+        "shuffled order.",
     )
     rotate: Annotated[tuple[v.Real, ...], v.Pair] | None = option(
-        None, "Rotate each image by an angle in the range [min, max] degrees. An image's angle is the " "same in every epoch."
+        None,
+        "Rotate each image by an angle in the range [min, max] degrees. An image's angle is the "
+        "same in every epoch.",
     )
     parts: Annotated[v.Count, Field(le=1000)] = option(
-        1, "Divide the examples and the range of angles, in order, into this many numbered " "environments."
+        1,
+        "Divide the examples and the range of angles, in order, into this many numbered "
+        "environments.",
     )
 
     @property
@@ -179,15 +238,25 @@ class Environment(Source):
         self.check_source(self.builder)
         for key in Source.fields():
             if self.states(key) and key != "split" and not self.is_elsewhere:
-                raise ConfigError(key, "has no effect in an environment that has no data_dir of its own. Move it up " "to the dataset section.")
+                raise ConfigError(
+                    key,
+                    "has no effect in an environment that has no data_dir of its own. Move it up "
+                    "to the dataset section.",
+                )
         if self.examples and self.examples[0] >= self.examples[1]:
-            raise ConfigError("examples", "is empty. Write [start, stop], with start less than stop.")
+            raise ConfigError(
+                "examples", "is empty. Write [start, stop], with start less than stop."
+            )
 
 
 def check_environment_name(name: str) -> None:
     """Refuses a name that would be ambiguous in metric names such as `worst/accuracy`."""
     if not name or "/" in name or name in ("worst", "sparsity"):
-        raise ConfigError((), f"{name!r} cannot name an environment, because its metrics would be ambiguous in the " "log. Rename it.")
+        raise ConfigError(
+            (),
+            f"{name!r} cannot name an environment, because its metrics would be ambiguous in the "
+            "log. Rename it.",
+        )
 
 
 class Dataset(Source):
@@ -195,7 +264,10 @@ class Dataset(Source):
 
     environments: str | tuple[str, ...] | dict[str, Any] | None = option(
         None,
-        "Divides the data into named subsets, such as hospitals. `auto` makes an environment of " "each sub-folder, or of each value of `environment_column`. A list selects some of those " "environments by name. A section maps each name to the keys of that environment. See " "[methods.md](methods.md#environments).",
+        "Divides the data into named subsets, such as hospitals. `auto` makes an environment of "
+        "each sub-folder, or of each value of `environment_column`. A list selects some of those "
+        "environments by name. A section maps each name to the keys of that environment. See "
+        "[methods.md](methods.md#environments).",
     )
 
     def check(self) -> None:
@@ -222,7 +294,9 @@ class Dataset(Source):
     def is_all_elsewhere(self) -> bool:
         """Tells whether every environment of the dataset has its own data source."""
         environments = self.environments
-        return isinstance(environments, dict) and all(environment.is_elsewhere for environment in environments.values())
+        return isinstance(environments, dict) and all(
+            environment.is_elsewhere for environment in environments.values()
+        )
 
 
 class TrainDataset(Dataset):
@@ -230,94 +304,143 @@ class TrainDataset(Dataset):
 
     image_size: v.ImageSize | None = option(
         None,
-        "The size that images are resized to: one number for a square, or [height, width]. " "Default: the images' own size if they are small. Otherwise 64 for `mlp`, `convnet` and " "`strided_convnet`, and 224 for other models.",
+        "The size that images are resized to: one number for a square, or [height, width]. "
+        "Default: the images' own size if they are small. Otherwise 64 for `mlp`, `convnet` and "
+        "`strided_convnet`, and 224 for other models.",
     )
     resize: Literal["whole", "pad", "center_crop", "squeezed_crop", "model_garden"] | None = option(
         None,
-        "How an image is fitted to `image_size`. `whole` (the default) stretches the whole " "image. `pad` keeps the aspect ratio and pads with `mean`. `center_crop` crops the " "centre. `squeezed_crop` keeps `crop_fraction` of both sides and stretches the crop. " "`model_garden` crops and resizes exactly as Model Garden does.",
+        "How an image is fitted to `image_size`. `whole` (the default) stretches the whole "
+        "image. `pad` keeps the aspect ratio and pads with `mean`. `center_crop` crops the "
+        "centre. `squeezed_crop` keeps `crop_fraction` of both sides and stretches the crop. "
+        "`model_garden` crops and resizes exactly as Model Garden does.",
     )
     crop_fraction: v.Share | None = option(
-        None, "The fraction of the shorter side that `center_crop` keeps, or of both sides that " "`squeezed_crop` keeps. Default: 0.875."
+        None,
+        "The fraction of the shorter side that `center_crop` keeps, or of both sides that "
+        "`squeezed_crop` keeps. Default: 0.875.",
     )
     interpolation: Literal["bilinear", "bicubic"] | None = option(
         None, "The interpolation method for resizing. Default: `bilinear`."
     )
     num_channels: v.Count | None = option(
-        None, "The number of input channels: 1 for greyscale or 3 for colour. Default: 3 if any image " "has colour, and otherwise 1."
+        None,
+        "The number of input channels: 1 for greyscale or 3 for colour. Default: 3 if any image "
+        "has colour, and otherwise 1.",
     )
     num_classes: v.Count | None = option(
-        None, "The number of classes. If set, it is checked against the data, and `synthetic` " "generates this many classes. Default: counted in the data."
+        None,
+        "The number of classes. If set, it is checked against the data, and `synthetic` "
+        "generates this many classes. Default: counted in the data.",
     )
     mean: v.Means | None = option(
-        None, "The per-channel mean that is subtracted from the pixels, after they are scaled to the " "range 0 to 1. Default: ImageNet's mean."
+        None,
+        "The per-channel mean that is subtracted from the pixels, after they are scaled to the "
+        "range 0 to 1. Default: ImageNet's mean.",
     )
-    std: v.Deviations | None = option(None, "The per-channel standard deviation that the pixels are divided by, after `mean` is " "subtracted. Default: ImageNet's standard deviation.")
+    std: v.Deviations | None = option(
+        None,
+        "The per-channel standard deviation that the pixels are divided by, after `mean` is "
+        "subtracted. Default: ImageNet's standard deviation.",
+    )
     batch_size: v.Count | None = option(
-        None, "The number of examples in each training step. Default: 32, or 128 for 20,000 examples " "or more, or less than 32 for a tiny dataset."
+        None,
+        "The number of examples in each training step. Default: 32, or 128 for 20,000 examples "
+        "or more, or less than 32 for a tiny dataset.",
     )
     use_per_replica_batch_size: bool = option(
-        False, "Treat `batch_size` as the batch of each replica. The global batch is then `batch_size` " "times the number of replicas that the run first started with."
+        False,
+        "Treat `batch_size` as the batch of each replica. The global batch is then `batch_size` "
+        "times the number of replicas that the run first started with.",
     )
-    augmenter: Augmenter = subsection(AUGMENTERS, "The data augmentation that is applied to the training images.")
+    augmenter: Augmenter = subsection(
+        AUGMENTERS, "The data augmentation that is applied to the training images."
+    )
     validation_fraction: v.Fraction = option(
-        0.1, "The fraction of the training data that is held out for validation when there is no " "separate validation data. 0 trains on all of the data."
+        0.1,
+        "The fraction of the training data that is held out for validation when there is no "
+        "separate validation data. 0 trains on all of the data.",
     )
     fold: Annotated[tuple[v.Count, ...], v.Pair] | None = option(
         None,
-        "[k, K] divides the training data into K stratified folds, and validates on fold k. A " "group is never divided between folds. `classifier sweep --folds` sets this key.",
+        "[k, K] divides the training data into K stratified folds, and validates on fold k. A "
+        "group is never divided between folds. `classifier sweep --folds` sets this key.",
     )
     sampling: Literal["uniform", "balanced"] = option(
-        "uniform", "How training examples are sampled. `uniform` uses each example equally often. " "`balanced` samples each class equally often, and so repeats the examples of rare " "classes."
+        "uniform",
+        "How training examples are sampled. `uniform` uses each example equally often. "
+        "`balanced` samples each class equally often, and so repeats the examples of rare "
+        "classes.",
     )
     label_separator: Annotated[str, Field(min_length=1)] | None = option(
-        None, "For `multilabel`: the text that separates the tags in a table cell or a name. Default: " "detected, for a table."
+        None,
+        "For `multilabel`: the text that separates the tags in a table cell or a name. Default: "
+        "detected, for a table.",
     )
     ignore_labels: v.Names | None = option(
-        None, "Leave out the images that have these labels. For `multilabel`, only the tag is left " "out, and the image is kept."
+        None,
+        "Leave out the images that have these labels. For `multilabel`, only the tag is left "
+        "out, and the image is kept.",
     )
     rename_labels: dict[v.Name, v.Name] | None = option(
-        None, "A mapping from old label names to new names. Classes that get the same name are merged."
+        None,
+        "A mapping from old label names to new names. Classes that get the same name are merged.",
     )
     exclude: v.Path | tuple[v.Path, ...] | None = option(
         None,
-        "The images to leave out: a list of paths and patterns such as `*_mask.png`, or a file " "that has one path or pattern on each line.",
+        "The images to leave out: a list of paths and patterns such as `*_mask.png`, or a file "
+        "that has one path or pattern on each line.",
         free=True,
     )
     corrections: v.Path | None = option(
         None,
-        "The path of a corrections file saved from `audit.html`, which lists images to leave out " "and labels to change.",
+        "The path of a corrections file saved from `audit.html`, which lists images to leave out "
+        "and labels to change.",
         free=True,
     )
     new_labels: v.Names | None = option(
         None,
-        "The new classes or tags that the `corrections` file may introduce. Any other unknown " "label in that file is treated as a typo.",
+        "The new classes or tags that the `corrections` file may introduce. Any other unknown "
+        "label in that file is treated as a typo.",
         free=True,
     )
     duplicates: tuple[v.Names, ...] | None = option(
-        None, "Lists of the names of duplicate images. The images in each list are held out together. " "`classifier auto` fills in this key."
+        None,
+        "Lists of the names of duplicate images. The images in each list are held out together. "
+        "`classifier auto` fills in this key.",
     )
     bit_depth: Annotated[v.Count, Field(ge=8, le=16)] | None = option(
-        None, "How many bits the values in 16-bit images really use. Many X-rays use 12. Default: 16."
+        None,
+        "How many bits the values in 16-bit images really use. Many X-rays use 12. Default: 16.",
     )
     bands: v.Counts | Literal["as_shown"] | None = option(
         None,
-        "Which bands of an image the model sees, counted from 1: either one band or three. " "`as_shown` reads a file as an image viewer does, with a fourth band as transparency and " "only the first page of a stack. Default: the file's own colours.",
+        "Which bands of an image the model sees, counted from 1: either one band or three. "
+        "`as_shown` reads a file as an image viewer does, with a fourth band as transparency and "
+        "only the first page of a stack. Default: the file's own colours.",
     )
     value_range: tuple[v.Real, ...] | None = option(
         None,
-        "The two pixel values that are mapped to [black, white] in DICOM, TIFF and 16-bit " "images. Default: a DICOM file's window, or else the full range of 8 or 16 bits.",
+        "The two pixel values that are mapped to [black, white] in DICOM, TIFF and 16-bit "
+        "images. Default: a DICOM file's window, or else the full range of 8 or 16 bits.",
     )
     on_bad_image: Literal["error", "skip"] = option(
-        "error", "What to do about unreadable images: `error` stops before training starts, and `skip` " "leaves them out.", free=True
+        "error",
+        "What to do about unreadable images: `error` stops before training starts, and `skip` "
+        "leaves them out.",
+        free=True,
     )
     cache_dir: v.Path | None = option(
         None,
-        "The folder for cached features, converted networks and unpacked archives. Default: " "`~/.cache/classifier`.",
+        "The folder for cached features, converted networks and unpacked archives. Default: "
+        "`~/.cache/classifier`.",
         free=True,
     )
     cache: bool | None = option(
         None,
-        "Keep the decoded images in memory. With `resized_crop` or `resize: model_garden`, the " "encoded files are kept instead. Default: keep up to 2 GiB of decoded images for each " "dataset.",
+        "Keep the decoded images in memory. With `resized_crop` or `resize: model_garden`, the "
+        "encoded files are kept instead. Default: keep up to 2 GiB of decoded images for each "
+        "dataset.",
         free=True,
     )
 
@@ -330,41 +453,78 @@ class TrainDataset(Dataset):
             raise ConfigError("bands", "should list one band or three, as in [4, 3, 2].")
         ends = self.value_range
         if ends is not None and (len(ends) != 2 or ends[0] == ends[1]):
-            raise ConfigError("value_range", "should be [black, white]: two different values, as in [-1000, 400].")
+            raise ConfigError(
+                "value_range", "should be [black, white]: two different values, as in [-1000, 400]."
+            )
         if self.value_range and self.bit_depth:
-            raise ConfigError("value_range", "contradicts bit_depth. Remove one of the two keys.", "bit_depth")
+            raise ConfigError(
+                "value_range", "contradicts bit_depth. Remove one of the two keys.", "bit_depth"
+            )
         if self.crop_fraction and self.resize not in (None, *CROPS):
-            raise ConfigError("crop_fraction", f"has no effect with resize: {self.resize}. Set resize: center_crop, or remove " "the key.", "resize")
+            raise ConfigError(
+                "crop_fraction",
+                f"has no effect with resize: {self.resize}. Set resize: center_crop, or remove "
+                "the key.",
+                "resize",
+            )
         if self.resize == "model_garden" and self.interpolation:
             raise ConfigError(
                 "interpolation", "has no effect with resize: model_garden. Remove it.", "resize"
             )
         if self.resize == "model_garden" and isinstance(self.image_size, tuple):
-            raise ConfigError("image_size", "should be one number, because resize: model_garden makes square images.")
+            raise ConfigError(
+                "image_size",
+                "should be one number, because resize: model_garden makes square images.",
+            )
         if both := set(self.ignore_labels or ()) & set(self.rename_labels or ()):
-            raise ConfigError("rename_labels", f"{min(both)} is in ignore_labels too. Remove it from one of the two keys.")
+            raise ConfigError(
+                "rename_labels",
+                f"{min(both)} is in ignore_labels too. Remove it from one of the two keys.",
+            )
         if self.new_labels and not self.corrections:
             raise ConfigError("new_labels", "has no effect without corrections. Remove it.")
         if "" in (self.rename_labels or {}).values():
-            raise ConfigError("rename_labels", "renames a label to an empty name. To leave a label out, use ignore_labels.")
+            raise ConfigError(
+                "rename_labels",
+                "renames a label to an empty name. To leave a label out, use ignore_labels.",
+            )
         if self.fold and (self.fold[0] > self.fold[1] or self.fold[1] < 2):
-            raise ConfigError("fold", "should be [k, K], where K is at least 2 and k is between 1 and K.")
+            raise ConfigError(
+                "fold", "should be [k, K], where K is at least 2 and k is between 1 and K."
+            )
         if self.fold and self.states("validation_fraction"):
-            raise ConfigError("validation_fraction", "contradicts fold, which already chooses the validation data. Remove it.", "fold")
+            raise ConfigError(
+                "validation_fraction",
+                "contradicts fold, which already chooses the validation data. Remove it.",
+                "fold",
+            )
 
 
 class EvalDataset(Dataset):
     """Describes validation, test or unlabelled data. Unset keys are taken from `train_dataset`."""
 
-    builder: Builder = option("auto", "The format of the data. Default: the same as `train_dataset.builder`.")
-    image_size: v.ImageSize | None = option(None, "The image size. If set, it must equal `train_dataset.image_size`.")
+    builder: Builder = option(
+        "auto", "The format of the data. Default: the same as `train_dataset.builder`."
+    )
+    image_size: v.ImageSize | None = option(
+        None, "The image size. If set, it must equal `train_dataset.image_size`."
+    )
     batch_size: v.Count | None = option(
-        None, "The number of examples that are evaluated at once. Default: the number of examples in " "one training forward pass.", free=True
+        None,
+        "The number of examples that are evaluated at once. Default: the number of examples in "
+        "one training forward pass.",
+        free=True,
     )
     use_per_replica_batch_size: bool | None = option(
-        None, "Treat `batch_size` as the batch of each replica. Default: the same as in " "`train_dataset`.", free=True
+        None,
+        "Treat `batch_size` as the batch of each replica. Default: the same as in `train_dataset`.",
+        free=True,
     )
-    cache: bool | None = option(None, "Keep the decoded images in memory. Default: the same as `train_dataset.cache`.", free=True)
+    cache: bool | None = option(
+        None,
+        "Keep the decoded images in memory. Default: the same as `train_dataset.cache`.",
+        free=True,
+    )
 
     @property
     def is_stated(self) -> bool:

@@ -16,27 +16,41 @@ class ExperimentConfig(Section):
     """Describes one experiment. A section may be a dict; `docs/config.md` lists the keys."""
 
     model_dir: v.Path | None = option(
-        None, "The run directory, which receives the checkpoints, logs and export. Default: " "`runs/<name of the config, or of the data>`.", free=True
+        None,
+        "The run directory, which receives the checkpoints, logs and export. Default: "
+        "`runs/<name of the config, or of the data>`.",
+        free=True,
     )
-    seed: v.Seed = option(0, "The random seed for weight initialization, shuffling, augmentation and dropout.")
+    seed: v.Seed = option(
+        0, "The random seed for weight initialization, shuffling, augmentation and dropout."
+    )
     task: str = option(
         "multiclass",
-        "What the model predicts for an image: one class (`multiclass`), any number of tags " "(`multilabel`), or numbers (`regression`). See [tasks.md](tasks.md).",
+        "What the model predicts for an image: one class (`multiclass`), any number of tags "
+        "(`multilabel`), or numbers (`regression`). See [tasks.md](tasks.md).",
     )
     runtime: Runtime = subsection(Runtime, free=True)
     train_dataset: TrainDataset = subsection(
         TrainDataset,
-        "The training data, and the preprocessing for all data. If `model.pretrained` is set, " "the preprocessing keys from `image_size` to `std` default to the values that the " "pretrained weights were trained with.",
+        "The training data, and the preprocessing for all data. If `model.pretrained` is set, "
+        "the preprocessing keys from `image_size` to `std` default to the values that the "
+        "pretrained weights were trained with.",
     )
     validation_dataset: EvalDataset = subsection(
-        EvalDataset, "The data that is evaluated during training. Default: a `val` split next to the training " "data, or else a held-out fraction of the training data."
+        EvalDataset,
+        "The data that is evaluated during training. Default: a `val` split next to the training "
+        "data, or else a held-out fraction of the training data.",
     )
     test_dataset: EvalDataset = subsection(
-        EvalDataset, "The data that is evaluated once, at the end of training. Default: a `test` split next " "to the training data."
+        EvalDataset,
+        "The data that is evaluated once, at the end of training. Default: a `test` split next "
+        "to the training data.",
     )
     unlabelled_dataset: EvalDataset = subsection(
         EvalDataset,
-        "Images without labels. If `model.distill` is set, the teacher labels them. Otherwise " "this section turns on gradual self-training, with one stage for each of its " "environments. The batch size and `cache` are taken from `train_dataset`.",
+        "Images without labels. If `model.distill` is set, the teacher labels them. Otherwise "
+        "this section turns on gradual self-training, with one stage for each of its "
+        "environments. The batch size and `cache` are taken from `train_dataset`.",
     )
     model: ModelSection = subsection(ModelSection)
     train: Train = subsection(Train)
@@ -46,8 +60,7 @@ class ExperimentConfig(Section):
 
     @property
     def run_path(self) -> str:
-        """Returns `model_dir`, or a folder in `runs/` that is named after the data if it is unset.
-        """
+        """Returns `model_dir`, or by default a folder in `runs/` that is named after the data."""
         data = self.train_dataset
         folder = data.data_dir and os.path.basename(os.path.abspath(data.data_dir))
         name = data.name or (folder or "").removesuffix(".csv") or data.builder
@@ -55,8 +68,7 @@ class ExperimentConfig(Section):
 
     @property
     def self_trains(self) -> bool:
-        """Tells whether the run self-trains: it has unlabelled data, and no distillation teacher.
-        """
+        """Tells whether the run self-trains: it has unlabelled data, and no teacher to distil."""
         return self.unlabelled_dataset.is_stated and not self.model.distill.teacher
 
     @property
@@ -89,10 +101,16 @@ class ExperimentConfig(Section):
                 raise error.under(name) from None
             if dataset.image_size and train.image_size not in (None, dataset.image_size):
                 raise ConfigError(
-                    (name, "image_size"), "differs from train_dataset.image_size, but all data is resized to one size. " "Remove it."
+                    (name, "image_size"),
+                    "differs from train_dataset.image_size, but all data is resized to one size. "
+                    "Remove it.",
                 )
         if train.fold and self.validation_dataset.is_stated:
-            problem = ("contradicts train_dataset.fold, which takes the validation data from the " "training data, and which `classifier sweep --folds` sets. Set " "validation_dataset to null.")
+            problem = (
+                "contradicts train_dataset.fold, which takes the validation data from the "
+                "training data, and which `classifier sweep --folds` sets. Set "
+                "validation_dataset to null."
+            )
             raise ConfigError("validation_dataset", problem, "train_dataset.fold")
         self._check_task()
         self._check_self_training()
@@ -105,7 +123,8 @@ class ExperimentConfig(Section):
         if self.model.sync_batch_norm and (self.train.accumulation_steps or 1) > 1:
             raise ConfigError(
                 "train.accumulation_steps",
-                "contradicts model.sync_batch_norm, which needs the whole batch at once. Remove " "one of the two keys.",
+                "contradicts model.sync_batch_norm, which needs the whole batch at once. Remove "
+                "one of the two keys.",
             )
 
     def _check_task(self) -> None:
@@ -137,18 +156,29 @@ class ExperimentConfig(Section):
         unlabelled = self.unlabelled_dataset
         if self.train.states("self_training") and not unlabelled.is_stated:
             raise ConfigError(
-                "train.self_training", "needs unlabelled_dataset. Set that section, or remove this one.", "unlabelled_dataset"
+                "train.self_training",
+                "needs unlabelled_dataset. Set that section, or remove this one.",
+                "unlabelled_dataset",
             )
         if self.train.states("self_training") and self.model.distill.teacher:
-            raise ConfigError("train.self_training", "contradicts model.distill. Remove one of the two sections.")
+            raise ConfigError(
+                "train.self_training", "contradicts model.distill. Remove one of the two sections."
+            )
         if self.self_trains and TASKS[self.task].labels != "classes":
-            problem = (f"self-training has no meaning for task: {self.task}. Set model.distill to learn " "from unlabelled images, or remove this section.")
+            problem = (
+                f"self-training has no meaning for task: {self.task}. Set model.distill to learn "
+                "from unlabelled images, or remove this section."
+            )
             raise ConfigError("unlabelled_dataset", problem)
         if self.self_trains and self.train_dataset.augmenter.mixes:
             raise ConfigError(
                 "train_dataset.augmenter",
-                "mixup and cutmix cannot be used in self-training, because the teacher would " "have to label mixed images. With unlabelled_dataset, use train.manifold_mixup " "instead.",
+                "mixup and cutmix cannot be used in self-training, because the teacher would "
+                "have to label mixed images. With unlabelled_dataset, use train.manifold_mixup "
+                "instead.",
             )
         for key in ("batch_size", "use_per_replica_batch_size", "cache"):
             if unlabelled.states(key):
-                raise ConfigError(("unlabelled_dataset", key), "is always taken from train_dataset. Remove it.")
+                raise ConfigError(
+                    ("unlabelled_dataset", key), "is always taken from train_dataset. Remove it."
+                )

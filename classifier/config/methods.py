@@ -14,20 +14,26 @@ class SteppedRate(Section, name="stepped"):
     """Raises the pruning rate in steps, at given epochs."""
 
     boundaries: v.Amounts = option((), "The epochs at which the pruning rate changes.")
-    rates: Annotated[tuple[v.Fraction, ...], v.Listed] = option((0.0,), "The pruning rate for each interval. List one more rate than there are boundaries.")
+    rates: Annotated[tuple[v.Fraction, ...], v.Listed] = option(
+        (0.0,), "The pruning rate for each interval. List one more rate than there are boundaries."
+    )
 
     def check(self) -> None:
         if len(self.rates) != len(self.boundaries) + 1:
             raise ConfigError("rates", "should list one more value than boundaries.")
         for key in ("boundaries", "rates"):
             if any(a > b for a, b in itertools.pairwise(getattr(self, key))):
-                raise ConfigError(key, "should be in increasing order, because a pruned weight never returns.")
+                raise ConfigError(
+                    key, "should be in increasing order, because a pruned weight never returns."
+                )
 
 
 class CubicRate(Section, name="cubic"):
     """Raises the pruning rate on the cubic schedule of Zhu and Gupta (2017)."""
 
-    initial: v.Fraction = option(0.0, "The pruning rate at `start_epoch`. Before that epoch the rate is 0.")
+    initial: v.Fraction = option(
+        0.0, "The pruning rate at `start_epoch`. Before that epoch the rate is 0."
+    )
     final: v.Fraction = option(0.5, "The pruning rate from `end_epoch` on.")
     start_epoch: v.NonNegative = option(0.0, "The epoch at which pruning starts.")
     end_epoch: v.NonNegative = option(0.0, "The epoch at which the pruning rate reaches `final`.")
@@ -36,7 +42,11 @@ class CubicRate(Section, name="cubic"):
         if self.end_epoch <= self.start_epoch:
             raise ConfigError("end_epoch", "should be set to an epoch after start_epoch.")
         if self.final < self.initial:
-            raise ConfigError("final", "is less than initial, but a pruned weight never returns. Raise final, or lower " "initial.")
+            raise ConfigError(
+                "final",
+                "is less than initial, but a pruned weight never returns. Raise final, or lower "
+                "initial.",
+            )
 
 
 Rate = float | SteppedRate | CubicRate
@@ -59,11 +69,24 @@ class Pruning(Section):
 
     rate: Any = option(
         0.0,
-        "The target sparsity: the fraction of each kernel's weights that are set to zero. Give a " "number, a schedule `{name: cubic, initial, final, start_epoch, end_epoch}`, or a " "schedule `{name: stepped, boundaries, rates}`. To prune only some layers, give a " "section that maps each layer's name to a number or a schedule.",
+        "The target sparsity: the fraction of each kernel's weights that are set to zero. Give a "
+        "number, a schedule `{name: cubic, initial, final, start_epoch, end_epoch}`, or a "
+        "schedule `{name: stepped, boundaries, rates}`. To prune only some layers, give a "
+        "section that maps each layer's name to a number or a schedule.",
     )
-    scope: Literal["layer", "global"] = option("layer", "`layer` ranks the weights of each kernel separately. `global` ranks the weights of all " "kernels together.")
-    every_epochs: v.Count = option(1, "Update the pruning masks every this many epochs, and at the start and the end of " "training.")
-    every_steps: v.Count | None = option(None, "Update the pruning masks every this many steps, instead of using `every_epochs`.")
+    scope: Literal["layer", "global"] = option(
+        "layer",
+        "`layer` ranks the weights of each kernel separately. `global` ranks the weights of all "
+        "kernels together.",
+    )
+    every_epochs: v.Count = option(
+        1,
+        "Update the pruning masks every this many epochs, and at the start and the end of "
+        "training.",
+    )
+    every_steps: v.Count | None = option(
+        None, "Update the pruning masks every this many steps, instead of using `every_epochs`."
+    )
 
     @property
     def by_layer(self) -> dict[str, Rate] | None:
@@ -91,11 +114,17 @@ class Pruning(Section):
         object.__setattr__(self, "rate", rates.get(None, rates))
         if self.by_layer and self.scope == "global":
             raise ConfigError(
-                "scope", "global ranks all kernels together, so it cannot use a rate for each layer. Give " "one rate, or set scope: layer.", "rate"
+                "scope",
+                "global ranks all kernels together, so it cannot use a rate for each layer. Give "
+                "one rate, or set scope: layer.",
+                "rate",
             )
         if self.every_steps and self.states("every_epochs"):
             raise ConfigError(
-                "every_steps", "contradicts every_epochs. Remove one of the two keys.", "every_epochs", is_mutual=True
+                "every_steps",
+                "contradicts every_epochs. Remove one of the two keys.",
+                "every_epochs",
+                is_mutual=True,
             )
 
 
@@ -104,17 +133,29 @@ class ManifoldMixup(Section):
 
     layers: Annotated[tuple[str, ...], v.Listed] | None = option(
         None,
-        "The layers whose output may be mixed, where `input` means the image itself. `auto` " "selects the input and the layers at a quarter and at half of the network's depth. null " "turns manifold mixup off.",
+        "The layers whose output may be mixed, where `input` means the image itself. `auto` "
+        "selects the input and the layers at a quarter and at half of the network's depth. null "
+        "turns manifold mixup off.",
     )
-    alpha: v.Positive = option(1.0, "The first parameter of Beta(alpha, beta), the distribution of the weight that an " "example keeps in its mix.")
+    alpha: v.Positive = option(
+        1.0,
+        "The first parameter of Beta(alpha, beta), the distribution of the weight that an "
+        "example keeps in its mix.",
+    )
     beta: v.Positive = option(1.0, "The second parameter of Beta(alpha, beta).")
-    clean_weight: v.NonNegative = option(1.0, "The weight of the loss on the unmixed examples, which is added to the loss on the mixed " "examples.")
+    clean_weight: v.NonNegative = option(
+        1.0,
+        "The weight of the loss on the unmixed examples, which is added to the loss on the mixed "
+        "examples.",
+    )
 
     def check(self) -> None:
         for key in ("alpha", "beta", "clean_weight"):
             if self.states(key) and not self.layers:
                 raise ConfigError(
-                    key, "has no effect without layers. Set layers: auto, or remove the key.", "layers"
+                    key,
+                    "has no effect without layers. Set layers: auto, or remove the key.",
+                    "layers",
                 )
 
 
@@ -122,7 +163,13 @@ class SelfTraining(Section):
     """Configures gradual self-training on `unlabelled_dataset`."""
 
     epochs_per_stage: v.Count = option(10, "The number of passes over each unlabelled environment.")
-    drop_least_confident: v.Fraction = option(0.1, "The fraction of each batch that is left out of the loss: the examples that the teacher " "is least confident about.")
+    drop_least_confident: v.Fraction = option(
+        0.1,
+        "The fraction of each batch that is left out of the loss: the examples that the teacher "
+        "is least confident about.",
+    )
     temperature: v.Positive | None = option(
-        None, "Train on soft labels: the teacher's softmax at this temperature. Default: train on the " "teacher's most likely class."
+        None,
+        "Train on soft labels: the teacher's softmax at this temperature. Default: train on the "
+        "teacher's most likely class.",
     )

@@ -19,7 +19,7 @@ FAMILIES = {
     "convnext": "convnext",
     **dict.fromkeys(("mobilenetv3_small", "mobilenetv3_large", "timm_efficientnet"), "mobile"),
 }
-USUAL_MODEL = "convnet"
+DEFAULT_MODEL = "convnet"
 
 
 def find_family(name: str) -> Any:
@@ -31,11 +31,16 @@ class Loss(Section):
     """Adjusts the training loss, which is the task's loss plus any losses that the model adds."""
 
     label_smoothing: v.Fraction = option(
-        0.0, "Label smoothing: the fraction of each training label's probability that is spread " "evenly over all classes."
+        0.0,
+        "Label smoothing: the fraction of each training label's probability that is spread "
+        "evenly over all classes.",
     )
     class_weights: Literal["balanced"] | dict[str, v.NonNegative] | None = option(
         None,
-        "The weight of each class in the training loss, by class name. Classes that are not " "listed get 1. `balanced` gives each class the weight examples / (classes x examples of " "that class). For `multilabel`, a tag's weight applies to the images that have the tag, " "and `balanced` uses (images without the tag) / (images with the tag).",
+        "The weight of each class in the training loss, by class name. Classes that are not "
+        "listed get 1. `balanced` gives each class the weight examples / (classes x examples of "
+        "that class). For `multilabel`, a tag's weight applies to the images that have the tag, "
+        "and `balanced` uses (images without the tag) / (images with the tag).",
     )
 
 
@@ -43,18 +48,31 @@ class Finetune(Section):
     """Chooses which weights are trained, and their relative learning rates."""
 
     freeze_backbone: bool = option(
-        False, "Freeze the backbone, and train only the last layer. Without augmentation, the features " "are then computed only once."
+        False,
+        "Freeze the backbone, and train only the last layer. Without augmentation, the features "
+        "are then computed only once.",
     )
     train_blocks: v.Count | None = option(
-        None, "Train only this many blocks at the end of the backbone, and the last layer. Default: " "train all blocks."
+        None,
+        "Train only this many blocks at the end of the backbone, and the last layer. Default: "
+        "train all blocks.",
     )
     fit_head: bool = option(
         False,
-        "Initialize the last layer by fitting a linear model to the pretrained features. The " "regularization strength is chosen by cross-validation.",
+        "Initialize the last layer by fitting a linear model to the pretrained features. The "
+        "regularization strength is chosen by cross-validation.",
     )
-    freeze_epochs: v.Index = option(0, "Train only the last layer for this many epochs, and then unfreeze the backbone.")
-    freeze_batch_norm: bool = option(False, "Freeze the statistics and the weights of the batch norm layers.")
-    layer_decay: v.Share = option(1.0, "Layer-wise learning-rate decay: each block's learning rate is this fraction of the rate " "of the next block towards the output. 1 turns the decay off.")
+    freeze_epochs: v.Index = option(
+        0, "Train only the last layer for this many epochs, and then unfreeze the backbone."
+    )
+    freeze_batch_norm: bool = option(
+        False, "Freeze the statistics and the weights of the batch norm layers."
+    )
+    layer_decay: v.Share = option(
+        1.0,
+        "Layer-wise learning-rate decay: each block's learning rate is this fraction of the rate "
+        "of the next block towards the output. 1 turns the decay off.",
+    )
 
     def check(self) -> None:
         for key, default in (("train_blocks", "null"), ("freeze_epochs", 0), ("layer_decay", 1)):
@@ -69,15 +87,26 @@ class Distill(Section):
 
     teacher: v.Path | None = option(
         None,
-        "The run directory of the teacher, which must have the same task and classes. The " "teacher also labels `unlabelled_dataset`. null turns distillation off.",
+        "The run directory of the teacher, which must have the same task and classes. The "
+        "teacher also labels `unlabelled_dataset`. null turns distillation off.",
     )
-    weight: v.Share = option(0.9, "The weight of the distillation loss. The loss on the true labels gets 1 minus this " "weight.")
-    temperature: v.Positive = option(2.0, "The temperature that softens the probabilities of both the teacher and the student.")
+    weight: v.Share = option(
+        0.9,
+        "The weight of the distillation loss. The loss on the true labels gets 1 minus this "
+        "weight.",
+    )
+    temperature: v.Positive = option(
+        2.0, "The temperature that softens the probabilities of both the teacher and the student."
+    )
 
     def check(self) -> None:
         for key in ("weight", "temperature"):
             if self.states(key) and not self.teacher:
-                raise ConfigError(key, "has no effect without a teacher. Set teacher, or remove the key.", "teacher")
+                raise ConfigError(
+                    key,
+                    "has no effect without a teacher. Set teacher, or remove the key.",
+                    "teacher",
+                )
 
 
 class ModelSection(Section):
@@ -87,21 +116,30 @@ class ModelSection(Section):
         None,
         "The architecture: "
         + ", ".join(f"`{name}`" for name in FAMILIES)
-        + ", or your own model as `package.module:function`. Default: the architecture of " f"`pretrained`, or else `{USUAL_MODEL}`.",
+        + ", or your own model as `package.module:function`. Default: the architecture of "
+        f"`pretrained`, or else `{DEFAULT_MODEL}`.",
     )
     model_params: dict[str, Any] | None = option(
-        None, "The options of the chosen architecture, or the keyword arguments for your own model " "function."
+        None,
+        "The options of the chosen architecture, or the keyword arguments for your own model "
+        "function.",
     )
     pretrained: v.Path | None = option(
         None,
-        "The pretrained weights to start from: a Hugging Face model name (`owner/model`, " "optionally with `@revision`), a local folder with such a model, a run directory or a " "checkpoint. The weights may have a different last layer.",
+        "The pretrained weights to start from: a Hugging Face model name (`owner/model`, "
+        "optionally with `@revision`), a local folder with such a model, a run directory or a "
+        "checkpoint. The weights may have a different last layer.",
     )
     sync_batch_norm: bool = option(
-        False, "Compute batch norm statistics over the global batch, so that the result does not depend " "on the number of replicas."
+        False,
+        "Compute batch norm statistics over the global batch, so that the result does not depend "
+        "on the number of replicas.",
     )
     average_flips: bool = option(
         False,
-        "Test-time augmentation: average the logits of each image and of its horizontal flip in " "evaluation, prediction and exports. Inference then takes twice as long. It suits a " "model that is trained with `flip`, and cannot change once a run has started.",
+        "Test-time augmentation: average the logits of each image and of its horizontal flip in "
+        "evaluation, prediction and exports. Inference then takes twice as long. It suits a "
+        "model that is trained with `flip`, and cannot change once a run has started.",
     )
     finetune: Finetune = subsection(Finetune)
     distill: Distill = subsection(Distill)
@@ -115,8 +153,7 @@ class ModelSection(Section):
         return self.name if self.name and v.is_import_path(self.name) else None
 
     def with_every_option(self) -> "ModelSection":
-        """Returns a copy whose `model_params` includes every default, even if `pretrained` is set.
-        """
+        """Returns a copy with every default in `model_params`, even if `pretrained` is set."""
         if not self.name or self.import_path:
             return self
         options = find_family(self.name).options.parse(self.model_params)
@@ -125,9 +162,13 @@ class ModelSection(Section):
     def check(self) -> None:
         params = self.model_params or {}
         if self.finetune.fit_head and not self.pretrained:
-            raise ConfigError("finetune.fit_head", "needs model.pretrained. Set that key, or remove this one.", "pretrained")
+            raise ConfigError(
+                "finetune.fit_head",
+                "needs model.pretrained. Set that key, or remove this one.",
+                "pretrained",
+            )
         if self.name is None and not self.pretrained:
-            object.__setattr__(self, "name", USUAL_MODEL)
+            object.__setattr__(self, "name", DEFAULT_MODEL)
         if self.name and self.name in FAMILIES:
             try:
                 parsed = find_family(self.name).options.parse(params).to_dict()

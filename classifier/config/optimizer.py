@@ -6,7 +6,10 @@ from typing import ClassVar
 from classifier.config import values as v
 from classifier.config.section import Choice, ConfigError, Section, option
 
-_DECAY = ("The weight decay coefficient. Biases and normalization weights (all one-dimensional " "weights) are not decayed.")
+_DECAY = (
+    "The weight decay coefficient. Biases and normalization weights (all one-dimensional "
+    "weights) are not decayed."
+)
 
 
 class Optimizer(Section):
@@ -14,21 +17,37 @@ class Optimizer(Section):
 
     name: str = option("", "")
     weight_decay: v.NonNegative = option(0.0, _DECAY)
-    decay_all_weights: bool = option(False, "Apply `weight_decay` to biases and normalization weights too.")
-    global_clipnorm: v.Positive | None = option(None, "Clip the gradients so that their global norm is at most this value.")
-    clipvalue: v.Positive | None = option(None, "Clip each element of the gradients to this absolute value.")
+    decay_all_weights: bool = option(
+        False, "Apply `weight_decay` to biases and normalization weights too."
+    )
+    global_clipnorm: v.Positive | None = option(
+        None, "Clip the gradients so that their global norm is at most this value."
+    )
+    clipvalue: v.Positive | None = option(
+        None, "Clip each element of the gradients to this absolute value."
+    )
     lookahead: bool = option(False, "Wrap the optimizer in Lookahead (Zhang et al. 2019).")
-    lookahead_steps: v.Count = option(6, "The number of steps between two updates of Lookahead's slow weights.")
-    lookahead_alpha: v.Share = option(0.5, "The fraction of the distance that Lookahead's slow weights move towards the fast " "weights in each update.")
+    lookahead_steps: v.Count = option(
+        6, "The number of steps between two updates of Lookahead's slow weights."
+    )
+    lookahead_alpha: v.Share = option(
+        0.5,
+        "The fraction of the distance that Lookahead's slow weights move towards the fast "
+        "weights in each update.",
+    )
     moving_average_decay: v.Fraction | None = option(
-        None, "Evaluate and export an exponential moving average of the weights, with this decay. 0 or " "null turns the average off."
+        None,
+        "Evaluate and export an exponential moving average of the weights, with this decay. 0 or "
+        "null turns the average off.",
     )
 
     def check(self) -> None:
         for key in ("lookahead_steps", "lookahead_alpha"):
             if not self.lookahead and self.states(key):
                 raise ConfigError(
-                    key, "has no effect without lookahead. Set lookahead: true, or remove the key.", "lookahead"
+                    key,
+                    "has no effect without lookahead. Set lookahead: true, or remove the key.",
+                    "lookahead",
                 )
 
 
@@ -39,7 +58,9 @@ class SGD(Optimizer, name="sgd"):
 class Momentum(Optimizer, name="momentum"):
     """Adds momentum to `sgd`."""
 
-    momentum: v.Fraction = option(0.9, "The momentum: the fraction of the previous update that is kept.")
+    momentum: v.Fraction = option(
+        0.9, "The momentum: the fraction of the previous update that is kept."
+    )
     nesterov: bool = option(False, "Use Nesterov momentum.")
 
 
@@ -50,16 +71,24 @@ class RMSprop(Optimizer, name="rmsprop"):
     """
 
     rho: v.Fraction = option(0.9, "The decay rate of the running mean of the squared gradient.")
-    momentum: v.Fraction = option(0.0, "The momentum: the fraction of the previous update that is kept.")
-    epsilon: v.Positive = option(1e-7, "A small constant for numerical stability, added inside the square root.")
+    momentum: v.Fraction = option(
+        0.0, "The momentum: the fraction of the previous update that is kept."
+    )
+    epsilon: v.Positive = option(
+        1e-7, "A small constant for numerical stability, added inside the square root."
+    )
 
 
 class Adam(Optimizer, name="adam"):
     """Applies Adam (Kingma and Ba 2015). Weight decay is added to the gradient."""
 
     beta_1: v.Fraction = option(0.9, "The decay rate of the running mean of the gradient.")
-    beta_2: v.Fraction = option(0.999, "The decay rate of the running mean of the squared gradient.")
-    epsilon: v.Positive = option(1e-7, "A small constant for numerical stability, added outside the square root.")
+    beta_2: v.Fraction = option(
+        0.999, "The decay rate of the running mean of the squared gradient."
+    )
+    epsilon: v.Positive = option(
+        1e-7, "A small constant for numerical stability, added outside the square root."
+    )
 
 
 class AdamW(Adam, name="adamw"):
@@ -88,8 +117,12 @@ class Muon(Adam, name="muon"):
 class LARS(Optimizer, name="lars"):
     """Adds a trust ratio for each layer to `momentum` (You et al. 2017)."""
 
-    momentum: v.Fraction = option(0.9, "The momentum: the fraction of the previous update that is kept.")
-    trust_coefficient: v.Positive = option(0.001, "The factor that multiplies each layer's trust ratio.")
+    momentum: v.Fraction = option(
+        0.9, "The momentum: the fraction of the previous update that is kept."
+    )
+    trust_coefficient: v.Positive = option(
+        0.001, "The factor that multiplies each layer's trust ratio."
+    )
 
 
 OPTIMIZERS = Choice.of(SGD, Momentum, RMSprop, Adam, AdamW, LAMB, LARS, Muon, default="adamw")
@@ -117,9 +150,13 @@ class Schedule(Section):
         + ", ".join(f"`{name}` {rate:g}" for name, rate in USUAL_RATES.items())
         + ".",
     )
-    warmup_epochs: v.NonNegative = option(0.0, "The learning rate rises from 0 to its peak over this many epochs.")
+    warmup_epochs: v.NonNegative = option(
+        0.0, "The learning rate rises from 0 to its peak over this many epochs."
+    )
     scale_by_batch_size: v.Positive | None = option(
-        None, "If set, the peak learning rate is `initial_lr` times this factor times the global batch " "size."
+        None,
+        "If set, the peak learning rate is `initial_lr` times this factor times the global batch "
+        "size.",
     )
 
 
@@ -130,24 +167,42 @@ class Constant(Schedule, name="constant"):
 class Exponential(Schedule, name="exponential"):
     """Decays the learning rate as peak x `decay_rate`^(epoch / `decay_epochs`)."""
 
-    decay_rate: v.Share = option(0.9, "The factor that multiplies the learning rate once every `decay_epochs`.")
-    decay_epochs: v.NonNegative | None = option(None, "The number of epochs over which the learning rate falls by `decay_rate`. 0 or null " "turns the decay off.")
-    staircase: bool = option(False, "Decay in one jump every `decay_epochs`, instead of continuously.")
+    decay_rate: v.Share = option(
+        0.9, "The factor that multiplies the learning rate once every `decay_epochs`."
+    )
+    decay_epochs: v.NonNegative | None = option(
+        None,
+        "The number of epochs over which the learning rate falls by `decay_rate`. 0 or null "
+        "turns the decay off.",
+    )
+    staircase: bool = option(
+        False, "Decay in one jump every `decay_epochs`, instead of continuously."
+    )
 
 
 class Stepped(Schedule, name="stepped"):
     """Multiplies the peak learning rate by a constant for each interval between `boundaries`."""
 
     boundaries: v.Amounts = option((), "The epochs at which the multiplier changes.")
-    multipliers: v.Amounts = option((1.0,), "The multiplier of the peak learning rate for each interval. List one more multiplier " "than there are boundaries. The multipliers do not compound.")
-    warmup_lr: v.NonNegative | None = option(None, "The learning rate at the end of the warm-up. Default: the peak learning rate.")
+    multipliers: v.Amounts = option(
+        (1.0,),
+        "The multiplier of the peak learning rate for each interval. List one more multiplier "
+        "than there are boundaries. The multipliers do not compound.",
+    )
+    warmup_lr: v.NonNegative | None = option(
+        None, "The learning rate at the end of the warm-up. Default: the peak learning rate."
+    )
     examples_per_epoch: v.Count | None = option(
-        None, "The epoch size that Model Garden uses to place the boundaries. It does not affect " "training here, but a warning is logged if this run's epochs have a different length."
+        None,
+        "The epoch size that Model Garden uses to place the boundaries. It does not affect "
+        "training here, but a warning is logged if this run's epochs have a different length.",
     )
 
     def check(self) -> None:
         if any(a >= b for a, b in itertools.pairwise(self.boundaries)):
-            raise ConfigError("boundaries", "should be in increasing order. List each epoch once, earliest first.")
+            raise ConfigError(
+                "boundaries", "should be in increasing order. List each epoch once, earliest first."
+            )
         if len(self.multipliers) != len(self.boundaries) + 1:
             raise ConfigError(
                 "multipliers",

@@ -38,8 +38,7 @@ class ConfigError(UserError):
         super().__init__(f"{'.'.join(self.key)}: {problem}" if self.key else problem)
 
     def under(self, *parents: str) -> "ConfigError":
-        """Returns a copy of this error whose keys are prefixed with the enclosing sections' names.
-        """
+        """Returns a copy of this error with `parents` added in front of its keys."""
         rival = self.rival and (*parents, *self.rival)
         return type(self)((*parents, *self.key), self.problem, rival, self.is_mutual)
 
@@ -114,13 +113,17 @@ class Section:
         known = cls.fields()
         if not isinstance(value, Mapping):
             keys = listing(known, 4)
-            raise ConfigError((), f"is a section, not {shown(value)}. Write its keys indented below it: {keys}.")
+            raise ConfigError(
+                (), f"is a section, not {shown(value)}. Write its keys indented below it: {keys}."
+            )
         for key in value:
             if key in known:
                 continue
             if guess := nearest(str(key), known):
                 raise ConfigError((str(key),), f"unknown key. Did you mean {guess}?")
-            raise UnknownKeyError((str(key),), f"unknown key. The keys of this section are {listing(known, 20)}.")
+            raise UnknownKeyError(
+                (str(key),), f"unknown key. The keys of this section are {listing(known, 20)}."
+            )
         return cls(**value)
 
     def replace(self: S, **changes: Any) -> S:
@@ -164,7 +167,11 @@ class Choice:
         values = dict(value) if isinstance(value, Mapping) else {"name": value}
         name = values["name"] = values.get("name") or self.default
         if re.fullmatch(r"[\d.]+(e-?\d+)?", str(name)) and "constant" in self.kinds:
-            raise ConfigError((), "is a section, not a number. To set the learning rate, write " f"{{initial_lr: {name}}}.")
+            raise ConfigError(
+                (),
+                "is a section, not a number. To set the learning rate, write "
+                f"{{initial_lr: {name}}}.",
+            )
         if not isinstance(name, str) or name not in self.kinds:
             raise ConfigError("name", not_one_of(name, self.kinds))
         for key in values:
@@ -229,11 +236,15 @@ def validated(kind: pydantic.TypeAdapter[Any], value: Any) -> Any:
         known = cause["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         raise ConfigError((), not_one_of(cause["input"], known))
     if value is None:
-        raise ConfigError((), "has no value. Give it a value, or remove the key to use its default.")
+        raise ConfigError(
+            (), "has no value. Give it a value, or remove the key to use its default."
+        )
     if cause["type"] == "value_error":
         requirement = str(cause["ctx"]["error"])
     else:
-        requirement = _REQUIREMENT_BY_TYPE.get(cause["type"].split("_")[0]) or cause["msg"].removeprefix("Input ")
+        requirement = _REQUIREMENT_BY_TYPE.get(cause["type"].split("_")[0]) or cause[
+            "msg"
+        ].removeprefix("Input ")
     raise ConfigError((), f"{requirement}, not {shown(cause['input'])}.")
 
 

@@ -27,12 +27,16 @@ def command_for(name: str, config: ExperimentConfig, without: Collection[str] = 
     The command leaves out `TRAINING_KEYS`, and the dataset keys in `without`.
     """
     command = shlex.join(["classifier", name, config.train_dataset.data_dir or "DATA"])
-    return f"{command} {as_flags(dict(_keys_to_repeat(config, {*TRAINING_KEYS, *without})))}".rstrip()
+    return (
+        f"{command} {as_flags(dict(_keys_to_repeat(config, {*TRAINING_KEYS, *without})))}".rstrip()
+    )
 
 
 def as_flags(keys: Mapping[str, Any]) -> str:
     """Returns `--set KEY=VALUE` for each dotted key, quoted for a shell."""
-    return " ".join(f"--set {shlex.quote(f'{key}={_as_yaml(value)}')}" for key, value in keys.items())
+    return " ".join(
+        f"--set {shlex.quote(f'{key}={_as_yaml(value)}')}" for key, value in keys.items()
+    )
 
 
 def _keys_to_repeat(config: ExperimentConfig, without: set[str]) -> Iterator[tuple[str, Any]]:

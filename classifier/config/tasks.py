@@ -52,16 +52,28 @@ class Decision(Section):
     The calibration and thresholds are fitted on the validation data, and exported with the model.
     """
 
-    calibrate: bool = option(False, "Calibrate the probabilities by temperature scaling, with the temperature that gives the " "lowest validation loss.")
+    calibrate: bool = option(
+        False,
+        "Calibrate the probabilities by temperature scaling, with the temperature that gives the "
+        "lowest validation loss.",
+    )
     precision: _Target | None = option(
-        None, "The target precision. A confidence threshold is chosen so that at least this fraction " "of the accepted predictions is correct. Predictions below the threshold are marked " "`unsure`."
+        None,
+        "The target precision. A confidence threshold is chosen so that at least this fraction "
+        "of the accepted predictions is correct. Predictions below the threshold are marked "
+        "`unsure`.",
     )
     recall: dict[v.Name, _Target] | None = option(
         None,
-        "The target recall for each listed class or tag: at least this fraction of its images " "must be detected. A key such as `crack|dent` sets one target for several classes " "together.",
+        "The target recall for each listed class or tag: at least this fraction of its images "
+        "must be detected. A key such as `crack|dent` sets one target for several classes "
+        "together.",
     )
     unfamiliar: _Target | None = option(
-        None, "Out-of-distribution detection: mark an image `unfamiliar` if its features are far from " "the training images. The threshold is chosen so that this fraction of the validation " "images is marked."
+        None,
+        "Out-of-distribution detection: mark an image `unfamiliar` if its features are far from "
+        "the training images. The threshold is chosen so that this fraction of the validation "
+        "images is marked.",
     )
 
     @property

@@ -28,8 +28,7 @@ class Timeline:
         return -(-self.total_steps // self.steps_per_epoch)
 
     def steps(self, epochs: float) -> fractions.Fraction:
-        """Converts epochs to an exact number of steps, so that 0.3 epochs of 10 steps is exactly 3.
-        """
+        """Converts epochs to steps without rounding error: 0.3 epochs of 10 steps is exactly 3."""
         return fractions.Fraction(epochs).limit_denominator(10**6) * self.steps_per_epoch
 
     def first_step_at(self, epochs: float) -> int:

@@ -74,5 +74,8 @@ def import_named(path: str, key: str) -> Any:
     except AttributeError:
         imported = None
     if not callable(imported):
-        raise UserError(f"{key}: {module_name} has no function or class {attribute}. Check the name after the " "colon.")
+        raise UserError(
+            f"{key}: {module_name} has no function or class {attribute}. Check the name after the "
+            "colon."
+        )
     return imported

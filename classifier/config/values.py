@@ -66,6 +66,7 @@ def _wrap_in_list(value: Any) -> Any:
 
 def _length_validator(*lengths: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """Returns a validator that accepts only a tuple with one of these lengths."""
+
     def check(items: tuple[Any, ...]) -> tuple[Any, ...]:
         if len(items) not in lengths:
             raise ValueError(f"should list {' or '.join(map(str, lengths))} values")

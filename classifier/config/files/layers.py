@@ -7,7 +7,7 @@ from typing import Any
 
 from classifier.config.augmenter import AUGMENTERS
 from classifier.config.methods import CubicRate, SteppedRate
-from classifier.config.model import USUAL_MODEL
+from classifier.config.model import DEFAULT_MODEL
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES
 from classifier.config.section import Key
 
@@ -81,10 +81,14 @@ class Layer:
             # A class has only one recall target, so a new target replaces any inherited target
             # that includes the class.
             new_classes = {name for classes in new for name in str(classes).split("|")}
-            old = {classes_key: target for classes_key, target in old.items() if new_classes.isdisjoint(str(classes_key).split("|"))}
+            old = {
+                classes_key: target
+                for classes_key, target in old.items()
+                if new_classes.isdisjoint(str(classes_key).split("|"))
+            }
         merged = dict(old) if isinstance(old, dict) else {}
         if key == ("model",):
-            old_name = merged.get("name") or (None if merged.get("pretrained") else USUAL_MODEL)
+            old_name = merged.get("name") or (None if merged.get("pretrained") else DEFAULT_MODEL)
             if new.get("name", old_name) != old_name:
                 merged.pop("model_params", None)
         for name, value in new.items():

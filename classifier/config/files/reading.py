@@ -35,8 +35,12 @@ def find(name: str, folder: Path) -> Path:
     if stem in recipes:
         return RECIPES / f"{stem}.yaml"
     if os.path.isdir(file):
-        raise UserError(f"{name}: is a folder, not a config. For images, use {argument('data_dir')}.")
-    nearby_files = [os.path.join(os.path.dirname(name), sibling.name) for sibling in file.parent.glob("*.y*ml")]
+        raise UserError(
+            f"{name}: is a folder, not a config. For images, use {argument('data_dir')}."
+        )
+    nearby_files = [
+        os.path.join(os.path.dirname(name), sibling.name) for sibling in file.parent.glob("*.y*ml")
+    ]
     guess = nearest(name, [*nearby_files, *recipes])
     fix = f"Did you mean {guess}?" if guess else f"The recipes are {listing(recipes, 20)}."
     raise UserError(f"{name}: no such file or recipe. {fix}")
@@ -96,7 +100,10 @@ def file_layer(file: Path, children: tuple[Path, ...] = ()) -> Layer:
         cycle = " -> ".join(str(step) for step in (*chain, base))
         raise UserError(f"{place}: goes in a cycle ({cycle}). Remove one `base`.")
     if len(chain) > MAX_BASES:
-        raise UserError(f"{place}: the chain of base files is over {MAX_BASES} files deep. Merge some of the " "files.")
+        raise UserError(
+            f"{place}: the chain of base files is over {MAX_BASES} files deep. Merge some of the "
+            "files."
+        )
     return layer.over(file_layer(base, chain))
 
 
@@ -113,9 +120,12 @@ def build(layer: Layer) -> ExperimentConfig:
             return build(layer)
         message = str(error)
         if isinstance(error, UnknownKeyError):
-            matching_keys = [key for key in _all_keys(ExperimentConfig) if _ends_with(key, error.key[-1])]
+            matching_keys = [
+                key for key in _all_keys(ExperimentConfig) if _ends_with(key, error.key[-1])
+            ]
             if matching_keys:
-                message = f"{'.'.join(error.key)}: unknown key. It belongs at {_describe_position(matching_keys[0])}."
+                position = _describe_position(matching_keys[0])
+                message = f"{'.'.join(error.key)}: unknown key. It belongs at {position}."
         place = layer.place_of(error.key)
         raise UserError(f"{place}: {message}" if place else message) from None
 

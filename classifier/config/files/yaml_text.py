@@ -42,7 +42,10 @@ class Document:
 
 def decode(data: bytes, source: str) -> str:
     if len(data) > MAX_BYTES:
-        raise UserError(f"{source}: is over {MAX_BYTES // 1024} KiB, which is too large for a config. Check " "that this is the right file.")
+        raise UserError(
+            f"{source}: is over {MAX_BYTES // 1024} KiB, which is too large for a config. Check "
+            "that this is the right file."
+        )
     return decode_text(data, source, "Save it as UTF-8.")
 
 
@@ -127,7 +130,8 @@ def _check_limits(depth: int, values: int, place: str) -> None:
         raise UserError(f"{place}: is nested over {MAX_DEPTH} levels deep. Flatten it.")
     if values > MAX_VALUES:
         raise UserError(
-            f"{place}: holds over {MAX_VALUES:,} values once aliases are expanded. Use fewer " "values or aliases."
+            f"{place}: holds over {MAX_VALUES:,} values once aliases are expanded. Use fewer "
+            "values or aliases."
         )
 
 
@@ -147,7 +151,10 @@ class _Reader:
         self.values += 1
         _check_limits(depth, self.values, self.place(node))
         if not _STANDARD_TAGS.fullmatch(node.tag):
-            raise UserError(f"{self.place(node)}: {'.'.join(key)}: remove the tag {node.tag}. A config " "supports only standard YAML tags.")
+            raise UserError(
+                f"{self.place(node)}: {'.'.join(key)}: remove the tag {node.tag}. A config "
+                "supports only standard YAML tags."
+            )
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, key, depth + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -169,8 +176,8 @@ class _Reader:
                 raise UserError(f"{place}: a key should be a word. Check the brackets.")
             if name in line_by_name:
                 raise UserError(
-                    f"{place}: {'.'.join((*key, name))}: is already set on line {line_by_name[name]}. "
-                    "Merge the two, or remove one."
+                    f"{place}: {'.'.join((*key, name))}: is already set on line "
+                    f"{line_by_name[name]}. Merge the two, or remove one."
                 )
             line_by_name[name] = name_node.start_mark.line + 1
             if name != "<<":
