@@ -1,1 +1,1 @@
-"""Training methods. Each plugs into the one train step and loop through `base.Method`."""
+"""Contains the optional training methods, which hook into training through `base.Method`."""

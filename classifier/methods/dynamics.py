@@ -1,4 +1,4 @@
-"""Training dynamics: the size of the gradient, and how far the weights have come."""
+"""Logs training dynamics: the gradient norm, and how far the weights have moved."""
 
 import math
 from collections.abc import Callable
@@ -12,46 +12,56 @@ from classifier.optim.hooks import Gradients, Weights
 
 
 class Dynamics(Method):
-    """Logs the gradient's norm, and the weights' distance from where they began."""
+    """Logs the gradient's norm, and the weights' distance from their initial values."""
 
     needs_images = False
 
     def __init__(self, context: Context) -> None:
-        self.weights, self.main = context.trainable, context.task.main
-        self.first = {
+        self.weights = context.trainable
+        self.main_metric = context.task.main
+        self.initial_weights = {
             name: tf.Variable(tf.zeros(weight.shape), trainable=False)
             for name, weight in self.weights.items()
         }
-        # The last norm, the sum of all, and what float32 has added to that sum by rounding.
+        # This holds the latest gradient norm, the sum of all norms, and that sum's rounding error.
         self.norms = tf.Variable(tf.zeros(3), trainable=False)
 
     def variables(self) -> Weights:
-        first = {f"dynamics/first/{name}": copy for name, copy in self.first.items()}
-        return first | {"dynamics/norms": self.norms}
+        initial = {f"dynamics/first/{name}": copy for name, copy in self.initial_weights.items()}
+        return initial | {"dynamics/norms": self.norms}
 
     def begin(self, step: int) -> None:
-        for name, copy in self.first.items():
+        for name, copy in self.initial_weights.items():
             copy.assign(self.weights[name].numpy())
 
     def before_update(self, gradients: Gradients) -> Gradients:
-        norm, total = tf.linalg.global_norm(list(gradients.values())), self.norms[1]
-        added = norm - self.norms[2]  # Kahan's sum
+        norm = tf.linalg.global_norm(list(gradients.values()))
+        total = self.norms[1]
+        # Kahan summation keeps a float32 sum accurate over many steps.
+        added = norm - self.norms[2]
         self.norms.assign(tf.stack([norm, total + added, (total + added - total) - added]))
         return gradients
 
     def figures(self) -> dict[str, float]:
-        sums = np.zeros(4)
+        squared_distance = dot_product = squared_norm = squared_initial_norm = 0.0
         for name, weight in self.weights.items():
-            now, first = (v.numpy().astype(np.float64).ravel() for v in (weight, self.first[name]))
-            sums += [np.sum(p) for p in ((now - first) ** 2, now * first, now**2, first**2)]
+            current = weight.numpy().astype(np.float64).ravel()
+            initial = self.initial_weights[name].numpy().astype(np.float64).ravel()
+            squared_distance += np.sum((current - initial) ** 2)
+            dot_product += np.sum(current * initial)
+            squared_norm += np.sum(current**2)
+            squared_initial_norm += np.sum(initial**2)
+        norm_product = math.sqrt(squared_norm * squared_initial_norm) or 1
         norm, total, _ = self.norms.numpy().tolist()
         return {
             "gradient_norm": norm,
             "cumulative_gradient_norm": total,
-            "vector_difference_norm": math.sqrt(sums[0]),
-            "cosine_distance": float(1 - sums[1] / (math.sqrt(sums[2] * sums[3]) or 1)),
+            "vector_difference_norm": math.sqrt(squared_distance),
+            "cosine_distance": float(1 - dot_product / norm_product),
         }
 
     def describe_best(self, score: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
-        found = score("train")
-        return {f"train_{name}": found[name] for name in (self.main, "loss") if name in found}
+        """Returns the best checkpoint's main metric and loss on the training data."""
+        scores = score("train")
+        names = (self.main_metric, "loss")
+        return {f"train_{name}": scores[name] for name in names if name in scores}

@@ -1,4 +1,4 @@
-"""The methods that a config switches on."""
+"""Constructs the training methods that a config switches on."""
 
 from classifier.config.model import Distill
 from classifier.config.train import Train
@@ -11,6 +11,7 @@ from classifier.methods.self_training import SelfTraining
 
 
 def make_methods(options: Train, distill: Distill, context: Context) -> list[Method]:
+    """Returns the enabled methods, in the order in which their hooks run."""
     methods: list[Method] = []
     if options.pruning.rate:
         methods.append(Pruning(options.pruning, context))

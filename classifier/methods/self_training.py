@@ -1,4 +1,4 @@
-"""Gradual self-training (Kumar, Ma and Liang 2020)."""
+"""Implements gradual self-training (Kumar, Ma and Liang 2020)."""
 
 import logging
 from collections.abc import Hashable
@@ -16,22 +16,27 @@ from classifier.optim.hooks import Weights
 log = logging.getLogger(__name__)
 
 
-def in_stages(
+def make_self_training_stages(
     train: Examples, unlabelled: Examples, timeline: Timeline
 ) -> tuple[Examples, list[DataStage]]:
-    """Both as one set for the pipeline, and which of its examples each stage takes."""
-    first, *ends = timeline.stage_ends
-    later = zip(unlabelled.members(), ends, strict=True)
-    stages = [DataStage([len(train) + ids], end, is_labelled=False) for ids, end in later]
+    """Joins labelled and unlabelled examples, and returns them with the stages that sample them.
+
+    The first stage takes the labelled examples. Each later stage takes one unlabelled environment.
+    """
+    labelled_end, *unlabelled_ends = timeline.stage_ends
+    stages = [DataStage(train.members(), labelled_end)]
+    for ids, end in zip(unlabelled.members(), unlabelled_ends, strict=True):
+        stages.append(DataStage([len(train) + ids], end, is_labelled=False))
     both = joined({"train_dataset": train, "unlabelled_dataset": unlabelled})
-    return both, [DataStage(train.members(), first), *stages]
+    return both, stages
 
 
 class SelfTraining(Method):
-    """Has a frozen copy of the model label each batch of the unlabelled stages."""
+    """Pseudo-labels the batches of each unlabelled stage with a frozen copy of the model."""
 
     def __init__(self, options: config.SelfTraining, context: Context) -> None:
-        self.options, self.context = options, context
+        self.options = options
+        self.context = context
         self.milestones = context.timeline.stage_ends
         self.teacher = context.another_network()
         self.is_teaching = False
@@ -40,7 +45,7 @@ class SelfTraining(Method):
         return {f"teacher/{name}": weight for name, weight in self.teacher.weights.items()}
 
     def begin(self, step: int) -> None:
-        """The teacher has the weights that would be evaluated now."""
+        """Copies the model's weights, or their moving averages if there are any, to the teacher."""
         weights = {**self.context.network.weights, **self.context.copies.get("average", {})}
         for name, weight in self.teacher.weights.items():
             weight.assign(weights[name].numpy())
@@ -50,37 +55,49 @@ class SelfTraining(Method):
             self.begin(step)
 
     def may_be_best(self, step: int) -> bool:
+        """Tells whether `step` is in the last stage, which the best checkpoint must come from."""
         return step > self.milestones[-2]
 
     def enter_phase(self, step: int) -> Hashable:
         if step in self.milestones:
-            stage, end = next((n, end) for n, end in enumerate(self.milestones) if end > step)
+            stage, end = next(
+                (index, end) for index, end in enumerate(self.milestones) if end > step
+            )
             log.info(
-                f"Unlabelled stage {stage} of {len(self.milestones) - 1}, to step {end:,}. "
-                "Training accuracy is against the teacher."
+                f"Unlabelled stage {stage} of {len(self.milestones) - 1} runs to step {end:,}. "
+                "Training accuracy is now measured against the teacher's pseudo-labels."
             )
         self.is_teaching = step >= self.milestones[0]
         return self.is_teaching
 
     def prepare_batch(self, batch: Batch) -> Batch:
+        """Pseudo-labels an unlabelled batch, and zeroes the least confident examples' targets."""
         if not self.is_teaching:
             return batch
         images = self.context.preprocessing.normalize(batch["images"])
-        logits, temperature = self.teacher.infer(images), self.options.temperature
-        labels, targets, confidence = self.context.task.objective.pseudo_labels(logits, temperature)
+        labels, targets, confidence = self.context.task.objective.pseudo_labels(
+            self.teacher.infer(images), self.options.temperature
+        )
         is_kept = self._is_confident(confidence)
         return batch | {"labels": labels, "targets": tf.where(is_kept[:, None], targets, 0.0)}
 
-    def _is_confident(self, own: tf.Tensor) -> tf.Tensor:
-        """By rank in the global batch. Of two that tie, the earlier is the less confident."""
-        size, replicas, replica = own.shape[0], self.context.replicas, 0
-        everyone = own
+    def _is_confident(self, confidence: tf.Tensor) -> tf.Tensor:
+        """Tells which of this replica's examples are not among the global batch's least confident.
+
+        Of two examples with equal confidence, the earlier one counts as the less confident.
+        """
+        size = confidence.shape[0]
+        replicas = self.context.replicas
+        replica = 0
+        global_confidence = confidence
         if replicas > 1:
+            # Each replica fills in its own row, so the sum over replicas gathers all the rows.
             context = tf.distribute.get_replica_context()
             replica = context.replica_id_in_sync_group
-            everyone = context.all_reduce("SUM", tf.one_hot(replica, replicas)[:, None] * own)
-            everyone = tf.reshape(everyone, [-1])
+            rows = context.all_reduce("SUM", tf.one_hot(replica, replicas)[:, None] * confidence)
+            global_confidence = tf.reshape(rows, [-1])
         is_earlier = tf.range(size * replicas) < (replica * size + tf.range(size))[:, None]
-        is_below = (everyone < own[:, None]) | ((everyone == own[:, None]) & is_earlier)
-        ranks = tf.reduce_sum(tf.cast(is_below, tf.int32), axis=1)
+        is_lower = global_confidence < confidence[:, None]
+        is_tied = global_confidence == confidence[:, None]
+        ranks = tf.reduce_sum(tf.cast(is_lower | (is_tied & is_earlier), tf.int32), axis=1)
         return ranks >= round(self.options.drop_least_confident * size * replicas)

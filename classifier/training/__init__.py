@@ -1,1 +1,1 @@
-"""The train step, the loop around it, and where a job starts."""
+"""Contains the train step, the training loop, and the code that starts and finishes a run."""

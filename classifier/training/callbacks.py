@@ -1,4 +1,8 @@
-"""Users' Keras callbacks. The run is one long `fit`, but they see ordinary epochs."""
+"""Builds the user's Keras callbacks.
+
+The whole run is one epoch of one `fit`, so `Loop` calls these callbacks itself, at the run's
+real epoch boundaries.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -14,34 +18,41 @@ from classifier.training.step import Learner
 _KEY = "train.callbacks.custom"
 
 
-def user_callbacks(
-    learner: Learner, given: Sequence[tf_keras.callbacks.Callback]
+def make_user_callbacks(
+    learner: Learner, python_callbacks: Sequence[tf_keras.callbacks.Callback]
 ) -> tf_keras.callbacks.CallbackList:
+    """Returns the callbacks that the config names, followed by those passed from Python."""
     plan = learner.plan
-    callbacks = [*map(_make, plan.config.train.callbacks.custom), *given]
+    callbacks = [*map(_make_callback, plan.config.train.callbacks.custom), *python_callbacks]
     rate_setters = (tf_keras.callbacks.LearningRateScheduler, tf_keras.callbacks.ReduceLROnPlateau)
     for callback in callbacks:
         name = type(callback).__name__
         if not isinstance(callback, tf_keras.callbacks.Callback):
             raise UserError(f"{_KEY}: {name} should be a subclass of tf_keras.callbacks.Callback.")
         if isinstance(callback, rate_setters):
-            raise UserError(f"{_KEY}: {name} could not be resumed. Use model.learning_rate.")
-    timeline = plan.timeline
-    listed = tf_keras.callbacks.CallbackList(
+            raise UserError(
+                f"{_KEY}: {name} sets the learning rate in a way that a resumed run could not "
+                "restore. Remove the callback, and set a schedule in model.learning_rate."
+            )
+    callback_list = tf_keras.callbacks.CallbackList(
         callbacks,
         model=learner,
         verbose=0,
-        epochs=timeline.total_epochs,
-        steps=timeline.steps_per_epoch,
+        epochs=plan.timeline.total_epochs,
+        steps=plan.timeline.steps_per_epoch,
     )
-    return private.untimed(listed)
+    return private.untimed(callback_list)
 
 
-def _make(options: dict[str, Any]) -> tf_keras.callbacks.Callback:
+def _make_callback(options: dict[str, Any]) -> tf_keras.callbacks.Callback:
+    """Imports the class or function at `options["name"]`, and calls it with the other options."""
     arguments = {key: value for key, value in options.items() if key != "name"}
     factory = import_named(options["name"], _KEY)
     try:
         inspect.signature(factory).bind(**arguments)
     except TypeError as error:
-        raise UserError(f"{_KEY}: {options['name']} {error}. Check its arguments.") from None
+        raise UserError(
+            f"{_KEY}: {options['name']} cannot be called with these arguments ({error}). Correct "
+            "the keys next to its name."
+        ) from None
     return factory(**arguments)

@@ -1,7 +1,8 @@
-"""What a person sees of a run: a bar on a terminal, and plain lines in a log file."""
+"""Shows a run's progress, as a bar on a terminal or as plain lines in a log file."""
 
 import datetime
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -22,35 +23,44 @@ from classifier.tasks.records import Scores
 from classifier.training.job import Job
 
 log = logging.getLogger(__name__)
-_BAR_SECONDS = 0.2
+_REDRAW_SECONDS = 0.2
+_MAX_ENVIRONMENT_SCORES = 4  # on one line
 
 
-def announce(job: Job, plan: Plan, splits: Splits, parameters: int) -> None:
-    for line in describe_plan(plan, splits, parameters):
+def announce(job: Job, plan: Plan, splits: Splits, parameter_count: int) -> None:
+    """Logs the data, the model and the distribution strategy at the start of a job."""
+    for line in describe_plan(plan, splits, parameter_count):
         log.info(line)
-    replicas = f"{plan.replicas} {device_type(job.strategy)} replica{'s' * (plan.replicas > 1)}"
-    microbatches = (
-        f" in {plan.accumulation_steps} microbatches" if plan.accumulation_steps > 1 else ""
-    )
-    parts = [strategy_name(job.strategy), replicas]
+    noun = "replicas" if plan.replicas > 1 else "replica"
+    parts = [strategy_name(job.strategy), f"{plan.replicas} {device_type(job.strategy)} {noun}"]
     if not plan.config.only_fits_head:
-        parts.append(f"global batch {plan.spec.global_batch}{microbatches}")
+        batch = f"global batch {plan.spec.global_batch}"
+        if plan.accumulation_steps > 1:
+            batch += f" in {plan.accumulation_steps} microbatches"
+        parts.append(batch)
     log.info(f"Strategy: {', '.join(parts)}, {job.precision}.")
 
 
-def describe_scores(task: Task, scores: Scores) -> str:
-    names = [task.main, *[name for name in scores if name.endswith(f"/{task.main}")][-4:]]
-    names = [name for name in (*names, *TASKS[task.name].metrics[1:]) if name in scores]
-    sparsity = f", sparsity {scores['sparsity']:.2%}" if "sparsity" in scores else ""
-    shown = "".join(f", {name} {task.presentation.show(scores[name])}" for name in names)
-    return f"loss {scores['loss']:.4f}{shown}{sparsity}"
+def _format_scores(task: Task, scores: Scores) -> str:
+    """Formats the loss, the task's metrics, the last few per-environment scores and sparsity."""
+    by_environment = [name for name in scores if name.endswith(f"/{task.main}")]
+    names = [task.main, *by_environment[-_MAX_ENVIRONMENT_SCORES:], *TASKS[task.name].metrics[1:]]
+    parts = [f"loss {scores['loss']:.4f}"]
+    parts += [f"{name} {task.presentation.show(scores[name])}" for name in names if name in scores]
+    if "sparsity" in scores:
+        parts.append(f"sparsity {scores['sparsity']:.2%}")
+    return ", ".join(parts)
 
 
 class Display:
-    """Shows a run's progress and scores while it is entered."""
+    """Shows a run's progress and scores. It is a context manager, which removes the bar on exit.
+
+    A run that only fits a head shows its validation scores, and nothing about steps or epochs.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.task = plan, plan.task
+        self.plan = plan
+        self.task = plan.task
         self._shows_steps = not plan.config.only_fits_head
         self._drawn_at = 0.0
         self._bar: Progress | None = None
@@ -76,48 +86,64 @@ class Display:
                 "Starting", total=self.plan.timeline.total_steps, text=""
             )
             self._bar.start()
-            console.show_cursor()  # a kill would leave it hidden
+            console.show_cursor()  # A killed process would leave the cursor hidden.
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
 
-    def step(self, step: int, scores: Callable[[], Scores], speed: float) -> None:
-        if self._bar and time.monotonic() - self._drawn_at > _BAR_SECONDS:
-            self._drawn_at, now = time.monotonic(), scores()
-            score = (
-                f"{self.task.presentation.show(now[self.task.main])}, "
-                if self.task.main in now
-                else ""
-            )
-            text = f"loss {now['loss']:.3f}, {score}{self._pace(step, speed)}"
-            self._bar.update(
-                self._row, completed=step, description=self._epoch(step), text=text, refresh=True
-            )
-
-    def train_line(self, line: Scores, speed: float) -> None:
-        if self._shows_steps and not self._bar:
-            step, total = line["step"], self.plan.timeline.total_steps
-            scores = describe_scores(self.task, line)
-            log.info(f"Step {step:,}/{total:,}: {scores}, {self._pace(step, speed)}")
-
-    def result(self, step: int, train: Scores | None, validation: Scores | None) -> None:
-        named = {"train": train if self._shows_steps else None, "validation": validation}
-        scores = "; ".join(
-            f"{name} {describe_scores(self.task, s)}" for name, s in named.items() if s
+    def update_bar(
+        self, step: int, read_scores: Callable[[], Scores], examples_per_second: float
+    ) -> None:
+        """Redraws the bar if that is due. Only then is `read_scores` called, as it may be slow."""
+        if not self._bar or time.monotonic() - self._drawn_at <= _REDRAW_SECONDS:
+            return
+        self._drawn_at = time.monotonic()
+        scores = read_scores()
+        parts = [f"loss {scores['loss']:.3f}"]
+        if self.task.main in scores:
+            parts.append(self.task.presentation.show(scores[self.task.main]))
+        parts.append(self._format_throughput(step, examples_per_second))
+        self._bar.update(
+            self._row,
+            completed=step,
+            description=self._format_epoch(step),
+            text=", ".join(parts),
+            refresh=True,
         )
-        partial = " (partial)" if validation and validation.get("partial") else ""
-        if self._shows_steps:
-            log.info(f"{self._epoch(step) if train else f'Step {step:,}'}: {scores}{partial}")
-        elif validation:
-            log.info(f"The fitted head: {scores}{partial}")
 
-    def _epoch(self, step: int) -> str:
+    def show_train_line(self, line: Scores, examples_per_second: float) -> None:
+        """Logs a training line of `metrics.jsonl`, unless the bar already shows the progress."""
+        if self._shows_steps and not self._bar:
+            step = line["step"]
+            scores = _format_scores(self.task, line)
+            throughput = self._format_throughput(step, examples_per_second)
+            log.info(f"Step {step:,}/{self.plan.timeline.total_steps:,}: {scores}, {throughput}")
+
+    def show_scores(self, step: int, train: Scores | None, validation: Scores | None) -> None:
+        """Logs the scores at the end of an epoch, or of a mid-epoch evaluation (no `train`)."""
+        parts = []
+        if train and self._shows_steps:
+            parts.append(f"train {_format_scores(self.task, train)}")
+        if validation:
+            partial = " (partial)" if validation.get("partial") else ""
+            parts.append(f"validation {_format_scores(self.task, validation)}{partial}")
+        if not self._shows_steps:
+            title = "The fitted head"
+        elif train:
+            title = self._format_epoch(step)
+        else:
+            title = f"Step {step:,}"
+        if parts:
+            log.info(f"{title}: {'; '.join(parts)}")
+
+    def _format_epoch(self, step: int) -> str:
         timeline = self.plan.timeline
-        return f"Epoch {-(-step // timeline.steps_per_epoch)}/{timeline.total_epochs}"
+        return f"Epoch {math.ceil(step / timeline.steps_per_epoch)}/{timeline.total_epochs}"
 
-    def _pace(self, step: int, speed: float) -> str:
+    def _format_throughput(self, step: int, examples_per_second: float) -> str:
+        """Formats the throughput and the time that the remaining steps would take at that rate."""
         examples_left = (self.plan.timeline.total_steps - step) * self.plan.spec.global_batch
-        left = datetime.timedelta(seconds=round(examples_left / speed))
-        return f"{speed:,.0f} images/s, {left} left"
+        time_left = datetime.timedelta(seconds=round(examples_left / examples_per_second))
+        return f"{examples_per_second:,.0f} images/s, {time_left} left"

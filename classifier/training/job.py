@@ -1,4 +1,7 @@
-"""One start of the command: its workers, its devices and its hold on the run directory."""
+"""Sets up a job: its workers, its devices and its lock on the run directory.
+
+A job is one invocation of training. A run that is stopped and resumed consists of several jobs.
+"""
 
 import contextlib
 import dataclasses
@@ -23,26 +26,29 @@ from classifier.runtime.hardware import choose_precision
 from classifier.runtime.signals import StopRequest, stop_requests
 
 _TPU_STEPS_PER_LOOP = 100
-_jobs = itertools.count()
+_job_counter = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Holds the devices, workers and run directory of one start of the command."""
+    """Holds the devices, workers and run directory of one invocation of training."""
 
     strategy: tf.distribute.Strategy
     workers: Workers
-    run: RunDirectory  # only the chief reads or writes it
+    run: RunDirectory  # read and written by the chief only
     stop: StopRequest
     precision: str
     steps_per_loop: int
-    deadline: float  # of `train.max_minutes`, by the monotonic clock
+    deadline: float  # the `time.monotonic()` at which `train.max_minutes` runs out
     is_restart: bool
     tpu_name: str | None
-    feature_rounding: str | None = None  # of a run that trains on the features of `fit_head`
+    # This is "allowed" or "off" if `fit_head` is used with a frozen backbone, and says whether
+    # the training features may be computed in less than float32.
+    feature_rounding: str | None = None
 
     @property
     def hardware(self) -> dict[str, object]:
+        """Describes the devices and the precision, for checkpoints and the summary."""
         rounding = {"feature rounding": self.feature_rounding} if self.feature_rounding else {}
         return hardware.describe(self.strategy, self.precision) | rounding
 
@@ -51,22 +57,26 @@ class Job:
 def start_job(
     config: ExperimentConfig, strategy: tf.distribute.Strategy | None, restart: bool
 ) -> Iterator[Job]:
+    """Yields a job, while holding the run's lock, the signal handlers and TensorFlow's settings."""
     deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
     restart = restart or not config.train.resume_checkpoint
     show_logs()
-    if next(_jobs):  # an earlier job's graphs and models refer to each other
+    is_first_job = next(_job_counter) == 0
+    if not is_first_job:  # An earlier job's graphs and models form reference cycles.
         gc.collect()
         hardware.return_free_memory()
     with stop_requests() as stop, contextlib.ExitStack() as stack:
-        if tpu_name := None if strategy else tpu.wanted_tpu(config.runtime):
+        tpu_name = None if strategy else tpu.wanted_tpu(config.runtime)
+        if tpu_name:
             tpu.check_config_reachable(tpu_name, config.run_path, config.datasets)
         strategy = strategy or make_strategy(config.runtime)
-        workers, device = Workers(strategy), hardware.device_type(strategy)
-        # A TPU is repeatable as it is, and the switch makes XLA refuse max pooling's gradient.
+        workers = Workers(strategy)
+        device = hardware.device_type(strategy)
+        # A TPU is deterministic anyway, and op determinism makes XLA refuse max pooling's gradient.
         deterministic = config.runtime.deterministic and device != "TPU"
         xla = config.runtime.enable_xla and device != "TPU"
         stack.enter_context(settings.for_training(deterministic=deterministic, xla=xla))
-        tf_keras.utils.set_random_seed(config.seed)  # for what users' own code draws
+        tf_keras.utils.set_random_seed(config.seed)  # The user's own code may draw from these.
         stack.enter_context(explained_errors(workers.size))
         with workers.together():
             run = RunDirectory(config.run_path)
@@ -76,10 +86,20 @@ def start_job(
         # Workers' CPUs may differ, and all have to make the same choice.
         if workers.vote(precision == "float32") and config.runtime.precision == "auto":
             precision = "float32"
-        steps = config.train.steps_per_loop or (_TPU_STEPS_PER_LOOP if device == "TPU" else 1)
-        finetune, rounding = config.model.finetune, None
+        default_steps_per_loop = _TPU_STEPS_PER_LOOP if device == "TPU" else 1
+        finetune = config.model.finetune
+        feature_rounding = None
         if finetune.fit_head and finetune.freeze_backbone:
-            rounding = "off" if config.runtime.precision == "float32" else "allowed"
+            feature_rounding = "off" if config.runtime.precision == "float32" else "allowed"
         yield Job(
-            strategy, workers, run, stop, precision, steps, deadline, restart, tpu_name, rounding
+            strategy=strategy,
+            workers=workers,
+            run=run,
+            stop=stop,
+            precision=precision,
+            steps_per_loop=config.train.steps_per_loop or default_steps_per_loop,
+            deadline=deadline,
+            is_restart=restart,
+            tpu_name=tpu_name,
+            feature_rounding=feature_rounding,
         )

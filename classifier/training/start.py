@@ -1,4 +1,4 @@
-"""Where a job starts: the run's own checkpoint, an init checkpoint, pretrained or fresh weights."""
+"""Finds and loads a job's starting state: a checkpoint, pretrained weights or random weights."""
 
 import dataclasses
 import logging
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from classifier.config import changes
 from classifier.data.holdout import folds_of
-from classifier.errors import UserError, listing
+from classifier.errors import UserError, argument, listing
 from classifier.evaluation.evaluator import Evaluator
 from classifier.inference import heads
 from classifier.inference.encoder import Encoder
@@ -27,83 +27,106 @@ from classifier.training.job import Job
 from classifier.training.step import Learner
 
 log = logging.getLogger(__name__)
+_ALL_PREFIXES = ("",)
+_OPTIMIZER_PREFIXES = ("optimizer/", "average/", "lookahead/", "loss_scale/")
 
 
 class Resume(NamedTuple):
-    """The job goes on from the run's own newest checkpoint."""
+    """Says that the job resumes from the run's own newest checkpoint."""
 
     checkpoint: Checkpoint
 
 
-class Continue(NamedTuple):
-    """The run takes another's weights, optimizer and epoch."""
+class InitCheckpoint(NamedTuple):
+    """Says that the run takes its weights, optimizer state and epoch from another run."""
 
     checkpoint: Checkpoint
 
 
-class Fresh:
-    """The run starts from random weights."""
+class RandomInit:
+    """Says that the run starts from random weights."""
 
 
-Start = Resume | Continue | Pretrained | Fresh
+Start = Resume | InitCheckpoint | Pretrained | RandomInit
 
 
 def find_start(job: Job, plan: Plan, fetched: Pretrained | None) -> tuple[Plan, Start]:
-    """The first of the four that there is."""
-    run, config, from_chief = job.run, plan.config, job.workers.from_chief
-    if own := from_chief(
+    """Returns the job's starting point, with the plan adjusted to begin there.
+
+    The order of preference is the run's own checkpoint, a Model Garden checkpoint in the run
+    directory, `train.init_checkpoint`, `model.pretrained`, and random weights. `fetched` holds the
+    pretrained weights if they have been read already.
+    """
+    run = job.run
+    config = plan.config
+    from_chief = job.workers.from_chief
+    own_checkpoint = from_chief(
         lambda: recover(run, plan.spec) if run.is_run and not job.is_restart else None
-    ):
-        return plan, Resume(own)
+    )
+    if own_checkpoint:
+        return plan, Resume(own_checkpoint)
     init = from_chief(lambda: None if job.is_restart else garden.newest(run.files, run.path))
-    is_left_here = init is not None
+    takes_over_garden_run = init is not None
     if not init and (path := config.train.init_checkpoint):
         try:
             init = from_chief(lambda: find_checkpoint(path))
         except UserError as error:
             raise UserError(f"train.init_checkpoint: {error}") from None
     if not init:
-        name = config.model.pretrained
-        return plan, (fetched or from_chief(lambda: fetch(name))) if name else Fresh()
-    step = _first_step(plan, init)
-    if step >= plan.timeline.total_steps + is_left_here:  # Garden's finished run is only scored
+        if name := config.model.pretrained:
+            return plan, fetched or from_chief(lambda: fetch(name))
+        return plan, RandomInit()
+    first_step = _first_step(plan, init)
+    total_steps = plan.timeline.total_steps
+    # A finished Model Garden run may be taken over with no step left, and is then only scored.
+    max_first_step = total_steps if takes_over_garden_run else total_steps - 1
+    if first_step > max_first_step:
         raise UserError(
             f"train.epochs: is {plan.timeline.epochs}, but {init.path} is already at epoch "
-            f"{init.metadata.epoch:g}. Raise it: it counts that run's epochs too."
+            f"{init.metadata.epoch:g}. Raise train.epochs, which includes that run's epochs."
         )
-    if bool(statistics := init.metadata.label_statistics) != bool(plan.spec.label_statistics):
+    label_statistics = init.metadata.label_statistics
+    if bool(label_statistics) != bool(plan.spec.label_statistics):
         raise UserError(
-            f"train.init_checkpoint: {init.path} is of another task. Take only its weights, with "
-            "model.pretrained."
+            f"train.init_checkpoint: {init.path} was trained for another task. To take only its "
+            "weights, use model.pretrained instead."
         )
-    return plan.starting_from(step, _rate_batch(plan, init), statistics), Continue(init)
+    plan = plan.starting_from(first_step, _rate_batch(plan, init), label_statistics)
+    return plan, InitCheckpoint(init)
 
 
 def with_fitted_head(start: Pretrained, plan: Plan, evaluator: Evaluator) -> tuple[Pretrained, str]:
-    """Applies `model.finetune.fit_head`. Also returns the precision of the features it used."""
-    network, examples = evaluator.local_network, evaluator.pipelines["train"].examples
+    """Fits a linear head to the backbone's training features, for `model.finetune.fit_head`.
+
+    Returns the pretrained weights with that head, and the precision of the features.
+    """
+    network = evaluator.local_network
+    examples = evaluator.pipelines["train"].examples
     source = f"model.pretrained: {start.path}"
     weights.load_pretrained(network, start.weights, source, may_keep_head=False)
     backbone = LazyNetwork.of_keras(plan.config, network)
     precision = checked_precision(backbone, examples)
     features = Encoder(backbone, precision).encode(examples, "train")
-    count = len(examples if examples.groups is None else set(examples.groups))
-    folds = folds_of(examples, heads.FOLDS) if count >= heads.FOLDS else None
+    group_count = len(examples) if examples.groups is None else len(set(examples.groups))
+    folds = folds_of(examples, heads.FOLDS) if group_count >= heads.FOLDS else None
     head = heads.fit_head(plan.task.objective.head_problem(examples.labels), features, folds)
     fitted = start.weights | dict(zip(network.head, head, strict=True))
     return dataclasses.replace(start, weights=fitted, class_names=plan.spec.class_names), precision
 
 
-def restore(learner: Learner, start: Start, machine: dict[str, object]) -> HostState:
-    """Puts the start into the learner's state. `machine` describes this job's hardware."""
+def restore(learner: Learner, start: Start, job_hardware: dict[str, object]) -> HostState:
+    """Loads `start` into the learner's variables, and returns the matching host state.
+
+    A resume warns if `job_hardware` differs from the hardware that saved the checkpoint.
+    """
     match start:
         case Resume(checkpoint):
-            return _resume(learner, checkpoint, machine)
-        case Continue(checkpoint):
-            _continue_from(learner, checkpoint)
+            return _resume(learner, checkpoint, job_hardware)
+        case InitCheckpoint(checkpoint):
+            _load_init_checkpoint(learner, checkpoint)
         case _:
             if isinstance(start, Pretrained):
-                _start_from(learner, start)
+                _load_pretrained(learner, start)
             for hook in learner.state.hooks:
                 hook.start()
     step = learner.plan.spec.first_step
@@ -112,117 +135,148 @@ def restore(learner: Learner, start: Start, machine: dict[str, object]) -> HostS
     return HostState(step, is_settled=step < learner.plan.timeline.total_steps)
 
 
-def _resume(learner: Learner, own: Checkpoint, machine: dict[str, object]) -> HostState:
-    saved, accumulation = own.metadata, learner.plan.accumulation_steps
-    _load_state(learner, own, own.path, ("",))
+def _resume(learner: Learner, checkpoint: Checkpoint, job_hardware: dict[str, object]) -> HostState:
+    """Loads the whole state from the run's own checkpoint, and returns the saved host state."""
+    metadata = checkpoint.metadata
+    _load_state(learner, checkpoint, checkpoint.path, _ALL_PREFIXES)
     if learner.plan.config.only_fits_head:
         log.info("Loaded the linear head that this run has already fitted.")
         consequence = "The head is unchanged, but its scores may differ slightly."
     else:
-        log.info(f"Resuming at step {own.step:,} (epoch {saved.epoch:g}).")
-        consequence = "It will end close to an unbroken run, but not bit-identical."
-    then = saved.versions | saved.hardware | {"accumulation steps": saved.accumulation_steps}
-    now = hardware.versions() | machine | {"accumulation steps": accumulation}
-    if found := changes.differences(then, {key: now.get(key) for key in then}):
+        log.info(f"Resuming at step {checkpoint.step:,} (epoch {metadata.epoch:g}).")
+        consequence = "The result will be close to an uninterrupted run's, but not bit-identical."
+    saved = metadata.versions | metadata.hardware
+    saved["accumulation steps"] = metadata.accumulation_steps
+    current = hardware.versions() | job_hardware
+    current["accumulation steps"] = learner.plan.accumulation_steps
+    if differences := changes.differences(saved, {key: current.get(key) for key in saved}):
         log.warning(
-            f"this run was saved with other hardware or versions ({'; '.join(found)}). "
+            f"this run was saved with other hardware or versions ({'; '.join(differences)}). "
             f"{consequence}"
         )
-    if skipped := own.step - int(learner.state.step.numpy()):
+    if missed_updates := checkpoint.step - int(learner.state.step.numpy()):
         log.warning(
-            f"this run has made {skipped:,} fewer updates than its log says, through a fault that "
-            "an earlier classifier had under train.steps_per_loop. For all of them, use --restart."
+            f"this run has made {missed_updates:,} fewer updates than its log says, because an "
+            "earlier release had a bug with train.steps_per_loop. To train again with all of the "
+            f"updates, use {argument('restart', True)}."
         )
-        learner.state.step.assign(own.step)
-    return saved.progress
+        learner.state.step.assign(checkpoint.step)
+    return metadata.progress
 
 
-def _start_from(learner: Learner, borrowed: Pretrained) -> None:
-    """Published weights name no classes, so their head is kept if it has the right size.
+def _load_pretrained(learner: Learner, pretrained: Pretrained) -> None:
+    """Loads pretrained weights, and keeps as much of their head as suits this run's classes.
 
-    One that was trained for numbers never is, since we learn those standardised.
+    Published weights name no classes, so their head is kept if it has the right size. A regression
+    head is never kept, because each run standardises its own targets.
     """
     config = learner.plan.config
-    is_of_this_task = borrowed.task in {None, config.task} - {"regression"}
-    has_our_classes = borrowed.class_names in (None, learner.plan.spec.class_names)
-    is_kept = weights.load_pretrained(
+    class_names = learner.plan.spec.class_names
+    suits_task = pretrained.task in (None, config.task) and pretrained.task != "regression"
+    suits_classes = pretrained.class_names in (None, class_names)
+    is_head_kept = weights.load_pretrained(
         learner.network,
-        borrowed.weights,
-        f"model.pretrained: {borrowed.path}",
-        may_keep_head=config.model.finetune.fit_head or (is_of_this_task and has_our_classes),
+        pretrained.weights,
+        f"model.pretrained: {pretrained.path}",
+        may_keep_head=config.model.finetune.fit_head or (suits_task and suits_classes),
     )
-    # A random head's first gradients are noise, which harms the features. But pruning would take
-    # all of a head of zeros, and a trust ratio would hardly move it.
-    goes_by_size = config.train.pruning.rate or config.model.optimizer.name in ("lamb", "lars")
-    if not (is_kept or goes_by_size):
+    # A random head's first gradients are noise, which harms the features, so a new head starts at
+    # zero. But pruning would remove all of such a head, and a trust ratio would hardly move it.
+    uses_magnitudes = config.train.pruning.rate or config.model.optimizer.name in ("lamb", "lars")
+    if not (is_head_kept or uses_magnitudes):
         weights.zero_head(learner.network)
     if config.only_fits_head:
-        log.info(f"The backbone is {borrowed.path}. {describe_fit(learner.plan.spec)}")
+        log.info(f"The backbone is {pretrained.path}. {describe_fit(learner.plan.spec)}")
         return
-    head, ours = "its last layer" if is_kept else "a new last layer", learner.plan.spec.class_names
+    head = "its last layer" if is_head_kept else "a new last layer"
     if config.model.finetune.fit_head:
         head = "a fitted last layer"
-    elif not is_kept and (theirs := borrowed.class_names):
-        count = weights.keep_shared_rows(learner.network, borrowed.weights, theirs, ours)
-        head = f"its last layer for {count:,} of the {len(ours):,} classes" if count else head
-    log.info(f"Starting from {borrowed.path}, with {head}.")
+    elif not is_head_kept and pretrained.class_names:
+        shared_count = weights.keep_shared_rows(
+            learner.network, pretrained.weights, pretrained.class_names, class_names
+        )
+        if shared_count:
+            head = f"its last layer for {shared_count:,} of the {len(class_names):,} classes"
+    log.info(f"Starting from {pretrained.path}, with {head}.")
 
 
 def _first_step(plan: Plan, init: Checkpoint) -> int:
-    steps, epoch = plan.timeline.steps_per_epoch, init.metadata.epoch
+    """Converts an init checkpoint's epoch into this run's steps, whose batch size may differ."""
+    epoch = init.metadata.epoch
     if epoch is None:
         raise UserError(
             f"train.init_checkpoint: {init.path} has no epoch at the end of its name. Name it like "
             "model.ckpt-0050, or take only its weights with model.pretrained."
         )
-    theirs = init.metadata.steps_per_epoch
-    return init.step * steps // theirs if theirs else int(epoch) * steps
+    steps_per_epoch = plan.timeline.steps_per_epoch
+    if init.metadata.steps_per_epoch:
+        return init.step * steps_per_epoch // init.metadata.steps_per_epoch
+    return int(epoch) * steps_per_epoch
 
 
 def _rate_batch(plan: Plan, init: Checkpoint) -> int:
-    train, recorded = plan.config.train, init.metadata.global_batch
-    if recorded and train.init_batch_size not in (None, recorded):
+    """Returns the batch size that scales the learning rate.
+
+    Under `train.freeze_lr` this is the init checkpoint's batch size, and otherwise this run's.
+    """
+    train = plan.config.train
+    recorded_batch = init.metadata.global_batch
+    if recorded_batch and train.init_batch_size not in (None, recorded_batch):
         raise UserError(
             f"train.init_batch_size: is {train.init_batch_size}, but {init.path} was trained with "
-            f"{recorded}. Remove it."
+            f"a global batch of {recorded_batch}. Remove the key."
         )
     if not train.freeze_lr:
         return plan.spec.global_batch
-    if batch := init.metadata.rate_batch or train.init_batch_size:
-        return batch
+    if earlier_batch := init.metadata.rate_batch or train.init_batch_size:
+        return earlier_batch
     raise UserError(
-        f"train.freeze_lr: {init.path} does not record its global batch. State it with "
-        "train.init_batch_size, or --SWITCH_FROM."
+        f"train.freeze_lr: {init.path} does not record its global batch size. Set "
+        "train.init_batch_size to that size, or use Model Garden's flag --SWITCH_FROM."
     )
 
 
-def _continue_from(learner: Learner, init: Checkpoint) -> None:
+def _load_init_checkpoint(learner: Learner, init: Checkpoint) -> None:
+    """Loads another run's weights and optimizer state, if its optimizer and classes match."""
     spec = learner.plan.spec
-    source = f"{'train.init_checkpoint: ' * bool(spec.config.train.init_checkpoint)}{init.path}"
-    theirs = [name] if isinstance(name := init.metadata.optimizer, str) else name
-    if (ours := spec.config.model.optimizer.name) not in theirs:
+    source = init.path
+    if spec.config.train.init_checkpoint:
+        source = f"train.init_checkpoint: {init.path}"
+    # The slots in a Model Garden checkpoint may fit several optimizers.
+    recorded = init.metadata.optimizer
+    saved_optimizers = [recorded] if isinstance(recorded, str) else recorded
+    optimizer = spec.config.model.optimizer.name
+    if optimizer not in saved_optimizers:
         raise UserError(
-            f"{source} was trained with {' or '.join(theirs)}, not {ours}. Use that optimizer, or "
-            "take only the weights with model.pretrained."
+            f"{source} was trained with {' or '.join(saved_optimizers)}, not {optimizer}. Use that "
+            "optimizer, or take only the weights with model.pretrained."
         )
-    _load_state(learner, init, source, ("optimizer/", "average/", "lookahead/", "loss_scale/"))
+    _load_state(learner, init, source, _OPTIMIZER_PREFIXES)
     if init.metadata.class_names not in (None, spec.class_names):
         raise UserError(
             f"{source} has other classes: {listing(init.metadata.class_names)}. Use "
-            "model.pretrained, which keeps what it can of the last layer."
+            "model.pretrained instead, which keeps the last layer's weights for the shared classes."
         )
-    log.info(f"Going on from {init.path}, at epoch {init.metadata.epoch:g}.")
+    log.info(f"Continuing from {init.path}, at epoch {init.metadata.epoch:g}.")
 
 
 def _load_state(
     learner: Learner, checkpoint: Checkpoint, source: str, prefixes: tuple[str, ...]
 ) -> None:
-    """The weights, and the rest of the state by prefix. Hooks that it lacks start afresh."""
-    tensors = {name.removeprefix("resumed/"): v for name, v in decode(checkpoint.files).items()}
-    raw = {name: value for name, value in tensors.items() if name.startswith("model/")}
-    weights.load_weights(learner.network, inference_weights(raw), source)
+    """Loads the model's weights, and the other variables whose names have one of `prefixes`.
+
+    A hook whose variables the checkpoint lacks starts afresh. `source` begins any error message.
+    """
+    tensors = {
+        name.removeprefix("resumed/"): value for name, value in decode(checkpoint.files).items()
+    }
+    model_tensors = {name: value for name, value in tensors.items() if name.startswith("model/")}
+    weights.load_weights(learner.network, inference_weights(model_tensors), source)
     for hook in learner.state.hooks:
         hook.start()
-    learner.state.assign(
-        {k: v for k, v in tensors.items() if k.startswith(prefixes) and k not in raw}
-    )
+    other_tensors = {
+        name: value
+        for name, value in tensors.items()
+        if name.startswith(prefixes) and name not in model_tensors
+    }
+    learner.state.assign(other_tensors)

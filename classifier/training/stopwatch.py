@@ -1,4 +1,4 @@
-"""Where a run's seconds go. Speed counts the train steps alone."""
+"""Measures the time spent on training and evaluation. Throughput counts only the train steps."""
 
 import time
 from collections.abc import Callable
@@ -7,40 +7,55 @@ from classifier.runs.metadata import HostState
 
 
 class Stopwatch:
-    """Adds the seconds of training and evaluation to the host's state."""
+    """Adds the seconds of training and evaluation to a `HostState`.
+
+    Each `record_` method, and `discard_elapsed`, accounts for the time since the last such call.
+    """
 
     def __init__(
-        self, host: HostState, batch: int, clock: Callable[[], float] = time.monotonic
+        self, host: HostState, batch_size: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._host, self._batch, self._clock = host, batch, clock
-        self._mark = clock()
-        self._steps, self._seconds = 0, 0.0
-        self._is_warm = False
-        self.line_times: list[tuple[int, float]] = []  # the step and the time of day
-        self.speed = 1.0  # examples a second, since the last log line
+        self._host = host
+        self._batch_size = batch_size
+        self._clock = clock
+        self._lap_started_at = clock()
+        self._window_steps = 0
+        self._window_seconds = 0.0
+        self._has_warmed_up = False
+        self.log_timestamps: list[tuple[int, float]] = []  # each log line's step and Unix time
+        self.examples_per_second = 1.0  # since the last call of `reset_throughput`
 
-    def trained(self, steps: int, epoch: int) -> None:
-        """The time since the last call went into these steps of this run's epoch, from 0."""
-        seconds, host = self._lap(), self._host
+    def record_training(self, steps: int, epoch: int) -> None:
+        """Counts the elapsed time as `steps` train steps. This run's first `epoch` is 0."""
+        seconds = self._lap()
+        host = self._host
         host.training_seconds += seconds
-        host.epoch_seconds += [0.0] * (epoch + 1 - len(host.epoch_seconds))
+        while len(host.epoch_seconds) <= epoch:
+            host.epoch_seconds.append(0.0)
         host.epoch_seconds[epoch] += seconds
-        self._steps, self._seconds = self._steps + steps, self._seconds + seconds
-        self.speed = self._steps * self._batch / max(self._seconds, 1e-9)
-        if not self._is_warm:  # the first execution is mostly tracing
-            self._is_warm = True
-            self.start_line()
+        self._window_steps += steps
+        self._window_seconds += seconds
+        examples = self._window_steps * self._batch_size
+        self.examples_per_second = examples / max(self._window_seconds, 1e-9)
+        if not self._has_warmed_up:  # The first execution is mostly tracing.
+            self._has_warmed_up = True
+            self.reset_throughput()
 
-    def evaluated(self) -> None:
+    def record_evaluation(self) -> None:
         self._host.evaluation_seconds += self._lap()
 
-    def skip(self) -> None:
-        """For time that is neither, such as a save's."""
+    def discard_elapsed(self) -> None:
+        """Drops time that went into neither training nor evaluation, such as a checkpoint save."""
         self._lap()
 
-    def start_line(self) -> None:
-        self._steps, self._seconds = 0, 0.0
+    def reset_throughput(self) -> None:
+        """Starts a new window for `examples_per_second` to be averaged over."""
+        self._window_steps = 0
+        self._window_seconds = 0.0
 
     def _lap(self) -> float:
-        before, self._mark = self._mark, self._clock()
-        return self._mark - before
+        """Returns the seconds since the previous lap, and starts the next lap."""
+        now = self._clock()
+        seconds = now - self._lap_started_at
+        self._lap_started_at = now
+        return seconds

@@ -1,4 +1,7 @@
-"""`model.distill`, outside the step: the teacher's network, weights and fixed outputs."""
+"""Loads the teacher of `model.distill`, and computes its logits ahead of training.
+
+The part of distillation that runs in the train step is in `classifier.methods.distillation`.
+"""
 
 import dataclasses
 import logging
@@ -22,50 +25,66 @@ from classifier.runs.spec import RunSpec
 from classifier.runs.tensors import Tensors
 
 log = logging.getLogger(__name__)
-PREFIX = "teacher/"
+TEACHER_PREFIX = "teacher/"  # of the teacher's weights in the student's checkpoints
 
 
-def teacher_of(spec: RunSpec, precision: str) -> Teacher:
-    """Without its weights."""
-    theirs, is_fixed = spec.teacher_spec, has_fixed_views(spec.config.train_dataset)
-    preprocessing = in_tensorflow(theirs.config.train_dataset)
+def build_teacher(student_spec: RunSpec, precision: str) -> Teacher:
+    """Builds the teacher's network and preprocessing. The trained weights are not loaded yet."""
+    teacher_spec = student_spec.teacher_spec
+    preprocessing = in_tensorflow(teacher_spec.config.train_dataset)
     return Teacher(
-        network_of(theirs, precision), preprocessing, theirs.config.model.average_flips, is_fixed
+        network=network_of(teacher_spec, precision),
+        preprocessing=preprocessing,
+        average_flips=teacher_spec.config.model.average_flips,
+        has_precomputed_logits=has_fixed_views(student_spec.config.train_dataset),
     )
 
 
-def teachers_state(spec: RunSpec, splits: Mapping[str, Examples]) -> Tensors:
-    """From its run, as a checkpoint of the student names it."""
+def load_teacher_weights(student_spec: RunSpec, splits: Mapping[str, Examples]) -> Tensors:
+    """Reads the teacher's weights from its run, under the names that the student saves them by.
+
+    Warns if the teacher was trained on any of the student's validation or test images.
+    """
     try:
-        run = RunDirectory(str(spec.config.model.distill.teacher))
-        theirs, checkpoint = open_saved(run)
+        teacher_run = RunDirectory(str(student_spec.config.model.distill.teacher))
+        teacher_spec, checkpoint = open_saved(teacher_run)
     except UserError as error:
         raise UserError(f"model.distill.teacher: {error}") from None
-    log.info(f"Learning from step {checkpoint.step:,} of {run.shown}.")
-    for warning in theirs.warnings:
+    if teacher_spec.config.only_fits_head:
+        log.info(f"The teacher is the model of {teacher_run.shown}.")
+    else:
+        log.info(
+            f"The teacher is the checkpoint at step {checkpoint.step:,} of {teacher_run.shown}."
+        )
+    for warning in teacher_spec.warnings:
         log.warning(f"model.distill.teacher: {warning}")
-    for name in splits.keys() & {"validation", "test"}:
-        if count := int(trained_on(run, splits[name]).sum()):
+    for split in splits.keys() & {"validation", "test"}:
+        if count := int(trained_on(teacher_run, splits[split]).sum()):
             log.warning(
-                f"the teacher was trained on {count:,} {name} images, which flatters the score."
+                f"the teacher was trained on {count:,} {split} images, so the student's {split} "
+                "score will be too optimistic."
             )
-    return {PREFIX + name: value for name, value in checkpoint.weights.items()}
+    return {TEACHER_PREFIX + name: value for name, value in checkpoint.weights.items()}
 
 
-def teachers_logits(
+def compute_teacher_logits(
     strategy: tf.distribute.Strategy,
-    spec: RunSpec,
-    state: Tensors,
+    student_spec: RunSpec,
+    teacher_weights: Tensors,
     examples: Examples,
 ) -> np.ndarray:
-    """Of each whole image. The feature cache may have most of the work already."""
-    theirs, ours = spec.teacher_spec, spec.config.train_dataset
-    dataset = theirs.config.train_dataset.replace(
-        cache=False, cache_dir=ours.cache_dir, **{key: getattr(ours, key) for key in PIXEL_KEYS}
+    """Returns the teacher's logits for each unaugmented image, from cached features if possible."""
+    teacher_spec = student_spec.teacher_spec
+    student_dataset = student_spec.config.train_dataset
+    pixel_options = {key: getattr(student_dataset, key) for key in PIXEL_KEYS}
+    dataset = teacher_spec.config.train_dataset.replace(
+        cache=False, cache_dir=student_dataset.cache_dir, **pixel_options
     )
-    theirs = dataclasses.replace(theirs, config=theirs.config.replace(train_dataset=dataset))
-    evaluator = Evaluator(strategy, theirs, {"train": Pipeline(examples, dataset)})
-    weights = {name.removeprefix(PREFIX): value for name, value in state.items()}
+    teacher_spec = dataclasses.replace(
+        teacher_spec, config=teacher_spec.config.replace(train_dataset=dataset)
+    )
+    evaluator = Evaluator(strategy, teacher_spec, {"train": Pipeline(examples, dataset)})
+    weights = {name.removeprefix(TEACHER_PREFIX): value for name, value in teacher_weights.items()}
     if evaluator.can_score_features:
         evaluator.keep_features(weights, ["train"])
     return evaluator.outputs("train", weights).logits

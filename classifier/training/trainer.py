@@ -1,4 +1,4 @@
-"""`classifier.train_and_eval`."""
+"""Implements `classifier.train_and_eval`, which takes a run from its config to its export."""
 
 import contextlib
 import dataclasses
@@ -21,8 +21,8 @@ from classifier.evaluation.evaluator import Evaluator
 from classifier.evaluation.shipped import warnings_of
 from classifier.garden.stats import with_stats
 from classifier.loading import as_config
-from classifier.methods.distillation import has_fixed_views, in_one_pool
-from classifier.methods.self_training import in_stages
+from classifier.methods.distillation import has_fixed_views, pool_with_unlabelled
+from classifier.methods.self_training import make_self_training_stages
 from classifier.models.kernels.choice import speed_up
 from classifier.planning.notices import give_notices
 from classifier.planning.plan import Plan, network_of
@@ -32,10 +32,10 @@ from classifier.runs.tensors import inference_weights
 from classifier.runtime import hardware
 from classifier.runtime.failures import changed_image
 from classifier.training import resume, teaching
-from classifier.training.callbacks import user_callbacks
+from classifier.training.callbacks import make_user_callbacks
 from classifier.training.display import Display, announce
 from classifier.training.finish import (
-    check_can_finish,
+    check_can_export,
     check_new_targets,
     finish,
     leave_unfinished,
@@ -58,61 +58,71 @@ def train_and_eval(
     *,
     restart: bool = False,
     data: Any = None,
-    _prepared: PreparedData | None = None,  # which several of our own runs may share
-    _finishes: bool = True,  # or it saves after the last step, and returns its validation scores
+    _prepared: PreparedData | None = None,  # data that several runs of one workflow share
+    _finishes: bool = True,  # False: stop after the last step, and return the validation scores
 ) -> dict[str, Any]:
-    """Trains, or goes on training, then exports. Returns `summary.json` and Garden's `stats`.
+    """Trains a model, or resumes a stopped run, and then scores and exports the model.
 
+    Returns the contents of `summary.json`, together with the keys of Model Garden's `stats`.
     `data` is a DataFrame of paths and labels, a pair of arrays, or a dict of either by split.
-    A mistake in the config, data or run directory is a ValueError. After a signal or at
+    A mistake in the config, data or run directory raises a ValueError. After a signal or at
     `train.max_minutes` the run is saved, and SystemExit is raised with the command's exit status.
     """
     config = as_config(config, has_data=data is not None)
     with start_job(config, strategy, restart) as job:
-        prepared, workers = _prepared or PreparedData(), job.workers
+        prepared = _prepared or PreparedData()
+        workers = job.workers
         plan, splits, fetched = resume.plan_run(job, config, prepared, data)
         plan, start = find_start(job, plan, fetched)
+        is_resumed = isinstance(start, Resume)
         if summary := workers.from_chief(functools.partial(summary_if_done, job, plan, start)):
             log.info(f"{job.run.shown} has already finished: there is nothing to train.")
-            return _result(plan, summary)
+            _log_final_warnings(plan, summary)
+            return with_stats(summary, plan.spec.first_step, ())
+
         with workers.together():
-            check_can_finish(job, plan)
+            check_can_export(job, plan)
             learner = compile_learner(job.strategy, plan, job.precision, job.steps_per_loop)
             announce(job, plan, splits, learner.keras_model.count_params())
-            give_notices(plan, splits, not isinstance(start, Resume), is_stage=not _finishes)
+            give_notices(plan, splits, not is_resumed, is_stage=not _finishes)
             check_model(learner)
-            users = user_callbacks(learner, callbacks)
+            user_callbacks = make_user_callbacks(learner, callbacks)
         pipelines = make_pipelines(plan.config.datasets, splits, prepared.decoded)
         evaluator = Evaluator(job.strategy, plan.spec, pipelines)
+
         if isinstance(start, Pretrained) and plan.config.model.finetune.fit_head:
             fit = functools.partial(with_fitted_head, start, plan, evaluator)
             start, feature_precision = workers.from_chief(fit)
             evaluator.spec = dataclasses.replace(plan.spec, feature_precision=feature_precision)
             plan = dataclasses.replace(plan, spec=evaluator.spec)
-        if plan.spec.teacher and not isinstance(start, Resume):
+        if plan.spec.teacher and not is_resumed:
             learner.state.assign(
-                workers.from_chief(lambda: teaching.teachers_state(plan.spec, splits))
+                workers.from_chief(lambda: teaching.load_teacher_weights(plan.spec, splits))
             )
         with workers.together():
             host = restore(learner, start, job.hardware)
         if host.is_finished(plan.timeline.total_steps):
             check_new_targets(job, evaluator)
+
         writer = RunWriter(job, plan, learner.state, host)
         with workers.together():
-            writer.begin(splits, isinstance(start, Resume), job.is_restart)
-        del start, fetched  # their bytes are as large as the whole state
-        with writer.until_any_ending():
+            writer.begin(splits, is_resumed, job.is_restart)
+        del start, fetched  # Each may hold as many bytes as the whole training state.
+        with writer.recording_interruptions():
             display = Display(plan)
-            loop = Loop(learner, evaluator, writer, display, users, workers, job.stop, job.deadline)
-            with _naming_bad_data(loop, splits):
+            loop = Loop(
+                learner, evaluator, writer, display, user_callbacks, workers, job.stop, job.deadline
+            )
+            with _explaining_changed_data(loop, splits):
                 with workers.together():
-                    _keep_features(learner, evaluator, host, _finishes)
+                    _precompute_frozen_features(learner, evaluator, host, scores_test=_finishes)
                 with display:
-                    loop.run(lambda: _batches(learner, evaluator, host))
+                    loop.run(lambda: _training_batches(learner, evaluator, host))
                     if not _finishes:
                         return leave_unfinished(job, loop)
                     summary = finish(job, loop)
-        return _result(plan, summary, loop.watch.line_times)
+        _log_final_warnings(plan, summary)
+        return with_stats(summary, plan.spec.first_step, loop.stopwatch.log_timestamps)
 
 
 def compile_learner(
@@ -122,7 +132,10 @@ def compile_learner(
     steps_per_loop: int = 1,
     device: str | None = None,
 ) -> Learner:
-    """`device` is the kind that the step is meant for, if that is not the strategy's own."""
+    """Builds the plan's network and training state under `strategy`, and compiles them for `fit`.
+
+    `device` is the device type to build the step for, such as "TPU". The default is the strategy's.
+    """
     device = device or hardware.device_type(strategy)
     with strategy.scope():
         network = network_of(plan.spec, precision)
@@ -134,77 +147,88 @@ def compile_learner(
             steps_per_execution=steps_per_loop,
             run_eagerly=plan.config.runtime.run_eagerly,
         )
-    learner.distribute_reduction_method = "first"  # the step has already reduced its logs
+    learner.distribute_reduction_method = "first"  # The step has already reduced its logs.
     return learner
 
 
-def _result(
-    plan: Plan, summary: dict[str, Any], times: Sequence[tuple[int, float]] = ()
-) -> dict[str, Any]:
-    entries = [each for each in (summary["best"], summary["validation"]) if each]
-    exported = [each for each in entries if "warnings" in each] or entries
-    scores = {"validation": exported[0] if exported else None, "test": summary.get("test")}
+def _log_final_warnings(plan: Plan, summary: dict[str, Any]) -> None:
+    """Logs each warning about the finished model, its decision rules and its scores once."""
+    entries = [entry for entry in (summary["best"], summary["validation"]) if entry]
+    # Only an entry of the exported checkpoint has a `warnings` key, and that entry is preferred.
+    entries = [entry for entry in entries if "warnings" in entry] or entries
+    scores_by_split = {"validation": entries[0] if entries else None, "test": summary.get("test")}
     warnings = [*plan.spec.warnings, *summary.get("decision", {}).get("warnings", ())]
-    for split, found in scores.items():
-        warnings += warnings_of(plan.spec, plan.task, split, found) if found else ()
+    for split, scores in scores_by_split.items():
+        if scores:
+            warnings += warnings_of(plan.spec, plan.task, split, scores)
     for warning in dict.fromkeys(warnings):
         log.warning(warning)
-    return with_stats(summary, plan.spec.first_step, times)
 
 
-def _keep_features(
+def _precompute_frozen_features(
     learner: Learner, evaluator: Evaluator, host: HostState, scores_test: bool
 ) -> None:
-    plan, state = learner.plan, learner.state
+    """Replaces images with their features in the splits that this job uses, if those are fixed."""
+    plan = learner.plan
+    state = learner.state
     if any(method.needs_images for method in state.methods) or not evaluator.can_keep_features():
         return
     if not plan.config.only_fits_head:
-        log.info("The backbone is frozen, so each image needs its features once.")
-    scores = not plan.config.evaluation.skip_eval
+        log.info("The backbone is frozen, so the run computes each image's features once.")
+    evaluates = not plan.config.evaluation.skip_eval
     trains = not host.is_finished(plan.timeline.total_steps)
     is_needed = {
         "train": trains,
         "unlabelled": trains,
-        "validation": scores,
-        "test": scores and scores_test,
+        "validation": evaluates,
+        "test": evaluates and scores_test,
     }
-    splits = filter(is_needed.get, evaluator.pipelines)
+    splits = [split for split in evaluator.pipelines if is_needed.get(split)]
     evaluator.keep_features(inference_weights(state.tensors("model/")), splits)
 
 
-def _batches(
+def _training_batches(
     learner: Learner, evaluator: Evaluator, host: HostState
 ) -> tf.distribute.DistributedDataset:
+    """Returns the endless training dataset from the current step, with any unlabelled data."""
     plan = learner.plan
-    pipeline, stages = evaluator.pipelines["train"], list[DataStage]()
+    pipeline = evaluator.pipelines["train"]
+    stages: list[DataStage] = []
     if unlabelled := evaluator.pipelines.get("unlabelled"):
-        pair, features = (
-            (pipeline.examples, unlabelled.examples),
-            [pipeline.features, unlabelled.features],
-        )
-        examples, stages = (
-            in_stages(*pair, plan.timeline) if plan.config.self_trains else in_one_pool(*pair)
-        )
-        pipeline = Pipeline(examples, pipeline.options)
-        if kept := [each for each in features if each is not None]:
-            pipeline.features = np.concatenate(kept)
+        labelled = pipeline
+        if plan.config.self_trains:
+            examples, stages = make_self_training_stages(
+                labelled.examples, unlabelled.examples, plan.timeline
+            )
+        else:
+            examples, stages = pool_with_unlabelled(labelled.examples, unlabelled.examples)
+        pipeline = Pipeline(examples, labelled.options)
+        features = [part.features for part in (labelled, unlabelled) if part.features is not None]
+        if features:
+            pipeline.features = np.concatenate(features)
     if plan.spec.teacher and has_fixed_views(pipeline.options):
-        state = learner.state.tensors(teaching.PREFIX)
-        logits = teaching.teachers_logits(evaluator.strategy, plan.spec, state, pipeline.examples)
+        teacher_weights = learner.state.tensors(teaching.TEACHER_PREFIX)
+        logits = teaching.compute_teacher_logits(
+            evaluator.strategy, plan.spec, teacher_weights, pipeline.examples
+        )
         pipeline.extras = {"teacher_logits": logits}
-    make = functools.partial(
+    make_dataset = functools.partial(
         pipeline.for_training,
         stages=stages,
         seed=plan.config.seed,
         batch=plan.spec.global_batch,
         first_step=host.step,
     )
-    return evaluator.strategy.distribute_datasets_from_function(make)
+    return evaluator.strategy.distribute_datasets_from_function(make_dataset)
 
 
 @contextlib.contextmanager
-def _naming_bad_data(loop: Loop, splits: Splits) -> Iterator[None]:
-    """TensorFlow doesn't say which file it failed on, so the changed ones are read again."""
+def _explaining_changed_data(loop: Loop, splits: Splits) -> Iterator[None]:
+    """Turns a TensorFlow error that changed data has caused into a UserError that names the files.
+
+    TensorFlow does not say which file it failed on, so the changed files are read again. The state
+    is saved first if no step was under way.
+    """
     try:
         yield
     except tf.errors.OpError as error:
@@ -214,5 +238,6 @@ def _naming_bad_data(loop: Loop, splits: Splits) -> Iterator[None]:
         if loop.is_between_steps:
             loop.writer.save()
         raise UserError(
-            f"the data changed during the run. Put it back, and run the same command: {change}"
+            "the data changed during the run. Restore the original data, and run the same command "
+            f"again. The change: {change}"
         ) from None

@@ -1,4 +1,4 @@
-"""All that a job writes to its run directory. Only the chief writes."""
+"""Writes a job's logs, checkpoints and summary to the run directory, on the chief only."""
 
 import contextlib
 import copy
@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 import tensorflow as tf
@@ -29,12 +29,22 @@ from classifier.training.state import Diverged, TrainState
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
-OVERLAP_BYTES = 16 * 2**20  # a smaller state is written in a moment
+OVERLAP_BYTES = 16 * 2**20  # the smallest checkpoint that is worth writing in the background
+
+
+class _SavePoint(NamedTuple):
+    """Identifies a point in the run, so that the same state is not saved twice."""
+
+    step: int
+    is_settled: bool
+    ended_early: bool
 
 
 def _on_chief(
     method: Callable[Concatenate["RunWriter", P], None],
 ) -> Callable[Concatenate["RunWriter", P], None]:
+    """Makes a method run on the chief only. The others learn of a failure at the next vote."""
+
     @functools.wraps(method)
     def guarded(self: "RunWriter", /, *args: P.args, **options: P.kwargs) -> None:
         with self.workers.alone():
@@ -48,114 +58,134 @@ class RunWriter:
     """Writes a run's metrics, checkpoints and summary."""
 
     def __init__(self, job: Job, plan: Plan, state: TrainState, host: HostState) -> None:
-        self.run, self.workers, self.hardware = job.run, job.workers, job.hardware
-        self.plan, self.state, self.host = plan, state, host
+        self.run = job.run
+        self.workers = job.workers
+        self.hardware = job.hardware
+        self.plan = plan
+        self.state = state
+        self.host = host
         self.spec = plan.spec
-        self.switches = plan.config.train.callbacks
+        self.callback_options = plan.config.train.callbacks
         self.kept_steps = {*(plan.config.train.checkpoint.at_steps or ()), *state.milestones}
         self.saved_at = time.monotonic()
-        self._thread = ThreadPoolExecutor(1, "saving")
-        self._saving: Future[None] | None = None
-        self._saved: tuple[int, bool, bool] | None = None
+        self._save_thread = ThreadPoolExecutor(1, "saving")
+        self._pending_save: Future[None] | None = None
+        self._last_saved: _SavePoint | None = None
         self._metrics: MetricsLog | None = None
         self._tensorboard: TensorBoardLog | None = None
         self._is_profiling = False
 
     @_on_chief
     def begin(self, splits: dict[str, Examples], is_resumed: bool, is_restart: bool) -> None:
-        """Winds the logs back to the step that the job starts from."""
-        run, host, name = self.run, self.host, self.plan.config.model.import_path
+        """Writes the run's spec and manifests, and rewinds the logs to the job's first step."""
+        run = self.run
+        host = self.host
+        import_path = self.plan.config.model.import_path
         self.spec = dataclasses.replace(
             self.spec,
-            import_root=root_of(name) if name else None,
+            import_root=root_of(import_path) if import_path else None,
             resumed_at=[*self.spec.resumed_at, host.step] if is_resumed else [],
             saved_step=host.step if is_resumed else None,
         )
-        if is_restart:  # only now can nothing more be refused
+        if is_restart:  # Every check has passed, so a refusal can no longer displace the old run.
             run.set_aside()
         run.begin(self.spec, {name: manifest.encode(split) for name, split in splits.items()})
-        if self.switches.enable_metrics_log:
+        if self.callback_options.enable_metrics_log:
             self._metrics = MetricsLog(run.files, run / "metrics.jsonl", host.lines)
-        if self.switches.enable_tensorboard:
+        if self.callback_options.enable_tensorboard:
             self._tensorboard = TensorBoardLog(
                 run.files, run / "tensorboard", host.tensorboard_files
             )
         if is_resumed:
-            # The last job may have died between a save and its deletions.
-            run.checkpoints.prune(self.plan.config.train.checkpoint.keep, self._always_kept())
+            # The previous job may have died after a save, before it deleted older checkpoints.
+            run.checkpoints.prune(self.plan.config.train.checkpoint.keep, self._protected_steps())
 
     @_on_chief
     def log(self, line: dict[str, Any]) -> None:
+        """Adds a line of metrics to the host state, `metrics.jsonl` and TensorBoard."""
         self.run.lock.verify()
         self.host.lines.append(line)
         if self._metrics:
             self._metrics.add(line)
         if self._tensorboard:
-            shows_rate = self.plan.config.train.tensorboard.track_lr
-            self._tensorboard.add(
-                {k: v for k, v in line.items() if shows_rate or k != "learning_rate"}
-            )
+            plotted = dict(line)
+            if not self.plan.config.train.tensorboard.track_lr:
+                plotted.pop("learning_rate", None)
+            self._tensorboard.add(plotted)
 
     @_on_chief
     def plot_best(self, best: dict[str, Any]) -> None:
+        """Adds the best checkpoint's scores to TensorBoard, under `best/`."""
         if self._tensorboard:
             self._tensorboard.add(best | {"split": "best"})
 
     @_on_chief
     def log_weights(self) -> None:
+        """Adds a histogram of each weight to TensorBoard, if the config asks for that."""
         if self._tensorboard and self.plan.config.train.tensorboard.write_model_weights:
             weights = {name: weight.numpy() for name, weight in self.state.weights.items()}
             self._tensorboard.add_histograms(self.host.step, weights)
 
     @_on_chief
-    def profile(self, wanted: bool) -> None:
-        if wanted and not self._is_profiling:
+    def set_profiling(self, enabled: bool) -> None:
+        """Starts or stops TensorFlow's profiler, unless it is already in that state."""
+        if enabled and not self._is_profiling:
             tf.profiler.experimental.start(self.run / "tensorboard")
-        elif self._is_profiling and not wanted:
+        elif self._is_profiling and not enabled:
             tf.profiler.experimental.stop()
-        self._is_profiling = wanted
+        self._is_profiling = enabled
 
     @_on_chief
     def save(self, may_overlap: bool = False) -> None:
-        """With `may_overlap`, a large state is encoded now, and written while training goes on."""
-        run, host = self.run, self.host
+        """Saves a checkpoint and deletes older ones, unless this state is already saved.
+
+        With `may_overlap`, a large state is encoded now, and written while training continues.
+        """
+        run = self.run
+        host = self.host
         self._wait_for_save()
-        moment = (host.step, host.is_settled, host.ended_early)
-        if not self.switches.enable_checkpoint_and_export or moment == self._saved:
+        point = _SavePoint(host.step, host.is_settled, host.ended_early)
+        if not self.callback_options.enable_checkpoint_and_export or point == self._last_saved:
             return
         self.state.check_step(host.step)
-        contents = encode(self.state.named(), self._check_finite)
+        contents = encode(self.state.named_variables(), self._check_finite)
         run.lock.verify()
         self._flush()
-        metadata, kept = self._metadata(), self._always_kept()
+        metadata = self._metadata()
+        protected_steps = self._protected_steps()
 
         def write() -> None:
             run.checkpoints.save(contents, metadata)
             self.spec = dataclasses.replace(self.spec, saved_step=metadata.step)
             run.write_spec(self.spec)
-            run.checkpoints.prune(self.plan.config.train.checkpoint.keep, kept)
-            self._saved, self.saved_at = moment, time.monotonic()
+            run.checkpoints.prune(self.plan.config.train.checkpoint.keep, protected_steps)
+            self._last_saved = point
+            self.saved_at = time.monotonic()
 
         if may_overlap and sum(map(len, contents.values())) >= OVERLAP_BYTES:
-            self.saved_at = math.inf  # no save by the clock is due meanwhile
-            self._saving = self._thread.submit(write)
+            self.saved_at = math.inf  # No timed save falls due while this one is written.
+            self._pending_save = self._save_thread.submit(write)
         else:
             write()
 
     @_on_chief
-    def raise_failed_save(self) -> None:
-        if self._saving and self._saving.done():
+    def raise_if_save_failed(self) -> None:
+        """Raises the error of a background save that has failed. It never waits for a save."""
+        if self._pending_save and self._pending_save.done():
             self._wait_for_save()
 
     def _wait_for_save(self) -> None:
-        if saving := self._saving:
-            saving.exception()  # if a signal ends this wait, the save is still there to wait for
-            self._saving = None
-            saving.result()
+        """Waits for the background save, if there is one, and raises any error that it had."""
+        if pending := self._pending_save:
+            # Wait before forgetting the save, so that it is still pending if a signal interrupts.
+            pending.exception()
+            self._pending_save = None
+            pending.result()
 
-    def summary(self, status: str, **more: Any) -> dict[str, Any]:
-        host, config = self.host, self.plan.config
-        seconds = {
+    def make_summary(self, status: str, **results: Any) -> dict[str, Any]:
+        """Returns the contents of `summary.json`. `results` add entries, or replace the scores."""
+        host = self.host
+        timings = {
             "epoch_seconds": [round(seconds, 4) for seconds in host.epoch_seconds],
             "training_seconds": round(host.training_seconds, 4),
             "evaluation_seconds": round(host.evaluation_seconds, 4),
@@ -168,48 +198,48 @@ class RunWriter:
             "train": host.train,
             "validation": host.validation,
             "best": host.best,
-            **more,
+            **results,
             "global_batch": self.spec.global_batch,
-            **(seconds if config.train.callbacks.enable_time_history else {}),
+            **(timings if self.callback_options.enable_time_history else {}),
             "versions": hardware.versions(),
             "hardware": self.hardware,
         }
 
     @_on_chief
-    def end(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: dict[str, Any]) -> None:
         self.run.lock.verify()
         self._flush()
         self.run.write_summary(summary)
 
     @contextlib.contextmanager
-    def until_any_ending(self) -> Iterator[None]:
-        """Leaves a summary of a stop or a failure too."""
+    def recording_interruptions(self) -> Iterator[None]:
+        """Writes `summary.json` if the block is stopped or fails, and waits for any last save."""
         try:
             yield
         except Stopped:
-            self._end_unfinished(self.summary("stopped"))
+            self._try_to_write_summary(self.make_summary("stopped"))
             step = self.spec.saved_step
             if self.plan.config.only_fits_head:
                 saved = ", with the fitted head saved" if step else ""
-                log.info(f"Stopped{saved}. Run the same command to go on.")
+                log.info(f"Stopped{saved}. Run the same command to continue.")
             elif step:
-                log.info(f"Stopped, with step {step:,} saved. Run the same command to go on.")
+                log.info(f"Stopped, with step {step:,} saved. Run the same command to continue.")
             else:
                 log.info(f"Stopped at step {self.host.step:,}.")
             raise
         except Exception as error:
-            self._end_unfinished(self.summary("failed", error=str(error)[:1000]))
+            self._try_to_write_summary(self.make_summary("failed", error=str(error)[:1000]))
             raise
         finally:
-            self._thread.shutdown()  # nothing is written once the lock is let go
+            self._save_thread.shutdown()  # Nothing may be written after the lock is released.
 
-    def _end_unfinished(self, summary: dict[str, Any]) -> None:
-        """Whatever ended the job may make this fail too, and is the better message."""
+    def _try_to_write_summary(self, summary: dict[str, Any]) -> None:
+        """Writes the summary, ignoring errors, which would hide the one that ended the job."""
         with contextlib.suppress(RunError, OSError):
             self._wait_for_save()
         with contextlib.suppress(RunError, OSError):
-            self.profile(False)
-            self.end(summary)
+            self.set_profiling(False)
+            self.write_summary(summary)
 
     def _flush(self) -> None:
         if self._metrics:
@@ -218,23 +248,25 @@ class RunWriter:
             self._tensorboard.flush()
             self.host.tensorboard_files = self._tensorboard.closed_files
 
-    def _always_kept(self) -> set[int | None]:
-        best = self.host.best if self.switches.enable_keep_best else None
+    def _protected_steps(self) -> set[int | None]:
+        """Returns the steps whose checkpoints are never deleted to make room for newer ones."""
+        best = self.host.best if self.callback_options.enable_keep_best else None
         return {*self.kept_steps, best["step"] if best else None}
 
     def _check_finite(self, name: str, value: np.ndarray) -> None:
         if value.dtype.kind == "f" and not np.isfinite(value).all():
-            raise Diverged(f"{name} was", self.host.step)
+            raise Diverged(name, self.host.step)
 
     def _metadata(self) -> Metadata:
-        timeline, config = self.plan.timeline, self.plan.config
+        timeline = self.plan.timeline
+        config = self.plan.config
         return Metadata(
             step=self.host.step,
             epoch=timeline.epoch_at(self.host.step),
             optimizer=config.model.optimizer.name,
             model={"name": config.model.name, "model_params": config.model.model_params},
             preprocessing={key: getattr(config.train_dataset, key) for key in PREPROCESSING_KEYS},
-            progress=copy.deepcopy(self.host),  # training may go on while this is written
+            progress=copy.deepcopy(self.host),  # Training may continue during the write.
             steps_per_epoch=timeline.steps_per_epoch,
             global_batch=self.spec.global_batch,
             rate_batch=self.spec.rate_batch,

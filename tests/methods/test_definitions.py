@@ -1,4 +1,4 @@
-"""Each method's quantities on a tiny model, against its definition in NumPy."""
+"""Checks each method on a tiny model against its definition in NumPy."""
 
 import numpy as np
 import pytest
@@ -76,7 +76,7 @@ def test_the_gradient_norm_is_taken_before_clipping():
 
 
 @pytest.mark.parametrize("scope", ["layer", "global"])
-def test_exactly_the_smallest_go_ties_or_not(scope):
+def test_pruning_removes_exactly_the_smallest_weights_even_with_ties(scope):
     rate = "{name: stepped, boundaries: 1, rates: [0, 0.37]}"
     learner = learner_of(f"train.pruning={{rate: {rate}, scope: {scope}}}")
     tied = [np.round(w * 20) / 20 + 0.01 for w in learner.get_weights()]

@@ -1,4 +1,4 @@
-"""Distillation: its loss, the teacher's view, and a resume without the teacher."""
+"""Tests distillation's loss, the teacher's input, and a resume without the teacher's run."""
 
 import shutil
 
@@ -12,7 +12,7 @@ from classifier.data.sources import embedded
 from classifier.errors import UserError
 from classifier.tasks.base import make_task
 
-OURS, THEIRS = np.random.default_rng(0).normal(0, 2, (2, 5, 3)).astype("f4")
+STUDENT_LOGITS, TEACHER_LOGITS = np.random.default_rng(0).normal(0, 2, (2, 5, 3)).astype("f4")
 TEACHER = (
     "train_dataset={image_size: 4, mean: 0.2, std: 0.5}",
     "model.model_params.hidden_sizes=[5]",
@@ -21,16 +21,18 @@ TEACHER = (
 
 def test_each_tasks_divergence_is_its_definition():
     def found(name):
-        return make_task(name, "abc").objective.divergence(OURS, THEIRS, 3.0)
+        return make_task(name, "abc").objective.divergence(STUDENT_LOGITS, TEACHER_LOGITS, 3.0)
 
     np.testing.assert_allclose(
         found("multiclass"),
-        9 * entropy(softmax(THEIRS / 3, 1), softmax(OURS / 3, 1), axis=1),
+        9 * entropy(softmax(TEACHER_LOGITS / 3, 1), softmax(STUDENT_LOGITS / 3, 1), axis=1),
         rtol=1e-4,
     )
-    coins = [expit(np.stack([x, -x]) / 3) for x in (THEIRS, OURS)]
+    coins = [expit(np.stack([x, -x]) / 3) for x in (TEACHER_LOGITS, STUDENT_LOGITS)]
     np.testing.assert_allclose(found("multilabel"), 9 * entropy(*coins).mean(1), rtol=1e-4)
-    np.testing.assert_allclose(found("regression"), np.square(OURS - THEIRS).mean(1), rtol=1e-5)
+    np.testing.assert_allclose(
+        found("regression"), np.square(STUDENT_LOGITS - TEACHER_LOGITS).mean(1), rtol=1e-5
+    )
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +73,8 @@ def test_the_loss_blends_both_terms_and_unlabelled_images_have_one(teacher, augm
     )
     sets = flat("train", 6, 3, 3), flat("unlabelled", 4, 3, 3)
     images, weights = np.concatenate([each.images for each in sets]), support.tensors()
-    ours = mlp(weights, "model/", images, 8, 0.5, 1)
-    theirs = mlp(
+    student_logits = mlp(weights, "model/", images, 8, 0.5, 1)
+    teacher_logits = mlp(
         support.tensors(teacher, support.summary(teacher)["export"]["step"]),
         "model/",
         images,
@@ -80,8 +82,8 @@ def test_the_loss_blends_both_terms_and_unlabelled_images_have_one(teacher, augm
         0.2,
         0.5,
     )
-    hard = -log_softmax(ours, 1)[np.arange(6), sets[0].labels].sum()
-    soft = 9 * entropy(softmax(theirs / 3, 1), softmax(ours / 3, 1), axis=1).sum()
+    hard = -log_softmax(student_logits, 1)[np.arange(6), sets[0].labels].sum()
+    soft = 9 * entropy(softmax(teacher_logits / 3, 1), softmax(student_logits / 3, 1), axis=1).sum()
     assert support.lines()[0]["loss"] == pytest.approx((0.3 * hard + 0.7 * soft) / 10, rel=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Every method in one run: on one and two replicas, and stopped and resumed."""
+"""Tests all methods in one run, on one and two replicas, and across stops and resumes."""
 
 import numpy as np
 import pytest

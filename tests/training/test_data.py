@@ -1,4 +1,4 @@
-"""Every source, and what is done about uneven classes, in real runs."""
+"""Tests every data source, and the handling of class imbalance, in real runs."""
 
 import json
 import threading

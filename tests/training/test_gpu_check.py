@@ -1,4 +1,4 @@
-"""Without a GPU: the traced steps against its registered kernels."""
+"""Checks the traced steps against TensorFlow's registered GPU kernels, without a GPU."""
 
 import contextlib
 import sys
@@ -46,8 +46,8 @@ def check(*overrides):
 )
 def test_every_family_optimizer_and_method_has_its_kernels(model, optimizer, more):
     model = f"model={{name: {model}, optimizer: {{name: {optimizer}, {HOOKS}}}}}"
-    found = check(model, more, "train_dataset.image_size=32", "runtime.enable_xla=true")
-    assert "Each has a GPU kernel, and none is refused under op determinism with XLA" in found
+    output = check(model, more, "train_dataset.image_size=32", "runtime.enable_xla=true")
+    assert "Each has a GPU kernel, and none is refused under op determinism with XLA" in output
 
 
 def test_what_a_users_model_would_hit_is_named():

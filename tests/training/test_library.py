@@ -1,4 +1,4 @@
-"""As a library, it leaves the caller's process as it found it."""
+"""Used as a library, classifier leaves the caller's process as it found it."""
 
 import concurrent.futures
 import random

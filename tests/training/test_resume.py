@@ -1,4 +1,4 @@
-"""Stop it at any moment, run the same command, get the same model."""
+"""A run that is stopped at any moment and then resumed ends with the same model."""
 
 import json
 import os
@@ -27,7 +27,7 @@ OFTEN = "train.checkpoint={every_steps: 2, keep: 3}"
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    """An unbroken run, and the same one stopped at step 10 with checkpoints at 6, 8 and 10."""
+    """Makes an uninterrupted run, and one stopped at step 10 with checkpoints at 6, 8 and 10."""
     folder = tmp_path_factory.mktemp("runs")
     train(*EVERYTHING, f"model_dir={folder}/unbroken", exports=True)
     train_until(10, *EVERYTHING, OFTEN, f"model_dir={folder}/stopped")
@@ -159,7 +159,9 @@ def test_a_newer_format_is_refused_and_left_alone(stopped):
 
 def test_another_config_is_refused_and_restart_deletes_nothing(stopped):
     before = support.snapshot("run")
-    with pytest.raises(UserError, match=r"(?s)seed: 0 -> 1.*model_dir.*--restart.*init_checkpoint"):
+    with pytest.raises(
+        UserError, match=r"(?s)seed: 0 -> 1.*model_dir.*restart=True.*init_checkpoint"
+    ):
         train(*EVERYTHING, "seed=1")
     assert support.snapshot("run") == before
     assert train("seed=1", restart=True)["step"] == 12
@@ -414,7 +416,7 @@ def test_a_file_in_the_exports_way_is_refused_before_training_and_others_stay(st
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", USUAL_RATES)
 def test_no_sum_in_the_step_depends_on_the_threads_timing(optimizer):
-    """Of two terms, the order does not count. Grappler makes an `AddN` of any chain of sums."""
+    """Grappler turns any chain of sums into an `AddN`, whose order matters beyond two terms."""
     examples = embedded.synthetic("", 8, 3, 3)
     model = "vit, model_params: {depth: 1, width: 12}" if "adam" in optimizer else "convnet"
     learner = support.learner_of(

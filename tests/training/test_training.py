@@ -1,4 +1,4 @@
-"""What a run does and writes."""
+"""Tests what a run does and what it writes."""
 
 import sys
 from pathlib import Path
@@ -250,12 +250,12 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
 
 def test_speed_leaves_out_tracing_and_evaluation():
     host = HostState(0)
-    watch = Stopwatch(host, batch=10, clock=iter([0, 5, 6, 16, 18]).__next__)
-    watch.trained(1, epoch=0)
-    watch.trained(2, epoch=0)
-    watch.evaluated()
-    watch.trained(4, epoch=1)
-    assert watch.speed == 6 * 10 / 3
+    watch = Stopwatch(host, batch_size=10, clock=iter([0, 5, 6, 16, 18]).__next__)
+    watch.record_training(1, epoch=0)
+    watch.record_training(2, epoch=0)
+    watch.record_evaluation()
+    watch.record_training(4, epoch=1)
+    assert watch.examples_per_second == 6 * 10 / 3
     assert (host.epoch_seconds, host.evaluation_seconds) == ([6, 2], 10)
 
 

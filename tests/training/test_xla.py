@@ -1,4 +1,4 @@
-"""Without a TPU: XLA compiles the steps, and so does the TPU compiler."""
+"""Tests, without a TPU, that XLA and the TPU compiler can compile the steps."""
 
 import itertools
 import re
