@@ -1,4 +1,4 @@
-"""Train a model, or go on with a run that was stopped."""
+"""Train a model, or resume a run that was stopped."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ from classifier.runtime.startup import import_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser, with_mode: bool = False) -> None:
+    """Adds the command's flags. `with_mode` also adds `--mode` and Model Garden's other flags."""
     add_config_flags(parser)
     add_run_dir_flags(parser)
     parser.set_defaults(mode="train_and_eval")
@@ -20,7 +21,8 @@ def add_flags(parser: argparse.ArgumentParser, with_mode: bool = False) -> None:
         parser.add_argument(
             "--mode",
             choices=("train_and_eval", "train", "eval", "export_only"),
-            help="train skips evaluation; eval and export_only use the run in model_dir",
+            help="what to do: train_and_eval (the default) trains and evaluates, train skips "
+            "evaluation, and eval and export_only score or export the existing run in model_dir",
         )
         garden_flags.add_flags(parser)
 
@@ -29,16 +31,22 @@ def run(flags: argparse.Namespace) -> None:
     if flags.mode == "train":
         flags.set.append("evaluation.skip_eval=true")
     if flags.restart and flags.mode in ("eval", "export_only"):
-        raise UserError(f"--restart: has no meaning with --mode {flags.mode}. Remove it.")
+        raise UserError(
+            f"--restart: has no meaning with --mode {flags.mode}, which does not train. Remove "
+            "--restart."
+        )
     config = config_from(flags)
     if flags.mode in ("eval", "export_only"):
         import_tensorflow()
         from classifier.workflows.modes import evaluate_only, export_only
 
-        print(json.dumps(evaluate_only(config)) if flags.mode == "eval" else export_only(config))
+        if flags.mode == "eval":
+            print(json.dumps(evaluate_only(config)))
+        else:
+            print(export_only(config))
         return
-    if name := tpu.wanted_tpu(config.runtime):
-        tpu.prepare_environment(name)
+    if tpu_name := tpu.wanted_tpu(config.runtime):
+        tpu.prepare_environment(tpu_name)
     summary = classifier.train_and_eval(config, restart=flags.restart)
     lines = closing.words(config, summary)
     if not config.only_fits_head:

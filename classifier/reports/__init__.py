@@ -1,1 +1,1 @@
-"""The HTML report of a run, and the comparison of several."""
+"""Renders the HTML pages: a run's report, a comparison, a sweep, an audit and the playground."""

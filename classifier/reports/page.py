@@ -1,4 +1,4 @@
-"""The HTML pages: one file each, with nothing to fetch."""
+"""Renders and writes the HTML pages. Each page is one self-contained file."""
 
 import base64
 import dataclasses
@@ -13,9 +13,9 @@ import jinja2
 
 from classifier.config.files.reading import dump_config
 from classifier.data import manifest
-from classifier.errors import UserError, listing
-from classifier.reports import charts, figures, fitted_head
-from classifier.reports.charts import Series
+from classifier.errors import UserError, argument, listing
+from classifier.reports import figures, fitted_head
+from classifier.reports.charts import COLOUR_COUNT, Chart, Series, axis_ticks, make_chart
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
 from classifier.runtime import ownership
@@ -23,17 +23,30 @@ from classifier.runtime.files import absolute, files_at
 from classifier.tasks.base import Task, task_of
 from classifier.tasks.records import Details
 
+# Every page contains this part of `layout.html`, which marks the file as safe to overwrite.
 _SIGNATURE = b"""img-src data:; style-src 'unsafe-inline'">\n<link rel="icon" href="data:,">"""
-_CURVES = {
+_CURVE_TITLES = {
     "learning_rate": "Learning rate",
-    "examples_per_second": "Images a second",
+    "examples_per_second": "Images per second",
     "sparsity": "Sparsity",
     "gradient_norm": "Gradient norm",
     "cumulative_gradient_norm": "Sum of gradient norms",
-    "vector_difference_norm": "Distance from the start",
-    "cosine_distance": "Cosine distance from the start",
+    "vector_difference_norm": "Distance from the initial weights",
+    "cosine_distance": "Cosine distance from the initial weights",
 }
-_SHARES = ("accuracy", "mean_average_precision", "sparsity")
+_PERCENTAGE_METRICS = ("accuracy", "mean_average_precision", "sparsity")
+_MAX_SUGGESTED_LABELS = 2000  # in the audit page's autocomplete list
+
+
+def _metric_title(metric: str) -> str:
+    return metric.replace("_", " ").capitalize()
+
+
+def _escape_path(path: str) -> str:
+    """Replaces the bytes of a file name that are not valid UTF-8 with backslash escapes."""
+    return path.encode(errors="backslashreplace").decode()
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("classifier.reports", ""),
     autoescape=True,
@@ -41,24 +54,14 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["share"] = lambda value: "-" if value is None else f"{value:.2%}"
-_TEMPLATES.filters["show"] = lambda value, task: task.presentation.show(value)
-_TEMPLATES.filters["count"] = "{:,}".format
+_TEMPLATES.filters["percent"] = lambda value: "-" if value is None else f"{value:.2%}"
+_TEMPLATES.filters["format_score"] = lambda value, task: task.presentation.show(value)
+_TEMPLATES.filters["thousands"] = "{:,}".format
+_TEMPLATES.filters["metric_title"] = _metric_title
+_TEMPLATES.filters["escape_path"] = _escape_path
 
 
-def _in_words(metric: str) -> str:
-    return metric.replace("_", " ").capitalize()
-
-
-def _as_line(path: str) -> str:
-    return path.encode(errors="backslashreplace").decode()
-
-
-_TEMPLATES.filters["in_words"] = _in_words
-_TEMPLATES.filters["as_line"] = _as_line
-
-
-Scored = set[tuple[int, str]]  # each image's digest and label
+LabelledDigests = set[tuple[int, str]]  # each image's digest and label
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,27 +70,31 @@ class History:
 
     name: str
     spec: RunSpec
-    lines: list[dict[str, Any]]
+    lines: list[dict[str, Any]]  # of `metrics.jsonl`
     summary: dict[str, Any]  # empty while a job runs
-    best: dict[str, Any] | None
-    scored: Mapping[str, Scored] = dataclasses.field(default_factory=dict)  # by split
+    best: dict[str, Any] | None  # the best validation scores
+    images_by_split: Mapping[str, LabelledDigests] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, run: RunDirectory) -> "History":
-        """It changes nothing, so it is safe beside a running job."""
+        """Reads a run's history. It writes nothing, so it is safe while the run is training."""
         spec = run.spec()
         summary = run.summary()
-        saved = None if summary else run.checkpoints.newest_whole()[0]
-        best = saved.metadata.progress.best if saved else summary.get("best")
+        checkpoint = None if summary else run.checkpoints.newest_whole()[0]
+        best = checkpoint.metadata.progress.best if checkpoint else summary.get("best")
         try:
             text = run.files.read(run / "metrics.jsonl")
-            lines = [json.loads(line) for line in text.split(b"\n")[:-1]]  # the last is under way
+            # Whatever follows the last newline is still being written.
+            lines = [json.loads(line) for line in text.split(b"\n")[:-1]]
         except (FileNotFoundError, ValueError):
-            saved = saved or run.checkpoints.newest_whole()[0]
-            lines = saved.metadata.progress.lines if saved else []
-        splits = (split for split in spec.data if split in ("validation", "test"))
-        scored = {split: manifest.labelled_digests(run.manifest(split)) for split in splits}
-        return cls(run.shown, spec, lines, summary, best, scored)
+            checkpoint = checkpoint or run.checkpoints.newest_whole()[0]
+            lines = checkpoint.metadata.progress.lines if checkpoint else []
+        images_by_split = {
+            split: manifest.labelled_digests(run.manifest(split))
+            for split in spec.data
+            if split in ("validation", "test")
+        }
+        return cls(run.shown, spec, lines, summary, best, images_by_split)
 
     @property
     def status(self) -> str:
@@ -98,149 +105,193 @@ class History:
         """Says how the model was made if the run only fits a head, and is None otherwise."""
         return fitted_head.describe_fit(self.spec) if self.spec.config.only_fits_head else None
 
-    def points(self, split: str, key: str) -> list[tuple[float, float]]:
+    def curve_points(self, split: str, key: str) -> list[tuple[float, float]]:
+        """Returns a metric's (epoch, value) pairs. A run that only fits a head has no curves."""
         if self.spec.config.only_fits_head:
             return []
-        return [(s["epoch"], s[key]) for s in self.lines if s["split"] == split and key in s]
+        return [
+            (line["epoch"], line[key])
+            for line in self.lines
+            if line["split"] == split and key in line
+        ]
 
-    def stops(self) -> list[float]:
-        stopped = [self.summary["step"]] if self.status in ("stopped", "failed") else []
-        last = self.lines[-1] if self.lines else {"epoch": 0, "step": 1}
-        return [step * last["epoch"] / last["step"] for step in self.spec.resumed_at + stopped]
+    def interruption_epochs(self) -> list[float]:
+        """Returns the epochs at which the run was resumed, or at which it now stands stopped."""
+        steps = list(self.spec.resumed_at)
+        if self.status in ("stopped", "failed"):
+            steps.append(self.summary["step"])
+        last_line = self.lines[-1] if self.lines else {"epoch": 0, "step": 1}
+        return [step * last_line["epoch"] / last_line["step"] for step in steps]
 
 
 class Mean(NamedTuple):
-    """Holds one setting's score in a sweep."""
+    """Holds the mean validation score of one setting in a sweep."""
 
     title: str
-    scored: int  # runs
+    scored: int  # the number of the setting's runs that have a score
     runs: int
     value: float | None
-    interval: tuple[float, float] | None
+    interval: tuple[float, float] | None  # the 95% confidence interval
 
     def describe(self, task: Task) -> str:
+        """Formats the mean with its interval, and says so if some folds have no score."""
         if self.value is None:
             return "no score"
-        ends = (
-            " ({} to {})".format(*map(task.presentation.show, self.interval))
-            if self.interval
-            else ""
-        )
-        some = f", from {self.scored} of {self.runs} folds" * (self.scored < self.runs)
-        return task.presentation.show(self.value) + ends + some
+        text = task.presentation.show(self.value)
+        if self.interval:
+            low, high = map(task.presentation.show, self.interval)
+            text += f" ({low} to {high})"
+        if self.scored < self.runs:
+            text += f", from {self.scored} of {self.runs} folds"
+        return text
 
 
 def sweep(name: str, metric: str, means: list[Mean], task: Task) -> str:
-    spans = [each.interval or (each.value,) * 2 for each in means if each.value is not None]
-    ticks = (
-        charts.ticks(min(s[0] or 0 for s in spans), max(s[1] or 0 for s in spans))
-        if spans
-        else [0, 1]
-    )
+    """Returns the HTML of a sweep's page, which plots each setting's mean and interval."""
+    ranges = [mean.interval or (mean.value, mean.value) for mean in means if mean.value is not None]
+    ticks = [0.0, 1.0]
+    if ranges:
+        ticks = axis_ticks(min(low for low, _ in ranges), max(high for _, high in ranges))
     return _TEMPLATES.get_template("sweep.html").render(
         name=name,
         metric=metric,
         means=means,
         task=task,
         ticks=ticks,
-        x=lambda value: f"{100 * (value - ticks[0]) / (ticks[-1] - ticks[0]):.1f}%",
+        x_position=lambda value: f"{100 * (value - ticks[0]) / (ticks[-1] - ticks[0]):.1f}%",
     )
 
 
 def report(history: History, details: Details | None) -> str:
-    def curve(key: str) -> dict[str, Any] | None:
-        splits = enumerate(("train", "validation"))
-        series = [Series(split, history.points(split, key), colour) for colour, split in splits]
-        return charts.chart(titles[key], series, history.stops(), is_share=key in _SHARES)
-
+    """Returns the HTML of a run's report. Without `details`, it has no per-class results."""
     task = task_of(history.spec)
-    titles = _titles([task])
+    charts = []
+    for key, title in _curve_titles([task]).items():
+        series = [
+            Series(split, history.curve_points(split, key), colour)
+            for colour, split in enumerate(("train", "validation"))
+        ]
+        stops = history.interruption_epochs()
+        charts.append(make_chart(title, series, stops, is_percentage=key in _PERCENTAGE_METRICS))
+    charts.append(_environment_chart(history, task.main))
+    tables = _method_tables(history, details, task)
+    if details:
+        details = details | figures.template_values(details, history.spec, task)
     return _TEMPLATES.get_template("report.html").render(
         run=history,
-        charts=list(filter(None, [*map(curve, titles), _environment_chart(history, task.main)])),
-        tables=_method_tables(history, details, task),
+        charts=[chart for chart in charts if chart],
+        tables=tables,
         task=task,
-        details=details and details | figures.views(details, history.spec, task),
+        details=details,
         config=dump_config(history.spec.config).decode(),
     )
 
 
 def comparison(histories: list[History]) -> str:
-    def curve(key: str, split: str) -> dict[str, Any] | None:
-        series = [
-            Series(history.name, history.points(split, key), index % 8, index // 8 % 2 == 1)
-            for index, history in enumerate(histories)
-        ]
-        return charts.chart(f"{titles[key]}, {split}", series, is_share=key in _SHARES)
-
+    """Returns the HTML of a page that compares several runs' scores, curves and configs."""
     tasks = [task_of(history.spec) for history in histories]
-    titles = _titles(tasks)
-    values = [{key: value for key, value, _ in h.spec.config.leaves()} for h in histories]
-    keys = dict.fromkeys(key for each in values for key in each if key != "model_dir")
-    rows = {
-        key: [
-            "not used"
-            if history.spec.config.only_fits_head and fitted_head.is_unused_key(key)
-            else json.dumps(each.get(key), ensure_ascii=False, default=str)
-            for history, each in zip(histories, values, strict=True)
-        ]
-        for key in keys
-    }
-    curves = (curve(key, split) for split in ("validation", "train") for key in titles)
+    charts = []
+    for split in ("validation", "train"):
+        for key, title in _curve_titles(tasks).items():
+            series = [
+                Series(
+                    history.name,
+                    history.curve_points(split, key),
+                    colour=index % COLOUR_COUNT,
+                    is_dashed=index // COLOUR_COUNT % 2 == 1,
+                )
+                for index, history in enumerate(histories)
+            ]
+            is_percentage = key in _PERCENTAGE_METRICS
+            charts.append(make_chart(f"{title}, {split}", series, is_percentage=is_percentage))
     return _TEMPLATES.get_template("comparison.html").render(
         runs=histories,
         tasks=tasks,
         warnings=list(comparison_warnings(histories)),
-        charts=list(filter(None, curves)),
-        differences={key: row for key, row in rows.items() if len(set(row)) > 1},
+        charts=[chart for chart in charts if chart],
+        differences=_config_differences(histories),
     )
 
 
+def _config_differences(histories: list[History]) -> dict[str, list[str]]:
+    """Returns each config key on which the runs differ, with every run's value as text."""
+    configs = [history.spec.config for history in histories]
+    flat_configs = [{key: value for key, value, _ in config.leaves()} for config in configs]
+    keys = dict.fromkeys(key for values in flat_configs for key in values if key != "model_dir")
+    differences = {}
+    for key in keys:
+        row = []
+        for config, values in zip(configs, flat_configs, strict=True):
+            if config.only_fits_head and fitted_head.is_unused_key(key):
+                row.append("not used")
+            else:
+                row.append(json.dumps(values.get(key), ensure_ascii=False, default=str))
+        if len(set(row)) > 1:
+            differences[key] = row
+    return differences
+
+
 def comparison_warnings(histories: list[History]) -> Iterator[str]:
-    """Says why the runs' scores cannot be compared as they stand."""
+    """Yields each reason why the runs' scores cannot be compared directly."""
     for split in ("validation", "test"):
-        scored = [history.scored[split] for history in histories if split in history.scored]
-        images = [{digest for digest, _ in each} for each in scored]
-        if any(each != images[0] for each in images):
-            sizes = listing(f"{len(each):,}" for each in images)
+        labelled_sets = [
+            history.images_by_split[split]
+            for history in histories
+            if split in history.images_by_split
+        ]
+        image_sets = [{digest for digest, _ in labelled} for labelled in labelled_sets]
+        if any(images != image_sets[0] for images in image_sets):
+            sizes = listing(f"{len(images):,}" for images in image_sets)
             yield (
                 f"the {split} scores are of different images ({sizes}, with "
-                f"{len(set.intersection(*images)):,} in common), so they do not show which model "
-                "is better. Give each run the same data, with `classifier evaluate --data_dir`."
+                f"{len(set.intersection(*image_sets)):,} in common), so they do not show which "
+                "model is better. Score each run on the same data, with "
+                "`classifier evaluate --data_dir`."
             )
-        elif any(each != scored[0] for each in scored):
+        elif any(labelled != labelled_sets[0] for labelled in labelled_sets):
             yield (
                 f"the {split} scores are of the same images, but with different labels, so they "
                 "do not show which model is better."
             )
     for history in histories:
-        yield from (f"{history.name}: {warning}" for warning in history.spec.warnings)
-        entries = filter(None, (history.best, history.summary.get("test")))
-        if history.spec.config.decision.recall and any("warnings" not in x for x in entries):
+        for warning in history.spec.warnings:
+            yield f"{history.name}: {warning}"
+        # Only the scores of the exported model, with its decision rules, have a `warnings` key.
+        entries = [entry for entry in (history.best, history.summary.get("test")) if entry]
+        has_raw_score = any("warnings" not in entry for entry in entries)
+        if history.spec.config.decision.recall and has_raw_score:
             yield (
                 f"{history.name}: a score here is from before its recall targets were applied. "
-                "`classifier evaluate` scores the answers that it gives."
+                "Run `classifier evaluate` to score the model with the targets applied."
             )
 
 
 def audit(
     name: str, count: int, sections: list[dict[str, Any]], labels: Sequence[str], earlier: list[Any]
 ) -> str:
-    """`earlier` are the corrections that are in force, which the page saves with the new ones."""
-    earlier = [(_as_line(path), label) for path, label in earlier]
-    facts = {"name": name, "count": count, "labels": labels[:2000], "earlier": earlier}
-    template = _TEMPLATES.get_template("audit.html")
-    return template.render(sections=sections, script=_script("audit.js"), **facts)
+    """Returns the HTML of the page on which a user reviews an audit of `count` images.
+
+    `earlier` holds the (path, label) corrections that already apply, where a label of None excludes
+    the image. The page saves those corrections together with the new ones.
+    """
+    return _TEMPLATES.get_template("audit.html").render(
+        name=name,
+        count=count,
+        sections=sections,
+        labels=labels[:_MAX_SUGGESTED_LABELS],
+        earlier=[(_escape_path(path), label) for path, label in earlier],
+        script=_inline_script("audit.js"),
+    )
 
 
 def playground(class_names: Sequence[str]) -> str:
-    """The front page of `serve`."""
+    """Returns the HTML of the front page of `classifier serve`, where a user can try photos."""
     template = _TEMPLATES.get_template("playground.html")
-    return template.render(names=listing(class_names, 30), script=_script("playground.js"))
+    return template.render(names=listing(class_names, 30), script=_inline_script("playground.js"))
 
 
-def _script(name: str) -> dict[str, str]:
-    """A page's policy lets only this text run."""
+def _inline_script(name: str) -> dict[str, str]:
+    """Returns a script's text and hash. The page's security policy lets no other script run."""
     text = (importlib.resources.files("classifier.reports") / name).read_text()
     return {
         "text": text,
@@ -249,42 +300,64 @@ def _script(name: str) -> dict[str, str]:
 
 
 def write(html: str, path: str) -> None:
-    check_place(path := absolute(os.path.expanduser(path)))
+    """Writes a page to `path`, unless `check_place` refuses that path."""
+    path = absolute(os.path.expanduser(path))
+    check_place(path)
     files_at(path).write(path, html.encode(errors="replace"))
 
 
 def check_place(path: str) -> None:
+    """Raises if `path` is not an HTML file name, or holds a file that classifier did not write."""
+    destination = argument("destination")
     if not path.lower().endswith((".html", ".htm")):
-        raise UserError(f"--destination: {path} should end in .html.")
-    ownership.require_replaceable(path, lambda page: _SIGNATURE in page, "--destination")
+        raise UserError(f"{destination}: {path} should end in .html.")
+    ownership.require_replaceable(path, lambda page: _SIGNATURE in page, destination)
 
 
-def _titles(tasks: list[Task]) -> dict[str, str]:
-    """Of the curves, by their keys in the log."""
-    return {"loss": "Loss"} | {task.main: _in_words(task.main) for task in tasks} | _CURVES
+def _curve_titles(tasks: list[Task]) -> dict[str, str]:
+    """Returns the title of each training curve, by the curve's key in the metrics log."""
+    main_metrics = {task.main: _metric_title(task.main) for task in tasks}
+    return {"loss": "Loss"} | main_metrics | _CURVE_TITLES
 
 
-def _environment_chart(history: History, main: str) -> dict[str, Any] | None:
-    keys = dict.fromkeys(key for line in history.lines for key in line if key.endswith(f"/{main}"))
+def _environment_chart(history: History, metric: str) -> Chart | None:
+    """Returns a chart of a validation metric in each environment, or None if there are none."""
+    logged_keys = dict.fromkeys(key for line in history.lines for key in line)
+    keys = [key for key in logged_keys if key.endswith(f"/{metric}") and key != f"worst/{metric}"]
     series = [
-        Series(key.rpartition("/")[0], history.points("validation", key), index % 8, index >= 8)
-        for index, key in enumerate(key for key in keys if key != f"worst/{main}")
+        Series(
+            key.rpartition("/")[0],
+            history.curve_points("validation", key),
+            colour=index % COLOUR_COUNT,
+            is_dashed=index >= COLOUR_COUNT,
+        )
+        for index, key in enumerate(keys)
     ]
-    title = f"{_in_words(main)} by environment"
-    return charts.chart(title, series, history.stops(), is_share=main in _SHARES)
+    return make_chart(
+        f"{_metric_title(metric)} by environment",
+        series,
+        history.interruption_epochs(),
+        is_percentage=metric in _PERCENTAGE_METRICS,
+    )
 
 
 def _method_tables(
     history: History, details: Details | None, task: Task
 ) -> dict[str, dict[str, str]]:
-    """Of the checkpoint that is scored, or else of the last evaluation."""
-    scored = [line for line in history.lines if line["split"] == "validation"] or history.lines
-    same = [line for line in scored if details and line["step"] == details["step"]]
-    line, tables = (same or scored or [{}])[-1], {}
-    for split, found in (("Validation", line), ("Test", history.summary.get("test") or {})):
-        tables[f"{split} {_in_words(task.main).lower()} by environment"] = {
+    """Returns the tables of per-environment scores, sparsity and dynamics, by their titles.
+
+    Validation scores and sparsity are those of the checkpoint that `details` describes, or else
+    those of the last evaluation. Empty tables are left out.
+    """
+    candidates = [line for line in history.lines if line["split"] == "validation"] or history.lines
+    if details:
+        candidates = [line for line in candidates if line["step"] == details["step"]] or candidates
+    line = candidates[-1] if candidates else {}
+    tables = {}
+    for split, scores in (("Validation", line), ("Test", history.summary.get("test") or {})):
+        tables[f"{split} {_metric_title(task.main).lower()} by environment"] = {
             key.rpartition("/")[0]: task.presentation.show(value)
-            for key, value in found.items()
+            for key, value in scores.items()
             if key.endswith(f"/{task.main}")
         }
     tables["Sparsity by layer"] = {
@@ -292,8 +365,9 @@ def _method_tables(
         for key, value in line.items()
         if key.partition("/")[0] == "sparsity"
     }
-    if "gradient_norm" in (best := history.best or {}):
+    best = history.best or {}
+    if "gradient_norm" in best:
         tables["The best model"] = {
-            k: f"{v:,.6g}" for k, v in best.items() if isinstance(v, int | float)
+            key: f"{value:,.6g}" for key, value in best.items() if isinstance(value, int | float)
         }
     return {title: rows for title, rows in tables.items() if rows}

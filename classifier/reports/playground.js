@@ -1,20 +1,24 @@
 const input = document.querySelector("input");
-let last = Promise.resolve(); // one photo at a time, so that no number of them fills the queue
+// Photos are sent one at a time, so that dropping many of them cannot fill the server's queue.
+let lastRequest = Promise.resolve();
 
-async function answer(file, card) {
-  const [text, image] = [card.querySelector("b"), card.querySelector("img")];
+// Sends a photo to the server, and shows the prediction or the error in its card.
+async function showPrediction(file, card) {
+  const text = card.querySelector("b");
+  const image = card.querySelector("img");
   const form = new FormData();
   form.append("image", file);
   try {
     const response = await fetch("predict?explain=true", { method: "POST", body: form });
-    const found = await response.json();
-    if (!response.ok) throw new Error(found.error);
-    text.textContent = found[0].text;
-    card.querySelector(".verdict").textContent = found[0].decision ?? "";
+    const body = await response.json();
+    if (!response.ok) throw new Error(body.error);
+    const prediction = body[0];
+    text.textContent = prediction.text;
+    card.querySelector(".verdict").textContent = prediction.decision ?? "";
     image.onload = () => (image.hidden = false);
-    image.alt = found[0].heatmap ? "The photo under its heatmap" : "The photo";
-    if (found[0].heatmap) {
-      image.src = found[0].heatmap;
+    image.alt = prediction.heatmap ? "The photo under its heatmap" : "The photo";
+    if (prediction.heatmap) {
+      image.src = prediction.heatmap;
     } else {
       const reader = new FileReader();
       reader.onload = () => (image.src = reader.result);
@@ -25,22 +29,23 @@ async function answer(file, card) {
   }
 }
 
-function take(files) {
+// Adds a card for each photo, and queues its request.
+function addPhotos(files) {
   const cards = [...files].map((file) => {
     const card = document.querySelector("template").content.firstElementChild.cloneNode(true);
     card.querySelector(".note").textContent = file.name;
-    last = last.then(() => answer(file, card));
+    lastRequest = lastRequest.then(() => showPrediction(file, card));
     return card;
   });
   document.getElementById("answers").prepend(...cards);
 }
 
 input.addEventListener("change", () => {
-  take(input.files);
+  addPhotos(input.files);
   input.value = "";
 });
 document.addEventListener("dragover", (event) => event.preventDefault());
 document.addEventListener("drop", (event) => {
   event.preventDefault();
-  take(event.dataTransfer.files);
+  addPhotos(event.dataTransfer.files);
 });

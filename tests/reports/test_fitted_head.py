@@ -10,7 +10,7 @@ from classifier import cli
 from classifier.workflows.auto import recipes
 
 FITTED = "A linear head was fitted to the frozen backbone's features of 48 images."
-TRAINING_WORDS = re.compile(r"sgd|epoch|\bsteps?\b|resum|tensorboard|global batch|a stop", re.I)
+TRAINING_WORDS = re.compile(r"sgd|epoch|\bsteps?\b|resum|tensorboard|global batch|interrupt", re.I)
 
 
 def read_page(path, until):
@@ -43,7 +43,7 @@ def test_the_console_and_the_pages_describe_the_fit_and_no_training_steps(capsys
     assert (support.summary()["step"], support.saved_steps()) == (1, [1])
 
     assert cli.execute(cli.parse(["report", "run", "backbone"])) == 0
-    comparison = read_page("comparison.html", until="The keys that differ")
+    comparison = read_page("comparison.html", until="Config keys that differ")
     assert FITTED in comparison
     assert '<g class="c1">' in comparison and '<g class="c0">' not in comparison
     optimizers = '<th>model.optimizer.name</th><td class="text">not used</td>'
