@@ -12,7 +12,7 @@ import classifier
 import support
 from classifier.data.sources import embedded
 from classifier.errors import RunError, UserError
-from classifier.evaluation import features
+from classifier.inference import encoder
 from classifier.runs.metadata import HostState
 from classifier.training.stopwatch import Stopwatch
 from support import UNSAVED, Weights, lines, saved_steps, train
@@ -51,7 +51,7 @@ def test_evaluation_scores_every_example_once_with_the_averaged_weights(monkeypa
     assert done["validation"] == pytest.approx(
         expected | {"epoch": 2, "baseline_accuracy": 13 / 103}, rel=1e-5
     )
-    monkeypatch.setattr(features, "_MOST_BYTES_IN_MEMORY", 0)  # the outputs go to a file
+    monkeypatch.setattr(encoder, "_MOST_BYTES_IN_MEMORY", 0)  # the outputs go to a file
     again = classifier.evaluate("run", "latest")
     assert {key: again[key] for key in expected} == pytest.approx(expected, rel=1e-5)
 
