@@ -1,4 +1,4 @@
-"""A tiny model in Hugging Face's layout, and its definition."""
+"""Writes a tiny ViT in Hugging Face's layout, and computes its reference output in NumPy."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,10 @@ from safetensors.numpy import save_file
 
 
 def write_vit(folder="vit", **changes):
-    """As transformers saves a ViT: one block, of width 8, for 8x8 images and 5 classes."""
+    """Saves a ViT as `transformers` does: one block of width 8, for 8x8 images and 5 classes.
+
+    `changes` overrides the shapes of tensors by name, and a shape of None leaves a tensor out.
+    """
     block = "vit.encoder.layer.0"
     layers = {
         "vit.embeddings.patch_embeddings.projection": (8, 3, 4, 4),
@@ -39,6 +42,8 @@ def write_vit(folder="vit", **changes):
 
 
 def vit_in_numpy(tensors, image):
+    """Returns the logits of the ViT from `write_vit` for one image, computed in NumPy."""
+
     def part(name):
         return next(value for key, value in tensors.items() if key.endswith(name))
 

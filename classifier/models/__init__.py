@@ -1,1 +1,1 @@
-"""Keras models that return logits."""
+"""Builds the Keras models, which all return logits, and loads their weights."""

@@ -1,4 +1,4 @@
-"""A user's own model, from `package.module:function`, as a `Network`."""
+"""Wraps a user's own model, named as `package.module:function`, in a `Network`."""
 
 import inspect
 import re
@@ -12,28 +12,38 @@ from classifier.errors import UserError
 from classifier.models.family import Shape
 from classifier.models.network import Network, named_weights
 
-# Those of the built-in families, for a model that copies their names.
-_BLOCK = re.compile(r"layer\d+\.\d+|block\d+(?=\.)|stack_\d+/block_\d+|(bn\d+|tokens)")
+# Matches the built-in families' block names, for a user's model that copies them. Group 1 matches
+# the layers that never start a block.
+_BLOCK_NAME = re.compile(r"layer\d+\.\d+|block\d+(?=\.)|stack_\d+/block_\d+|(bn\d+|tokens)")
 
 
 def custom_network(path: str, shape: Shape, classes: int, params: Mapping[str, Any]) -> Network:
-    """Calls the function with `input_shape` and `num_classes`, if it takes them, and the params."""
+    """Calls the user's function at `path`, checks the model that it returns, and wraps the model.
+
+    The function gets `params`, and also `input_shape` and `num_classes` if it accepts them.
+    """
     function = import_named(path, "model.name")
     signature = inspect.signature(function)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     offered = {"input_shape": shape, "num_classes": classes}
-    arguments = {k: v for k, v in offered.items() if takes_any or k in signature.parameters}
+    arguments = {
+        name: value
+        for name, value in offered.items()
+        if takes_any_keyword or name in signature.parameters
+    }
     try:
         signature.bind(**arguments | dict(params))
     except TypeError as error:
         raise UserError(
-            f"model.model_params: {path} {error}. It is called with input_shape, num_classes and "
-            "model_params, all by keyword."
+            f"model.model_params: the call of {path} fails: {error}. The function is called with "
+            "input_shape, num_classes and the model_params, all as keyword arguments."
         ) from None
     model = function(**arguments | dict(params))
     if not isinstance(model, tf_keras.Model):
-        kind = f"{type(model).__module__}.{type(model).__name__}"
-        raise UserError(f"model.name: {path} returned a {kind}. Build the model with tf_keras.")
+        type_name = f"{type(model).__module__}.{type(model).__name__}"
+        raise UserError(
+            f"model.name: {path} returned a {type_name}. Build the model with tf_keras."
+        )
     try:
         logits = model(tf_keras.Input(shape), training=False)
     except ValueError as error:
@@ -41,36 +51,55 @@ def custom_network(path: str, shape: Shape, classes: int, params: Mapping[str, A
         raise UserError(
             f"model.name: {path} cannot take images of shape {shape}: {reason}"
         ) from None
-    found = getattr(logits, "shape", None)
-    if found is None or found[1:].as_list() != [classes]:
-        raise UserError(f"model.name: {path} should return logits [batch, {classes}], not {found}.")
-    last = model.layers[-1] if model.layers else None
-    if isinstance(last, tf_keras.layers.Softmax) or (
-        getattr(last, "activation", None) is tf_keras.activations.softmax
+    logits_shape = getattr(logits, "shape", None)
+    if logits_shape is None or logits_shape[1:].as_list() != [classes]:
+        raise UserError(
+            f"model.name: {path} should return logits [batch, {classes}], not {logits_shape}."
+        )
+    last_layer = model.layers[-1] if model.layers else None
+    if isinstance(last_layer, tf_keras.layers.Softmax) or (
+        getattr(last_layer, "activation", None) is tf_keras.activations.softmax
     ):
         raise UserError(f"model.name: {path} ends in a softmax. Remove it, and return logits.")
-    return _wrapped(model)
+    return _infer_network(model)
 
 
-def _wrapped(model: tf_keras.Model) -> Network:
-    """It declares nothing, so this one place infers. Its last layer with a kernel is the head."""
-    weights, blocks, seen = named_weights(model), [list[str]()], set()
+def _infer_network(model: tf_keras.Model) -> Network:
+    """Infers the structure that a built-in family would declare, from weight names and shapes.
+
+    This is the only place that guesses. The head is the last layer that has a kernel.
+    """
+    weights = named_weights(model)
+    kernels = [name for name, weight in weights.items() if weight.shape.rank > 1]
+    head_layer = (kernels or ["", *weights])[-1].rpartition("/")[0]
+    head = [name for name in weights if name.rpartition("/")[0] == head_layer]
+    no_decay = {name for name in weights if name not in kernels or "/position" in name}
+    position_grids = {"tokens/position"} & set(weights)
+    blocks = _infer_blocks(weights)
+    return Network(model, blocks, head, no_decay, position_grids, _find_features(model))
+
+
+def _infer_blocks(weights: Mapping[str, Any]) -> list[list[str]]:
+    """Groups the weights' names into blocks: by a known block name, or else one for each kernel."""
+    blocks: list[list[str]] = [[]]
+    seen_block_names: set[str] = set()
     for name, weight in weights.items():
-        match = _BLOCK.match(name)
-        if (not match[1] and match[0] not in seen) if match else weight.shape.rank > 1:
+        if match := _BLOCK_NAME.match(name):
+            starts_block = not match[1] and match[0] not in seen_block_names
+            seen_block_names.add(match[0])
+        else:
+            starts_block = weight.shape.rank > 1
+        if starts_block:
             blocks.append([])
-        seen.add(match and match[0])
         blocks[-1].append(name)
-    matrices = [name for name, weight in weights.items() if weight.shape.rank > 1]
-    last = (matrices or ["", *weights])[-1].rpartition("/")[0]
-    head = [name for name in weights if name.rpartition("/")[0] == last]
-    no_decay = {name for name in weights if name not in matrices or "/position" in name}
-    grids = {"tokens/position"} & set(weights)
-    return Network(model, blocks, head, no_decay, grids, _features(model))
+    return blocks
 
 
-def _features(model: tf_keras.Model) -> Any:
-    """What goes into its last dense layer, or into the dropout before that."""
+def _find_features(model: tf_keras.Model) -> Any:
+    """Returns the Keras tensor that feeds the final dense layer, or the dropout before that layer.
+
+    Returns None if the model does not end in a dense layer, or cannot be split there.
+    """
     if not (model.layers and isinstance(model.layers[-1], tf_keras.layers.Dense)):
         return None
     try:
@@ -78,7 +107,9 @@ def _features(model: tf_keras.Model) -> Any:
         for layer in model.layers:
             if isinstance(layer, tf_keras.layers.Dropout) and layer.output is features:
                 features = layer.input
-        tf_keras.Model(model.input, features), tf_keras.Model(features, model.output)
-    except (AttributeError, ValueError):  # its layers are no graph
+        # Building both halves proves that the model can be split at this tensor.
+        tf_keras.Model(model.input, features)
+        tf_keras.Model(features, model.output)
+    except (AttributeError, ValueError):  # The layers do not form a functional graph.
         return None
     return features

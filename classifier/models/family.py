@@ -1,4 +1,4 @@
-"""What a module in `families` declares. Never imports TensorFlow."""
+"""Defines what each module in `families` declares. This module never imports TensorFlow."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,34 +11,39 @@ from classifier.models.published import Published
 
 Shape = tuple[int, int, int]
 Activation = Literal["relu", "swish", "gelu", "tanh"]
-L2_DOC = "Adds this x the kernels' sum of squares to the loss, as Model Garden does."
-MOMENTUM_DOC = "The share of its statistics that batch norm keeps at each step."
-BN_MOMENTUM = 0.9  # at Keras's 0.99, the statistics are still wrong after hundreds of steps
+L2_DOC = (
+    "Model Garden's L2 penalty: this factor times the sum of the squared kernel weights is added "
+    "to the loss."
+)
+MOMENTUM_DOC = "Batch norm's momentum: the fraction of its running statistics kept at each step."
+BN_MOMENTUM = 0.9  # At Keras's 0.99, the statistics are still wrong after hundreds of steps.
 
 
 class Graph(NamedTuple):
-    """Holds the Keras tensors by which a builder states what its network is made of."""
+    """Holds the Keras tensors with which a family's builder declares its network's structure."""
 
     images: Any
-    blocks: Sequence[Any]  # each block's output. The last is the features, and the rest the head
+    # Each block's output. The last output is the features, and all later layers are the head.
+    blocks: Sequence[Any]
     logits: Any
-    position_grids: Sequence[Any] = ()  # variables [rows, columns, width]
-    antialiases_grids: bool = False  # when they are resized
-    token_maps: Sequence[Any] = ()  # of a transformer, for heatmaps: the class token, then patches
+    position_grids: Sequence[Any] = ()  # position embeddings, as variables [rows, columns, width]
+    antialiases_grids: bool = False  # True if resizing the position embeddings antialiases them
+    # A transformer's token sequences, for heatmaps. Each has the class token, then the patches.
+    token_maps: Sequence[Any] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
     """Declares a kind of model: its options, its builder, and how published weights are read."""
 
-    options: type[Section]  # its `model.model_params`
-    build: Callable[[str, Shape, int, Any], Graph]  # of name, image shape, outputs and options
-    usual_sides: tuple[int, int] = (1, 224)  # the least and the most that `image_size` defaults to
-    has_int8_activations: bool = True  # whether fixed ranges can hold them
-    is_mostly_dense: bool = False  # so that its features are quicker with int8 matrix products
-    published: tuple[str, ...] = ()  # the architectures in a `config.json` that `read` knows
-    read: Callable[[Repository, str], Published] | None = None
-    example: str = ""  # a model on the hub that it reads
+    options: type[Section]  # the schema of `model.model_params`
+    build: Callable[[str, Shape, int, Any], Graph]  # (name, image shape, outputs, options)
+    usual_sides: tuple[int, int] = (1, 224)  # the minimum and maximum of the default `image_size`
+    has_int8_activations: bool = True  # True if activations can be quantized with fixed ranges
+    is_mostly_dense: bool = False  # True if int8 matrix products speed up feature extraction
+    published: tuple[str, ...] = ()  # the architectures in a `config.json` that `read` supports
+    read: Callable[[Repository, str], Published] | None = None  # (repository, architecture)
+    example: str = ""  # a model on the Hugging Face hub that `read` supports
 
 
 def family_of(name: str | None) -> Family | None:

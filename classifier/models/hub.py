@@ -1,4 +1,4 @@
-"""A model in Hugging Face's layout, in a folder or on the hub. Only JSON and safetensors."""
+"""Reads a model in Hugging Face's layout from a folder or the hub: only JSON and safetensors."""
 
 import contextlib
 import glob
@@ -12,11 +12,14 @@ from typing import Any
 from classifier.errors import RunError, UserError
 from classifier.runtime.files import files_at, is_remote
 
-_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "I64": "<i8"}
+_NUMPY_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "I64": "<i8"}
 
 
 def is_hub_name(name: str) -> bool:
-    """`owner/model`, perhaps with `@revision`. A mistyped `runs/x` is no reason to ask the hub."""
+    """Tells whether the name is a hub model, `owner/model` or `owner/model@revision`.
+
+    A name that looks like a mistyped local path, such as `runs/x`, is not looked up on the hub.
+    """
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name) or os.path.exists(name):
         return False
     owner = glob.escape(name.partition("/")[0])
@@ -33,11 +36,11 @@ class Repository:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.sha256 = ""  # of the weights, once they have been read
+        self.sha256 = ""  # the hash of the weights file, set by `tensors`
         self._commit: str | None = None
 
     def settings(self, file: str = "config.json") -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Returns the contents of one of the model's JSON files, or {} if there is no such file."""
         try:
             return dict(json.loads(self._read(file) or b"{}"))
         except (ValueError, TypeError) as error:
@@ -46,10 +49,10 @@ class Repository:
             raise UserError(f"{self.name}: {file} is damaged. Download it again.") from None
 
     def licence(self) -> str | None:
-        """As the front matter of its card names it."""
+        """Returns the licence named in the model card's front matter, or None if it is unknown."""
         with contextlib.suppress(UserError, RunError):
-            found = re.search(rb"^license: *(\S+)", self._read("README.md") or b"", re.MULTILINE)
-            return found[1].decode(errors="replace") if found else None
+            match = re.search(rb"^license: *(\S+)", self._read("README.md") or b"", re.MULTILINE)
+            return match[1].decode(errors="replace") if match else None
         return None
 
     def is_downloaded(self) -> bool:
@@ -65,12 +68,13 @@ class Repository:
         return isinstance(path, str)
 
     def download(self) -> None:
+        """Downloads the config and the weights into Hugging Face's cache."""
         for file in ("config.json", "model.safetensors"):
             self._download(file)
 
     def tensors(self) -> dict[str, Any]:
         """Returns the weights as NumPy arrays, by their published names."""
-        import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+        import ml_dtypes  # noqa: F401 (this registers bfloat16 with NumPy)
         import numpy as np
         import safetensors
 
@@ -78,12 +82,14 @@ class Repository:
         if data is None:
             raise UserError(
                 f"{self.name}: has no model.safetensors. Other formats are not read, since a "
-                "pickle can run code. Convert it, or choose another model."
+                "pickle can run code. Convert the weights to safetensors, or choose another model."
             )
         try:
             tensors = {
-                name: np.frombuffer(t["data"], _TYPES[t["dtype"]]).reshape(t["shape"])
-                for name, t in safetensors.deserialize(data)
+                name: np.frombuffer(tensor["data"], _NUMPY_DTYPES[tensor["dtype"]]).reshape(
+                    tensor["shape"]
+                )
+                for name, tensor in safetensors.deserialize(data)
             }
         except (safetensors.SafetensorError, KeyError):
             raise UserError(
@@ -99,29 +105,40 @@ class Repository:
         return files_at(path).read(path) if path and files_at(path).exists(path) else None
 
     def _download(self, file: str) -> str | None:
+        """Returns the file's path in the cache, downloading it if needed.
+
+        None means no such file.
+        """
         import huggingface_hub
         from huggingface_hub import errors
 
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        repository, _, stated = self.name.partition("@")
-        revision = self._commit or stated or None
+        repository, _, requested_revision = self.name.partition("@")
+        revision = self._commit or requested_revision or None
         try:
             path = str(huggingface_hub.hf_hub_download(repository, file, revision=revision))
         except errors.LocalEntryNotFoundError as error:
             cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
-            if cached is not None:  # the cache knows that the hub has no such file
+            if cached is not None:  # The cache records that the hub has no such file.
                 return None
-            raise self._explained(error.__cause__ or error, file) from None
+            raise self._explain_failure(error.__cause__ or error, file) from None
         except errors.EntryNotFoundError:
             return None
         except errors.HFValidationError:
-            raise UserError(f"{self.name}: is no folder, and no name of a model.") from None
-        except Exception as error:  # each release of the client has its own kinds
-            raise self._explained(error, file, is_found=True) from None
-        self._commit = os.path.basename(os.path.dirname(path))  # the other files are of it too
+            raise UserError(
+                f"{self.name}: is neither a folder nor a valid hub name. Give a folder, or a name "
+                "such as owner/model."
+            ) from None
+        except Exception as error:  # Each release of the client raises different types.
+            raise self._explain_failure(error, file, was_downloading=True) from None
+        # The model's other files must come from the same commit.
+        self._commit = os.path.basename(os.path.dirname(path))
         return path
 
-    def _explained(self, error: BaseException, file: str, is_found: bool = False) -> Exception:
+    def _explain_failure(
+        self, error: BaseException, file: str, was_downloading: bool = False
+    ) -> Exception:
+        """Converts a failure of the hub's client into an error that gives the cause and the fix."""
         from huggingface_hub import errors
 
         repository, _, revision = self.name.partition("@")
@@ -135,21 +152,21 @@ class Repository:
             return UserError(f"{repository}: has no revision {revision}. Check what follows the @.")
         if status in (401, 403, 404):
             return UserError(
-                f"{self.name}: is no folder here, and the hub gives no such model (status "
-                f"{status}). Check the name; a private model needs HF_TOKEN."
+                f"{self.name}: is not a local folder, and the hub has no such model (status "
+                f"{status}). Check the name. A private model also needs HF_TOKEN."
             )
         if status:
             return RunError(
                 f"{self.name}: the hub is not available (status {status}). Try again later."
             )
-        if is_found:
+        if was_downloading:
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
             return RunError(
-                f"{self.name}: the download of {file} was cut short ({reason}). Run the same "
+                f"{self.name}: the download of {file} was interrupted ({reason}). Run the same "
                 "command again."
             )
         return UserError(
             f"{self.name}: {file} is not in the cache, and the hub cannot be reached. Run "
             "`classifier check` with this config on a machine that has a network and shares "
-            "HF_HOME, or name a folder."
+            "HF_HOME, or give the path of a folder that holds the model."
         )

@@ -1,4 +1,4 @@
-"""The layers that transformers need and Keras lacks."""
+"""Defines the layers that transformers need and Keras lacks."""
 
 from typing import Any
 
@@ -7,16 +7,20 @@ import tf_keras
 from tf_keras import layers
 
 
-def small_values() -> tf_keras.initializers.Initializer:
+def truncated_normal() -> tf_keras.initializers.Initializer:
+    """Returns the usual initializer of transformers: a truncated normal with stddev 0.02."""
     return tf_keras.initializers.TruncatedNormal(stddev=0.02)
 
 
 class Tokens(layers.Layer):
-    """Puts the class token, which includes its position, before the patches with theirs."""
+    """Adds position embeddings to the patches, flattens them, and prepends the class token.
+
+    The class token has no separate position embedding: its weight already includes that.
+    """
 
     def build(self, shape: tf.TensorShape) -> None:
-        self.position = self.add_weight("position", shape[1:], initializer=small_values())
-        self.class_token = self.add_weight("class_token", shape[3:], initializer=small_values())
+        self.position = self.add_weight("position", shape[1:], initializer=truncated_normal())
+        self.class_token = self.add_weight("class_token", shape[3:], initializer=truncated_normal())
 
     def call(self, patches: tf.Tensor) -> tf.Tensor:
         _, rows, columns, width = patches.shape
@@ -25,7 +29,7 @@ class Tokens(layers.Layer):
 
 
 class TokenPooling(layers.Layer):
-    """Takes the class token, and perhaps the patches' mean after it."""
+    """Returns the class token, concatenated with the mean patch token if `with_mean` is set."""
 
     def __init__(self, with_mean: bool, **options: Any) -> None:
         super().__init__(**options)
@@ -38,7 +42,7 @@ class TokenPooling(layers.Layer):
 
 
 class Attention(layers.Layer):
-    """Computes multi-head self-attention from the joined query, key and value."""
+    """Computes multi-head self-attention from the concatenated query, key and value."""
 
     def __init__(self, heads: int, **options: Any) -> None:
         super().__init__(**options)
@@ -46,26 +50,32 @@ class Attention(layers.Layer):
 
     def call(self, qkv: tf.Tensor) -> tf.Tensor:
         tokens, width = qkv.shape[1], qkv.shape[2] // 3
-        size = width // self.heads
-        by_head = tf.transpose(tf.reshape(qkv, [-1, tokens, 3 * self.heads, size]), [0, 2, 1, 3])
+        head_width = width // self.heads
+        by_head = tf.transpose(
+            tf.reshape(qkv, [-1, tokens, 3 * self.heads, head_width]), [0, 2, 1, 3]
+        )
         query, key, value = tf.split(by_head, 3, axis=1)
-        mixed = tf.transpose(self.mix(query * size**-0.5, key, value), [0, 2, 1, 3])
+        mixed = tf.transpose(self.mix(query * head_width**-0.5, key, value), [0, 2, 1, 3])
         return tf.reshape(mixed, [-1, tokens, width])
 
     def mix(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+        """Returns the attention-weighted values.
+
+        `kernels/transformers.py` may replace this method.
+        """
         return tf.matmul(tf.nn.softmax(tf.matmul(query, key, transpose_b=True)), value)
 
 
 class LayerScale(layers.Layer):
     """Multiplies each channel by a learnt factor."""
 
-    def __init__(self, first: float = 1.0, **options: Any) -> None:
+    def __init__(self, initial_value: float = 1.0, **options: Any) -> None:
         super().__init__(**options)
-        self.first = first
+        self.initial_value = initial_value
 
     def build(self, shape: tf.TensorShape) -> None:
-        first = tf_keras.initializers.Constant(self.first)
-        self.gamma = self.add_weight("gamma", shape[-1:], initializer=first)
+        initializer = tf_keras.initializers.Constant(self.initial_value)
+        self.gamma = self.add_weight("gamma", shape[-1:], initializer=initializer)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x * self.gamma

@@ -1,4 +1,4 @@
-"""`Network`: a Keras model, with a statement of what it is made of."""
+"""Defines `Network`: a Keras model together with a description of its structure."""
 
 import dataclasses
 import functools
@@ -14,34 +14,45 @@ from classifier.runtime import private
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
-    """A network maps normalised images to logits. Its weights are named as in checkpoints."""
+    """Holds a model that maps normalised images to logits, and describes the model's parts.
+
+    The fields refer to weights by the names that checkpoints use.
+    """
 
     model: tf_keras.Model
-    blocks: Sequence[Sequence[str]]  # from the image up; the head is in the last
+    blocks: Sequence[Sequence[str]]  # each block's weights, input first; the last has the head
     head: Sequence[str]
-    no_decay: Collection[str]  # biases, norms and positions. The others are the kernels
-    position_grids: Collection[str]  # [rows, columns, width]: resized for another image size
-    features: Any  # the Keras tensor that the head starts from; None if there is no such graph
-    antialiases_grids: bool = False
-    token_maps: Sequence[Any] = ()
+    no_decay: Collection[str]  # biases, norms and position embeddings; all others are kernels
+    position_grids: Collection[str]  # embeddings [rows, columns, width], resized with the image
+    features: Any  # the Keras tensor that feeds the head; None if the model can't be split there
+    antialiases_grids: bool = False  # as in `Graph`
+    token_maps: Sequence[Any] = ()  # as in `Graph`
     is_built_in: bool = False
 
     @classmethod
     def of(cls, name: str, graph: Graph) -> "Network":
-        images, blocks, logits, grids, antialiases, maps = graph
-        model = tf_keras.Model(images, logits, name=name)
+        """Builds the network that a built-in family's graph describes."""
+        model = tf_keras.Model(graph.images, graph.logits, name=name)
         weights = named_weights(model)
-        names = {id(weight): key for key, weight in weights.items()}
-        groups: list[list[str]] = [[]]
+        name_by_id = {id(weight): key for key, weight in weights.items()}
+        blocks: list[list[str]] = [[]]
         for layer in model.layers:
-            groups[-1] += [names[id(weight)] for weight in layer.weights]
-            if groups[-1] and any(layer.output is end for end in blocks):
-                groups.append([])
-        positions = {names[id(grid)] for grid in grids}
+            blocks[-1] += [name_by_id[id(weight)] for weight in layer.weights]
+            if blocks[-1] and any(layer.output is block_output for block_output in graph.blocks):
+                blocks.append([])
+        position_grids = {name_by_id[id(grid)] for grid in graph.position_grids}
         vectors = {key for key, weight in weights.items() if weight.shape.rank < 2}
-        no_decay = vectors | positions
-        parts = (groups, groups[-1], no_decay, positions, blocks[-1], antialiases, maps)
-        return cls(model, *parts, is_built_in=True)
+        return cls(
+            model,
+            blocks,
+            head=blocks[-1],
+            no_decay=vectors | position_grids,
+            position_grids=position_grids,
+            features=graph.blocks[-1],
+            antialiases_grids=graph.antialiases_grids,
+            token_maps=graph.token_maps,
+            is_built_in=True,
+        )
 
     @functools.cached_property
     def weights(self) -> dict[str, tf.Variable]:
@@ -53,15 +64,16 @@ class Network:
 
     @property
     def depths(self) -> dict[str, int]:
-        """Each weight's distance from the head, in blocks."""
+        """Maps each weight's name to its distance from the head, in blocks."""
         return {name: depth for depth, block in enumerate(self.blocks[::-1]) for name in block}
 
     @property
     def has_linear_head(self) -> bool:
-        """Whether the head is a kernel and a bias, on a vector of features."""
+        """Tells whether the head is just a kernel and a bias, applied to a feature vector."""
         if self.features is None or self.features.shape.rank != 2:
             return False
-        outputs, shapes = self.model.output.shape[1], [self.weights[n].shape for n in self.head]
+        outputs = self.model.output.shape[1]
+        shapes = [self.weights[name].shape for name in self.head]
         return shapes == [(self.features.shape[1], outputs), (outputs,)]
 
     @property
@@ -71,27 +83,31 @@ class Network:
 
     @property
     def statistics(self) -> list[tf.Variable]:
-        """What a forward pass updates on each replica, such as batch norm's means."""
+        """Lists the variables that a forward pass updates on each replica, such as moving means."""
         on_read = tf.VariableSynchronization.ON_READ
         return [weight for weight in self.model.weights if weight.synchronization == on_read]
 
     @functools.cached_property
     def halves(self) -> tuple[tf_keras.Model, tf_keras.Model]:
-        """Images to features, and features to logits, which share this network's layers."""
+        """Returns the backbone (images to features) and the head (features to logits).
+
+        Both models share this network's layers.
+        """
         with tf.init_scope():
             backbone = tf_keras.Model(self.model.input, self.features)
             return backbone, tf_keras.Model(self.features, self.model.output)
 
     @property
     def feature_map(self) -> Any:
-        """The last Keras tensor that has rows and columns; None if there is no such graph."""
-        layers = [] if self.features is None else self.halves[0].layers
-        ends = (layer.get_output_at(-1) for layer in layers)
-        maps = [x for x in ends if len(getattr(x, "shape", ())) == 4 and x.shape[1:3] != (1, 1)]
+        """Returns the backbone's last Keras tensor that has rows and columns, or None."""
+        if self.features is None:
+            return None
+        outputs = (layer.get_output_at(-1) for layer in self.halves[0].layers)
+        maps = [x for x in outputs if len(getattr(x, "shape", ())) == 4 and x.shape[1:3] != (1, 1)]
         return maps[-1] if maps else None
 
     def infer_with_features(self, images: tf.Tensor, average_flips: bool) -> Sequence[tf.Tensor]:
-        """`infer`, and the pooled features of the images as they are, from the same pass."""
+        """Returns the logits of `infer` and the unflipped images' pooled features, in one pass."""
         features = self.halves[0](images, training=False)
         logits = tf.cast(self.halves[1](features, training=False), tf.float32)
         if average_flips:
@@ -99,19 +115,22 @@ class Network:
         return logits, pooled(features)
 
     def infer(self, images: tf.Tensor, average_flips: bool = False) -> tf.Tensor:
-        """The float32 logits that evaluation scores, and that the export serves."""
+        """Returns the float32 logits that evaluation scores and that the export serves."""
         logits = tf.cast(self.model(images, training=False), tf.float32)
         return (logits + self.infer(tf.reverse(images, [2]))) / 2 if average_flips else logits
 
 
 def pooled(features: Any) -> Any:
-    """A vector for each image. Only a user's own model may have more than that."""
-    inner = list(range(1, len(features.shape) - 1))
-    return tf.reduce_mean(features, inner) if inner else features
+    """Averages the features to one vector for each image.
+
+    Only a user's own model can have features of higher rank.
+    """
+    inner_axes = list(range(1, len(features.shape) - 1))
+    return tf.reduce_mean(features, inner_axes) if inner_axes else features
 
 
 def named_weights(model: tf_keras.Model) -> dict[str, tf.Variable]:
-    """By the names that checkpoints use, such as `conv1/kernel`, in the order of the layers."""
+    """Returns the weights in layer order, by their checkpoint names, such as `conv1/kernel`."""
     named: dict[str, tf.Variable] = {}
     for weight in model.weights:
         name = base = weight.name.rpartition(":")[0]

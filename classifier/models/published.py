@@ -1,4 +1,7 @@
-"""What families share in reading published models. It imports neither TensorFlow nor NumPy."""
+"""Holds what the families share for converting published models.
+
+This module imports neither TensorFlow nor NumPy.
+"""
 
 import logging
 import re
@@ -10,7 +13,7 @@ from classifier.models.hub import Repository
 
 log = logging.getLogger(__name__)
 
-_NORM = {
+_NORM_WEIGHT_NAMES = {
     "weight": "gamma",
     "bias": "beta",
     "running_mean": "moving_mean",
@@ -18,103 +21,117 @@ _NORM = {
     "lambda1": "gamma",
 }
 _PILLOW_BICUBIC = 3
-# The arguments of timm's models that change nothing in inference, or that the tensors show.
-_HARMLESS = re.compile(r"\w*drop\w*_rate|num_classes|in_chans|img_size")
+# These timm arguments either don't affect inference, or can be read from the tensors' shapes.
+_IGNORED_TIMM_ARGUMENTS = re.compile(r"\w*drop\w*_rate|num_classes|in_chans|img_size")
 
 
 class Published(NamedTuple):
-    """Holds a published model's options, preprocessing and weights, under our names."""
+    """Holds a published model's options, preprocessing and weights, under this package's names."""
 
     name: str
     model_params: dict[str, Any]
-    dataset: dict[str, Any]  # its keys of `train_dataset`
+    dataset: dict[str, Any]  # the preprocessing, as keys of `train_dataset`
     weights: dict[str, Any]
 
 
-def renamed(tensors: dict[str, Any], layers: dict[str, str], norms: str) -> dict[str, Any]:
-    """PyTorch's arrays as Keras's. `layers` rewrites names; `norms` is how a norm's name ends."""
+def to_keras_weights(
+    tensors: dict[str, Any], layer_renames: dict[str, str], norm_suffix: str
+) -> dict[str, Any]:
+    """Converts PyTorch tensors to the names and axis order of Keras weights.
+
+    `layer_renames` maps regular expressions to replacements, which are applied to each layer's name
+    in order. `norm_suffix` is a regular expression for the end of a normalisation layer's name.
+    """
     weights = {}
     for name, tensor in tensors.items():
-        layer, _, kind = name.rpartition(".")
-        for theirs, ours in layers.items():
-            layer = re.sub(theirs, ours, layer)
-        if re.search(f"({norms})$", layer):
-            kind = _NORM.get(kind, kind)
-        elif kind == "weight":  # PyTorch has the outputs first, then the inputs
-            kind, tensor = "kernel", tensor.transpose(*range(2, tensor.ndim), 1, 0)
+        layer, _, role = name.rpartition(".")
+        for pattern, replacement in layer_renames.items():
+            layer = re.sub(pattern, replacement, layer)
+        if re.search(f"({norm_suffix})$", layer):
+            role = _NORM_WEIGHT_NAMES.get(role, role)
+        elif role == "weight":  # PyTorch's axes are [outputs, inputs, ...].
+            role = "kernel"
+            tensor = tensor.transpose(*range(2, tensor.ndim), 1, 0)
             if layer.endswith("conv_dw"):
-                kind, tensor = "depthwise_kernel", tensor.swapaxes(2, 3)
-        if kind != "num_batches_tracked":
-            weights[f"{layer}/{kind}"] = tensor.astype("float32", order="C")
+                role = "depthwise_kernel"
+                tensor = tensor.swapaxes(2, 3)
+        if role != "num_batches_tracked":
+            weights[f"{layer}/{role}"] = tensor.astype("float32", order="C")
     return weights
 
 
-def count_of(weights: Collection[str], before: str) -> int:
-    """How many numbered layers have names that start so, as in `blocks.0` and `blocks.1`."""
-    matches = (re.match(rf"{re.escape(before)}(\d+)", name) for name in weights)
+def count_layers(weights: Collection[str], prefix: str) -> int:
+    """Counts the numbered layers with this prefix, such as `blocks.0` and `blocks.1`."""
+    matches = (re.match(rf"{re.escape(prefix)}(\d+)", name) for name in weights)
     return len({match[1] for match in matches if match})
 
 
 def timm_arguments(repository: Repository, known: Collection[str], pool: str) -> dict[str, Any]:
-    """Its `model_args`. One that we don't know could change the outputs and no tensor's shape."""
+    """Returns a timm model's `model_args`, and refuses any argument that is not supported.
+
+    An unknown argument could change the outputs without changing any tensor's shape. `known` lists
+    the arguments that the caller handles, and `pool` is the only `global_pool` that it supports.
+    """
     config = repository.settings()
-    stated = {"global_pool": config.get("global_pool") or pool, **config.get("model_args", {})}
-    for key, value in stated.items():
-        if not (key in known or _HARMLESS.fullmatch(key) or (key, value) == ("global_pool", pool)):
+    arguments = {"global_pool": config.get("global_pool") or pool, **config.get("model_args", {})}
+    for key, value in arguments.items():
+        is_supported_pool = key == "global_pool" and value == pool
+        if not (key in known or _IGNORED_TIMM_ARGUMENTS.fullmatch(key) or is_supported_pool):
             raise UserError(
-                f"{repository.name}: {key}: {value} is not supported. Use a model without it."
+                f"{repository.name}: {key}: {value} is not supported. Choose a model without "
+                "this setting."
             )
-    return stated
+    return arguments
 
 
-def timm_keys(repository: Repository) -> dict[str, Any]:
-    """The keys of `train_dataset` that say what timm's `pretrained_cfg` says."""
-    data = repository.settings()["pretrained_cfg"]
-    if (mode := data.get("crop_mode", "center")) not in ("center", "squash"):
+def timm_preprocessing(repository: Repository) -> dict[str, Any]:
+    """Translates timm's `pretrained_cfg` into the preprocessing keys of `train_dataset`."""
+    config = repository.settings()["pretrained_cfg"]
+    crop_mode = config.get("crop_mode", "center")
+    if crop_mode not in ("center", "squash"):
         log.warning(
-            f"{repository.name}: its crop_mode, {mode}, is not supported: the centre is cropped."
+            f"{repository.name}: its crop_mode, {crop_mode}, is not supported, so a centre crop "
+            "is used instead."
         )
     return {
-        "image_size": data["input_size"][1:],
-        "resize": "squeezed_crop" if mode == "squash" else "center_crop",
-        "crop_fraction": data.get("crop_pct", 0.875),
-        "interpolation": "bicubic" if data.get("interpolation") == "bicubic" else "bilinear",
-        "mean": data["mean"],
-        "std": data["std"],
+        "image_size": config["input_size"][1:],
+        "resize": "squeezed_crop" if crop_mode == "squash" else "center_crop",
+        "crop_fraction": config.get("crop_pct", 0.875),
+        "interpolation": "bicubic" if config.get("interpolation") == "bicubic" else "bilinear",
+        "mean": config["mean"],
+        "std": config["std"],
     }
 
 
-def processor_keys(data: dict[str, Any], usual_size: Any) -> dict[str, Any]:
-    """The keys of `train_dataset` that say what a `preprocessor_config.json` says."""
-    size = _sides(data.get("size", usual_size))
+def processor_preprocessing(processor: dict[str, Any], default_size: Any) -> dict[str, Any]:
+    """Translates a `preprocessor_config.json` into the preprocessing keys of `train_dataset`."""
+    size = _height_and_width(processor.get("size", default_size))
     dataset = {
         "image_size": size,
         "resize": "whole",
-        "interpolation": "bicubic" if data.get("resample") == _PILLOW_BICUBIC else "bilinear",
-        "mean": data.get("image_mean", [0.5] * 3),
-        "std": data.get("image_std", [0.5] * 3),
+        "interpolation": "bicubic" if processor.get("resample") == _PILLOW_BICUBIC else "bilinear",
+        "mean": processor.get("image_mean", [0.5] * 3),
+        "std": processor.get("image_std", [0.5] * 3),
     }
-    if not data.get("do_normalize", True):
+    if not processor.get("do_normalize", True):
         dataset |= {"mean": [0.0] * 3, "std": [1.0] * 3}
-    # Ours are of pixels from 0 to 1.
-    scale = round(
-        255 * (data.get("rescale_factor", 1 / 255) if data.get("do_rescale", True) else 1), 9
+    # The config's mean and std apply to pixels from 0 to 1, whatever the processor rescales to.
+    rescale_factor = (
+        processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     )
+    scale = round(255 * rescale_factor, 9)
     dataset |= {key: [value / scale for value in dataset[key]] for key in ("mean", "std")}
-    if "crop_pct" in data and size[0] < 384:  # ConvNeXt's processor, which ResNets share
-        dataset |= {"resize": "center_crop", "crop_fraction": data["crop_pct"] or 0.875}
-    if data.get("do_center_crop"):
-        crop = _sides(data["crop_size"])
-        how = (
-            "squeezed_crop"
-            if isinstance(data.get("size"), dict) and "height" in data["size"]
-            else "center_crop"
-        )
-        dataset |= {"image_size": crop, "resize": how, "crop_fraction": crop[0] / size[0]}
+    if "crop_pct" in processor and size[0] < 384:  # ConvNeXt's processor, which ResNets share
+        dataset |= {"resize": "center_crop", "crop_fraction": processor["crop_pct"] or 0.875}
+    if processor.get("do_center_crop"):
+        crop = _height_and_width(processor["crop_size"])
+        has_both_sides = isinstance(processor.get("size"), dict) and "height" in processor["size"]
+        resize = "squeezed_crop" if has_both_sides else "center_crop"
+        dataset |= {"image_size": crop, "resize": resize, "crop_fraction": crop[0] / size[0]}
     return dataset
 
 
-def _sides(size: Any) -> list[int]:
+def _height_and_width(size: Any) -> list[int]:
     if isinstance(size, int):
         return [size, size]
     return [size.get(side) or size["shortest_edge"] for side in ("height", "width")]

@@ -1,7 +1,7 @@
-"""Makes the random layers of any Keras model draw from the examples' own keys.
+"""Makes the random layers of any Keras model draw from each example's own random key.
 
-Dropout is then a function of the seed, the step and the place in the global batch: a resume
-replays it, and the number of replicas doesn't change it.
+Dropout is then a function of the seed, the step and the example's position in the global batch. A
+resumed run draws the same masks, and so does a run with another number of replicas.
 """
 
 import collections
@@ -21,7 +21,7 @@ from classifier.runtime.randomness import fold, uniform
 
 
 @dataclasses.dataclass
-class _Keys:
+class _MicrobatchKeys:
     """Holds the keys of the microbatch that is being traced, and counts each layer's draws."""
 
     examples: tf.Tensor
@@ -29,18 +29,19 @@ class _Keys:
     draws: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
 
-_tracing = threading.local()  # each replica is traced in a thread of its own
+_tracing = threading.local()  # Each replica is traced in its own thread.
 
 
 def make_replayable(model: tf_keras.Model) -> None:
-    for place, layer in enumerate(filter(private.has_generator, private.all_layers(model))):
-        private.change_generator_class(layer, _KeyedGenerator).place = place
+    """Replaces each random layer's generator with one that uses the keys given to `keyed`."""
+    for layer_index, layer in enumerate(filter(private.has_generator, private.all_layers(model))):
+        private.change_generator_class(layer, _KeyedGenerator).layer_index = layer_index
 
 
 @contextlib.contextmanager
 def keyed(example_keys: tf.Tensor, step_key: tf.Tensor) -> Iterator[None]:
-    """Outside of this, the layers behave as Keras made them."""
-    _tracing.keys = _Keys(example_keys, step_key)
+    """Makes replayable layers draw from these keys. Outside this context they behave as usual."""
+    _tracing.keys = _MicrobatchKeys(example_keys, step_key)
     try:
         yield
     finally:
@@ -48,12 +49,13 @@ def keyed(example_keys: tf.Tensor, step_key: tf.Tensor) -> Iterator[None]:
 
 
 def unreplayable_layers(model: tf_keras.Model, graph: tf.Graph) -> list[str]:
-    """The layers that have a stateful random operation in the traced step."""
-    layers = {layer.name for layer in private.all_layers(model)}
+    """Returns the names of the layers that have a stateful random operation in the traced step."""
+    layer_names = {layer.name for layer in private.all_layers(model)}
     definition = graph.as_graph_def()
     functions = {f.signature.name: f.node_def for f in definition.library.function}
 
     def is_random(node: Any) -> bool:
+        """Tells whether the node, or any function that it calls, is a stateful random operation."""
         if re.match(
             r"Random|Truncated|Parameterized|Multinomial|Stateful(?!Part)|Rng|SampleDist", node.op
         ):
@@ -61,23 +63,24 @@ def unreplayable_layers(model: tf_keras.Model, graph: tf.Graph) -> list[str]:
         called = [f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func)]
         return any(is_random(inner) for name in called for inner in functions.get(name, ()))
 
-    paths = (reversed(node.name.split("/")) for node in definition.node if is_random(node))
-    innermost = (next((name for name in path if name in layers), model.name) for path in paths)
+    scope_paths = (reversed(node.name.split("/")) for node in definition.node if is_random(node))
+    innermost = (
+        next((name for name in path if name in layer_names), model.name) for path in scope_paths
+    )
     return list(dict.fromkeys(innermost))
 
 
 class _KeyedGenerator(private.RandomGenerator):
-    """Stands in for a layer's generator, and draws from the examples' keys."""
+    """Replaces a layer's random generator, and draws from the examples' keys."""
 
-    place: int
+    layer_index: int
 
     def dropout(self, inputs: tf.Tensor, rate: float, noise_shape: Any = None) -> tf.Tensor:
         if not getattr(_tracing, "keys", None):
             return super().dropout(inputs, rate, noise_shape)
-        keeps = (
-            uniform(self._keys(tf.shape(inputs) if noise_shape is None else noise_shape)) >= rate
-        )
-        return inputs * tf.cast(tf.cast(keeps, tf.float32) * (1 / (1 - rate)), inputs.dtype)
+        mask_shape = tf.shape(inputs) if noise_shape is None else noise_shape
+        is_kept = uniform(self._element_keys(mask_shape)) >= rate
+        return inputs * tf.cast(tf.cast(is_kept, tf.float32) * (1 / (1 - rate)), inputs.dtype)
 
     def random_uniform(
         self,
@@ -91,7 +94,7 @@ class _KeyedGenerator(private.RandomGenerator):
             return super().random_uniform(shape, minval, maxval, dtype, nonce)
         dtype = tf.as_dtype(dtype or tf.float32)
         low, high = (tf.cast(x, tf.float32) for x in (minval, 1.0 if maxval is None else maxval))
-        values = low + uniform(self._keys(shape)) * (high - low)
+        values = low + uniform(self._element_keys(shape)) * (high - low)
         return tf.cast(tf.floor(values) if dtype.is_integer else values, dtype)
 
     def random_normal(
@@ -99,19 +102,24 @@ class _KeyedGenerator(private.RandomGenerator):
     ) -> tf.Tensor:
         if not getattr(_tracing, "keys", None):
             return super().random_normal(shape, mean, stddev, dtype, nonce)
-        keys = self._keys(shape)  # Box and Muller's transform
+        keys = self._element_keys(shape)  # for the Box-Muller transform
         radius = tf.sqrt(-2 * tf.math.log(1 - uniform(keys)))
         normal = radius * tf.cos(uniform(fold(keys, "angle"), 0, 2 * math.pi))
         return tf.cast(normal, dtype or tf.float32) * stddev + mean
 
-    def _keys(self, shape: Any) -> tf.Tensor:
-        """A key an element. Noise whose first axis isn't the batch is shared by all examples."""
-        keys: _Keys = _tracing.keys
-        keys.draws[self.place] += 1  # a layer may be called more than once
-        salt = fold(self.place, "layer", keys.draws[self.place])
-        shape, batch = tf.convert_to_tensor(shape, tf.int32), keys.examples.shape[0]
-        first, *_ = tf.zeros(shape).shape.as_list() or [1]  # static, where the shape tensor isn't
-        is_shared = first is not None and first % batch != 0
-        owners = keys.step[None] if is_shared else keys.examples
-        elements = tf.range(tf.reduce_prod(shape) // owners.shape[0])
-        return tf.reshape(fold(fold(owners, salt)[:, None], elements), shape)
+    def _element_keys(self, shape: Any) -> tf.Tensor:
+        """Returns one random key for each element of a noise tensor of this shape.
+
+        Noise whose first axis is not the batch is shared by all examples, and uses the step's key.
+        """
+        keys: _MicrobatchKeys = _tracing.keys
+        keys.draws[self.layer_index] += 1  # A layer may be called more than once.
+        salt = fold(self.layer_index, "layer", keys.draws[self.layer_index])
+        shape = tf.convert_to_tensor(shape, tf.int32)
+        batch_size = keys.examples.shape[0]
+        # `tf.zeros` infers the static size of an axis, even if the shape tensor is not constant.
+        first_axis, *_ = tf.zeros(shape).shape.as_list() or [1]
+        is_shared = first_axis is not None and first_axis % batch_size != 0
+        base_keys = keys.step[None] if is_shared else keys.examples
+        elements = tf.range(tf.reduce_prod(shape) // base_keys.shape[0])
+        return tf.reshape(fold(fold(base_keys, salt)[:, None], elements), shape)

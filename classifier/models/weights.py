@@ -1,4 +1,4 @@
-"""Putting saved weights into a model, or saying where the two first differ."""
+"""Loads saved weights into a model, or reports the first place where the two differ."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,80 +15,107 @@ from classifier.runtime import private
 def _first_difference(
     variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray]
 ) -> str | None:
+    """Describes the first mismatch between a model's variables and saved values, if any."""
     for name, variable in variables.items():
         if name not in values:
             return f"it has no {name}"
-        if (here := tuple(variable.shape)) != values[name].shape:
-            return f"{name} has shape {values[name].shape} there and {here} here"
+        model_shape = tuple(variable.shape)
+        if model_shape != values[name].shape:
+            return f"{name} has shape {values[name].shape} there and {model_shape} in this model"
     extra = sorted(set(values) - set(variables))
     return f"it has {extra[0]}, which this model lacks" if extra else None
 
 
 def load_weights(network: Network, values: Mapping[str, np.ndarray], source: str) -> None:
+    """Loads values that must match the network exactly. `source` names them in an error."""
     _assign(network.weights, values, source)
 
 
 def load_pretrained(
     network: Network, values: Mapping[str, np.ndarray], source: str, *, may_keep_head: bool
 ) -> bool:
-    """Every weight and every value is accounted for, but for the head's. True if that is kept."""
-    weights, head = network.weights, network.head
+    """Loads pretrained values into the network, and tells whether the head was loaded too.
+
+    Outside the head, the values must match the weights one to one. Position embeddings are resized.
+    The head is loaded only if `may_keep_head` is set and its shapes match.
+    """
+    weights = network.weights
+    head = network.head
     values = dict(values)
     for name in set(network.position_grids) & set(values):
         rows, columns, _ = weights[name].shape
         values[name] = resize_positions(values[name], rows, columns, network.antialiases_grids)
-    fits = all(name in values and weights[name].shape == values[name].shape for name in head)
-    dropped = () if may_keep_head and fits else head
+    head_fits = all(name in values and weights[name].shape == values[name].shape for name in head)
+    skipped = () if may_keep_head and head_fits else head
     _assign(
-        {name: weight for name, weight in weights.items() if name not in dropped},
-        {name: value for name, value in values.items() if name not in dropped},
+        {name: weight for name, weight in weights.items() if name not in skipped},
+        {name: value for name, value in values.items() if name not in skipped},
         source,
     )
-    return not dropped
+    return not skipped
 
 
 def zero_head(network: Network) -> None:
-    """Only a plain dense one: another kind of layer may divide by its weights' norm."""
-    head = {id(network.weights[name]) for name in network.head}
+    """Sets the head's weights to zero, if the head is a plain dense layer.
+
+    Any other kind of layer is left alone, because it may divide by the norm of its weights.
+    """
+    head_ids = {id(network.weights[name]) for name in network.head}
     for layer in private.all_layers(network.model):
-        for weight in layer.weights if type(layer) is tf_keras.layers.Dense else ():
-            if id(weight) in head:
-                weight.assign(tf.zeros(weight.shape))
+        if type(layer) is tf_keras.layers.Dense:
+            for weight in layer.weights:
+                if id(weight) in head_ids:
+                    weight.assign(tf.zeros(weight.shape))
 
 
 def keep_shared_rows(
-    network: Network, values: Mapping[str, np.ndarray], theirs: Sequence[str], ours: Sequence[str]
+    network: Network,
+    values: Mapping[str, np.ndarray],
+    pretrained_classes: Sequence[str],
+    classes: Sequence[str],
 ) -> int:
-    """Copies the head's weights of each class that both have. Returns how many those are."""
-    places = {name: index for index, name in enumerate(theirs)}
-    here = [index for index, name in enumerate(ours) if name in places]
+    """Copies the pretrained head's weights for each class that the network has too.
+
+    Returns the number of classes copied, which is 0 if the two heads are not compatible.
+    """
     head = {name: network.weights[name].numpy() for name in network.head}
-    shapes = {name: (*value.shape[:-1], len(theirs)) for name, value in head.items()}
-    if any(np.shape(values.get(n, 0)) != shapes[n] or head[n].shape[-1] != len(ours) for n in head):
-        return 0
-    for name, value in head.items():
-        value[..., here] = values[name][..., [places[ours[index]] for index in here]]
-        network.weights[name].assign(value)
-    return len(here)
+    for name, weight in head.items():
+        expected_shape = (*weight.shape[:-1], len(pretrained_classes))
+        if np.shape(values.get(name, 0)) != expected_shape or weight.shape[-1] != len(classes):
+            return 0
+    pretrained_index = {name: index for index, name in enumerate(pretrained_classes)}
+    targets = [index for index, name in enumerate(classes) if name in pretrained_index]
+    sources = [pretrained_index[classes[index]] for index in targets]
+    for name, weight in head.items():
+        weight[..., targets] = values[name][..., sources]
+        network.weights[name].assign(weight)
+    return len(targets)
 
 
 def resize_positions(
     grid: np.ndarray, rows: int, columns: int, antialias: bool = False
 ) -> np.ndarray:
-    """With PyTorch's bicubic kernel, which is Pillow's if it antialiases. TensorFlow's differs."""
+    """Resizes a grid of position embeddings with PyTorch's bicubic interpolation.
 
-    def matrix(old: int, new: int) -> np.ndarray:
+    With `antialias`, PyTorch's kernel is the same as Pillow's. TensorFlow's kernel differs.
+    """
+
+    def resize_matrix(old: int, new: int) -> np.ndarray:
         if antialias:
             identity = Image.fromarray(np.eye(old, dtype=np.float32))
             return np.asarray(identity.resize((old, new), Image.Resampling.BICUBIC))
         centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
         taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-        d, a = np.abs(centres - taps), -0.75
-        shares = np.where(d <= 1, ((a + 2) * d - a - 3) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4))
-        return np.einsum("nt,nto->no", shares, np.eye(old)[taps.clip(0, old - 1)])
+        # This is the cubic convolution kernel at distance `d`, with PyTorch's parameter `a`.
+        d = np.abs(centres - taps)
+        a = -0.75
+        tap_weights = np.where(
+            d <= 1, ((a + 2) * d - a - 3) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4)
+        )
+        return np.einsum("nt,nto->no", tap_weights, np.eye(old)[taps.clip(0, old - 1)])
 
-    by_row = np.tensordot(matrix(grid.shape[0], rows), grid, 1)
-    return (matrix(grid.shape[1], columns) @ by_row).astype(np.float32)
+    by_row = np.tensordot(resize_matrix(grid.shape[0], rows), grid, 1)
+    return (resize_matrix(grid.shape[1], columns) @ by_row).astype(np.float32)
 
 
 def _assign(

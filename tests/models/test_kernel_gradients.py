@@ -1,4 +1,4 @@
-"""The faster gradients, against TensorFlow's own."""
+"""Compares the faster gradients with TensorFlow's own."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from classifier.models.kernels.choice import speed_up
 from classifier.models.kernels.convolutions import use_matrix_products, use_winograd
 from classifier.models.network import Network
 from classifier.runtime import hardware
-from classifier.runtime.settings import layers_in
+from classifier.runtime.settings import layer_precision
 
 
 def users(model):
@@ -69,7 +69,7 @@ def test_other_convolutions_are_left_alone(options):
 def test_bfloat16_gets_it_where_it_is_faster(monkeypatch, device, flag, side, size, is_used):
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
     images = tf.constant(np.random.default_rng(0).normal(size=(2, side, side, 16)), tf.float32)
-    with layers_in("bfloat16"):
+    with layer_precision("bfloat16"):
         layer = tf_keras.layers.Conv2D(128, size, padding="same", use_bias=False)
         network = tf_keras.Sequential([tf_keras.Input((side, side, 16)), layer])
     speed_up(users(network), device, "bfloat16")

@@ -1,4 +1,4 @@
-"""Models in Hugging Face's layout: tiny ones that the tests write, and one from the hub."""
+"""Tests loading models in Hugging Face's layout: tiny generated ones, and one from the hub."""
 
 import hashlib
 import http.server
@@ -158,11 +158,11 @@ def hub(monkeypatch):
 @pytest.mark.parametrize(
     ("failure", "kind", "words"),
     [
-        ((404, "RepoNotFound"), UserError, "the hub gives no such model"),
+        ((404, "RepoNotFound"), UserError, "the hub has no such model"),
         ((403, "GatedRepo"), UserError, "is gated. Accept its terms"),
         ((404, "RevisionNotFound"), UserError, "has no revision v9"),
         ((503, ""), RunError, r"not available \(status 503\)"),
-        ("cut", RunError, "download of model.safetensors was cut short"),
+        ("cut", RunError, "download of model.safetensors was interrupted"),
     ],
 )
 def test_each_failure_of_the_hub_has_its_own_message(hub, failure, kind, words):
@@ -175,7 +175,7 @@ def test_each_failure_of_the_hub_has_its_own_message(hub, failure, kind, words):
 
 def test_without_a_network_the_cache_serves_and_knows_what_the_hub_lacks(hub):
     Path("vit/preprocessor_config.json").unlink()
-    Path("google/photos").mkdir(parents=True)  # which hides no model of that owner
+    Path("google/photos").mkdir(parents=True)  # This must not hide that owner's models.
     online = pretrained.fetch("google/vit").origin
     hub.shutdown()
     hub.server_close()
@@ -187,7 +187,7 @@ def test_without_a_network_the_cache_serves_and_knows_what_the_hub_lacks(hub):
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),  # of a pixel of 51
+    ("settings", "expected"),  # the normalised value of a pixel of 51
     [
         ({"do_normalize": False}, 0.2),
         ({"do_normalize": False, "do_rescale": False}, 51),

@@ -1,4 +1,4 @@
-"""The graph that ONNX Runtime runs, against Keras."""
+"""Compares the outputs of the ONNX graph with those of Keras."""
 
 import numpy as np
 import pytest
@@ -29,8 +29,8 @@ PREPROCESSING = Preprocessing((21, 26, 3), tuple(MEAN), tuple(STD))
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 21, 26, 3), np.uint8)
 
 
-def shaken(name, params):
-    """No weight keeps a value, such as 0 or 1, that would hide a mistake."""
+def randomised_network(name, params):
+    """Builds a network with random weights, since values such as 0 or 1 would hide a mistake."""
     network = build_network(
         ModelSection.parse({"name": name, "model_params": params}), (21, 26, 3), 5
     )
@@ -38,7 +38,7 @@ def shaken(name, params):
     for weight in network.model.weights:
         if weight.shape.rank == 1:
             weight.assign_add(random.uniform(0.05, 0.3, weight.shape).astype("f4"))
-    for layer in network.batch_norms[:1]:  # published ones have dead channels, where epsilon rules
+    for layer in network.batch_norms[:1]:  # Epsilon matters in published models' dead channels.
         layer.moving_variance.assign(0 * layer.moving_variance)
         layer.gamma.assign(layer.epsilon**0.5 * layer.gamma)
     return network, (PIXELS / 255 - MEAN) / STD
@@ -46,7 +46,7 @@ def shaken(name, params):
 
 @pytest.mark.parametrize(("name", "params"), MODELS)
 def test_features_and_logits_are_those_of_keras(name, params):
-    network, images = shaken(name, params)
+    network, images = randomised_network(name, params)
     assert to_onnx.can_convert(network)
     written = to_onnx.convert(network, PREPROCESSING)
     assert written.weights.keys() == network.weights.keys()
@@ -58,7 +58,7 @@ def test_features_and_logits_are_those_of_keras(name, params):
 
 @pytest.mark.parametrize(("name", "params"), MODELS[-2:])
 def test_int8_features_are_near_those_of_keras(name, params):
-    network, images = shaken(name, params)
+    network, images = randomised_network(name, params)
     session = Session(to_onnx.convert(network, PREPROCESSING, in_int8=True))
     found = np.concatenate([session(one[None]).features for one in PIXELS])
     assert 1e-5 < np.abs(found - network.halves[0](images)).max() < 0.05

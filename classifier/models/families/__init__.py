@@ -1,3 +1,5 @@
-"""A module for each family of models. The config reads their options, so importing one must
-not import TensorFlow: each `build` does that itself.
+"""Holds one module for each family of models.
+
+The config reads the families' options, so importing a family must not import TensorFlow. Each
+`build` function imports TensorFlow itself.
 """

@@ -1,4 +1,4 @@
-"""A small stack of 3x3 convolutions: the default model."""
+"""Builds the default model, a small stack of 3x3 convolutions."""
 
 import math
 from typing import Literal
@@ -13,26 +13,27 @@ class Options(Section):
 
     filters: v.Counts | None = option(
         None,
-        "The width of each 3x3 convolution. The first, third, fifth... halve the image while it "
-        "is larger than 4 pixels. Default: five convolutions, and two more for each doubling of "
-        "the image beyond 32 pixels.",
+        "The number of filters in each 3x3 convolution. Every other convolution, from the first, "
+        "halves the image while it is larger than 4 pixels. Default: five convolutions, and two "
+        "more for each doubling of the image size beyond 32 pixels.",
     )
-    activation: Activation = option("relu", "Follows each convolution.")
-    pooling: Literal["max", "average"] = option("max", "How the image is halved.")
-    batch_norm: bool = option(True, "Batch norm before each activation.")
-    dropout: v.Fraction = option(0.2, "Dropout before the last layer.")
+    activation: Activation = option("relu", "The activation after each convolution.")
+    pooling: Literal["max", "average"] = option("max", "The pooling that halves the image.")
+    batch_norm: bool = option(True, "Apply batch norm before each activation.")
+    dropout: v.Fraction = option(0.2, "The dropout rate before the last layer.")
 
 
 def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     from tf_keras import layers
 
     pooling = {"max": layers.MaxPooling2D, "average": layers.AveragePooling2D}[options.pooling]
-    blocks = [images := layers.Input(shape, name="images")]
-    for number, width in enumerate(options.filters or _usual_filters(shape), 1):
+    images = layers.Input(shape, name="images")
+    blocks = [images]
+    for number, width in enumerate(options.filters or _default_filters(shape), 1):
         x = layers.Conv2D(
             width, 3, padding="same", use_bias=not options.batch_norm, name=f"conv{number}"
         )(blocks[-1])
-        # Pooling before the batch norm leaves that and the activation a quarter of the work.
+        # Pooling comes first, so batch norm and the activation process a quarter of the values.
         if number % 2 and max(x.shape[1:3]) > 4:
             x = pooling(padding="same", name=f"pool{number}")(x)
         if options.batch_norm:
@@ -43,8 +44,12 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     return Graph(images, blocks, layers.Dense(outputs, name="logits")(x))
 
 
-def _usual_filters(shape: Shape) -> list[int]:
-    """Large images start narrower, where width costs the most, and end wider."""
+def _default_filters(shape: Shape) -> list[int]:
+    """Returns the default number of filters in each convolution for this image shape.
+
+    For large images, the first layers are narrower, since width costs the most there, and the last
+    layers are wider.
+    """
     doublings = math.ceil(math.log2(max(*shape[:2], 32) / 32))
     if not doublings:
         return [32, 32, 64, 64, 96]

@@ -1,4 +1,4 @@
-"""A multilayer perceptron."""
+"""Builds a multilayer perceptron."""
 
 from classifier.config import values as v
 from classifier.config.section import Section, option
@@ -8,17 +8,20 @@ from classifier.models.family import BN_MOMENTUM, Activation, Family, Graph, Sha
 class Options(Section):
     """Holds the `model_params` of `mlp`."""
 
-    hidden_sizes: v.Counts = option((256, 128), "The width of each hidden layer; may be empty.")
-    activation: Activation = option("relu", "Follows each hidden layer.")
-    batch_norm: bool = option(False, "Batch norm before each activation.")
-    dropout: v.Fraction = option(0.0, "Dropout after each hidden layer.")
+    hidden_sizes: v.Counts = option(
+        (256, 128), "The width of each hidden layer. An empty list gives a linear model."
+    )
+    activation: Activation = option("relu", "The activation after each hidden layer.")
+    batch_norm: bool = option(False, "Apply batch norm before each activation.")
+    dropout: v.Fraction = option(0.0, "The dropout rate after each hidden layer.")
 
 
 def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     from tf_keras import layers
 
     images = layers.Input(shape, name="images")
-    blocks = [x := layers.Flatten(name="flatten")(images)]
+    x = layers.Flatten(name="flatten")(images)
+    blocks = [x]
     for number, width in enumerate(options.hidden_sizes, 1):
         x = layers.Dense(width, use_bias=not options.batch_norm, name=f"dense{number}")(x)
         if options.batch_norm:

@@ -1,4 +1,4 @@
-"""The network of gradual self-training (Kumar, Ma and Liang 2020)."""
+"""Builds the small network used for gradual self-training (Kumar, Ma and Liang 2020)."""
 
 from classifier.config import values as v
 from classifier.config.section import Section, option
@@ -8,14 +8,19 @@ from classifier.models.family import BN_MOMENTUM, Family, Graph, Shape
 class Options(Section):
     """Holds the `model_params` of `strided_convnet`."""
 
-    filters: v.Counts = option((32, 32, 32), "The width of each 5x5 convolution, of stride 2.")
-    dropout: v.Fraction = option(0.5, "After the last one; batch norm follows.")
+    filters: v.Counts = option(
+        (32, 32, 32), "The number of filters in each 5x5, stride-2 convolution."
+    )
+    dropout: v.Fraction = option(
+        0.5, "The dropout rate between the last convolution and batch norm."
+    )
 
 
 def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     from tf_keras import layers
 
-    blocks = [x := (images := layers.Input(shape, name="images"))]
+    x = images = layers.Input(shape, name="images")
+    blocks = [x]
     for number, width in enumerate(options.filters, 1):
         x = layers.Conv2D(width, 5, 2, "same", activation="relu", name=f"conv{number}")(x)
         blocks.append(x)

@@ -1,4 +1,4 @@
-"""Model Garden's VGG-16, without its softmax."""
+"""Builds Model Garden's VGG-16, without its softmax."""
 
 from classifier.config import values as v
 from classifier.config.section import Section, option
@@ -10,7 +10,7 @@ class Options(Section):
     """Holds the `model_params` of `vgg16`."""
 
     bn_momentum: v.Fraction = option(0.9, MOMENTUM_DOC)
-    dropout: v.Fraction = option(0.5, "Dropout after the two hidden dense layers.")
+    dropout: v.Fraction = option(0.5, "The dropout rate after the two hidden dense layers.")
     l2: v.NonNegative = option(0.0, L2_DOC)
 
 
@@ -20,18 +20,21 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
 
     if min(shape[:2]) < 32:
         raise UserError("train_dataset.image_size: vgg16 needs 32 pixels or more. Raise it.")
-    # Garden's is fixed at 224x224x3, so its layers are made again for our shape.
-    fixed = vgg_model.vgg16(outputs, use_l2_regularizer=False, batch_norm_decay=options.bn_momentum)
+    # Model Garden's model is fixed at 224x224x3, so its layers are rebuilt for the given shape.
+    template = vgg_model.vgg16(
+        outputs, use_l2_regularizer=False, batch_norm_decay=options.bn_momentum
+    )
     x = images = tf_keras.Input(shape, name="images")
     blocks = []
-    for layer in fixed.layers[1:-1]:
+    for layer in template.layers[1:-1]:
         config = layer.get_config()
         if isinstance(layer, tf_keras.layers.Dropout):
             config["rate"] = options.dropout
         if options.l2 and "kernel_regularizer" in config:
             config["kernel_regularizer"] = tf_keras.regularizers.L2(options.l2)
         x = type(layer).from_config(config)(x)
-        blocks += [x] * isinstance(layer, tf_keras.layers.Activation)
+        if isinstance(layer, tf_keras.layers.Activation):
+            blocks.append(x)
     return Graph(images, blocks, x)
 
 

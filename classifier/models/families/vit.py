@@ -1,4 +1,4 @@
-"""The vision transformer (Dosovitskiy et al. 2021), with DINOv2's layer scale as an option."""
+"""Builds the vision transformer (Dosovitskiy et al. 2021), optionally with DINOv2's layer scale."""
 
 import math
 import re
@@ -11,15 +11,15 @@ from classifier.models.family import Family, Graph, Shape
 from classifier.models.hub import Repository
 from classifier.models.published import (
     Published,
-    count_of,
-    processor_keys,
-    renamed,
+    count_layers,
+    processor_preprocessing,
     timm_arguments,
-    timm_keys,
+    timm_preprocessing,
+    to_keras_weights,
 )
 
-# Their layers' names, and ours.
-_LAYERS = {
+# These two tables rename the layers of `transformers` and of timm to the names that `build` uses.
+_TRANSFORMERS_RENAMES = {
     r"^(vit|dinov2)\.": "",
     r"embeddings\.patch_embeddings\.projection": "patches",
     r"encoder\.layer\.(\d+)": r"block\1",
@@ -33,18 +33,18 @@ _LAYERS = {
     r"^layernorm": "norm",
     r"^classifier": "logits",
 }
-_TIMM_LAYERS = {
+_TIMM_RENAMES = {
     r"patch_embed\.proj": "patches",
     r"blocks\.(\d+)": r"block\1",
     r"attn\.|mlp\.": "",
     r"\.ls(\d)": r".scale\1",
     r"^head$": "logits",
 }
-_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
+_HEADS_BY_SIZE = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 _TIMM_NAMES = [
     f"{kind}_{size}_patch{patch}_{ending}"
     for kind in ("vit", "deit")
-    for size in _HEADS
+    for size in _HEADS_BY_SIZE
     for patch in (16, 32, 14, 8)
     for ending in (224, 384, "dinov2")
 ]
@@ -55,18 +55,22 @@ class Options(Section):
     """Holds the `model_params` of `vit`."""
 
     patch_size: v.Count = option(16, "The side of a patch, in pixels.")
-    width: v.Count = option(384, "The size of a token.")
+    width: v.Count = option(384, "The embedding size of each token.")
     depth: v.Count = option(12, "The number of blocks.")
-    heads: v.Count = option(6, "Attention heads in each block.")
-    mlp_width: v.Count | None = option(None, "Of each block's hidden layer. Default: 4 x `width`.")
-    norm_epsilon: v.Positive = option(1e-6, "Of layer norm.")
-    layer_scale: bool = option(False, "Scale each branch by learnt factors, as DINOv2 does.")
-    pooling: Literal["token", "token_and_mean"] = option(
-        "token", "What the last layer sees: the class token, or the patches' mean too."
+    heads: v.Count = option(6, "The number of attention heads in each block.")
+    mlp_width: v.Count | None = option(
+        None, "The hidden width of each block's MLP. Default: 4 x `width`."
     )
-    dropout: v.Fraction = option(0.0, "Dropout before the last layer.")
+    norm_epsilon: v.Positive = option(1e-6, "The epsilon added to layer norm's variance.")
+    layer_scale: bool = option(
+        False, "Scale each residual branch by learnt factors, as DINOv2 does."
+    )
+    pooling: Literal["token", "token_and_mean"] = option(
+        "token", "The last layer's input: the class token, alone or with the mean patch token."
+    )
+    dropout: v.Fraction = option(0.0, "The dropout rate before the last layer.")
     antialias_positions: bool = option(
-        False, "Filter pretrained positions when they are resized, as timm does."
+        False, "Antialias pretrained position embeddings when they are resized, as timm does."
     )
 
     def check(self) -> None:
@@ -77,14 +81,23 @@ class Options(Section):
 def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     from tf_keras import layers
 
-    from classifier.models.layers import Attention, LayerScale, TokenPooling, Tokens, small_values
+    from classifier.models.layers import (
+        Attention,
+        LayerScale,
+        TokenPooling,
+        Tokens,
+        truncated_normal,
+    )
 
-    width, patch = options.width, options.patch_size
+    width = options.width
+    patch = options.patch_size
     if min(shape[:2]) < patch:
-        raise UserError(f"train_dataset.image_size: is less than a patch of {patch}. Raise it.")
+        raise UserError(
+            f"train_dataset.image_size: is less than a patch of {patch} pixels. Raise it."
+        )
 
     def dense(x: Any, units: int, name: str, activation: str | None = None) -> Any:
-        return layers.Dense(units, activation, kernel_initializer=small_values(), name=name)(x)
+        return layers.Dense(units, activation, kernel_initializer=truncated_normal(), name=name)(x)
 
     def norm(x: Any, name: str) -> Any:
         return layers.LayerNormalization(epsilon=options.norm_epsilon, name=name)(x)
@@ -94,34 +107,40 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
         return layers.Add(name=name)([x, branch])
 
     images = layers.Input(shape, name="images")
-    tokens, maps = Tokens(name="tokens"), []
-    blocks = [x := tokens(layers.Conv2D(width, patch, patch, name="patches")(images))]
+    tokens = Tokens(name="tokens")
+    x = tokens(layers.Conv2D(width, patch, patch, name="patches")(images))
+    blocks = [x]
+    token_maps = []
     for block in (f"block{index}" for index in range(options.depth)):
-        maps.append(norm(x, f"{block}.norm1"))
-        y = dense(maps[-1], 3 * width, f"{block}.qkv")
+        token_maps.append(norm(x, f"{block}.norm1"))
+        y = dense(token_maps[-1], 3 * width, f"{block}.qkv")
         y = dense(Attention(options.heads, name=f"{block}.attention")(y), width, f"{block}.proj")
         x = add(x, y, f"{block}.scale1", f"{block}.add")
         y = dense(norm(x, f"{block}.norm2"), options.mlp_width or 4 * width, f"{block}.fc1", "gelu")
         x = add(x, dense(y, width, f"{block}.fc2"), f"{block}.scale2", block)
         blocks.append(x)
 
-    blocks[-1] = TokenPooling(options.pooling != "token", name="pool")(last := norm(x, "norm"))
+    pooling = TokenPooling(options.pooling != "token", name="pool")
+    token_maps.append(norm(x, "norm"))
+    blocks[-1] = pooling(token_maps[-1])
     x = layers.Dropout(options.dropout, name="dropout")(blocks[-1])
     logits = dense(x, outputs, "logits")
-    return Graph(
-        images, blocks, logits, [tokens.position], options.antialias_positions, [*maps, last]
-    )
+    return Graph(images, blocks, logits, [tokens.position], options.antialias_positions, token_maps)
 
 
-def read(repository: Repository, kind: str) -> Published:
-    """From transformers, or from timm."""
-    if kind in _TIMM_NAMES:
-        return _read_timm(repository, kind)
+def read(repository: Repository, architecture: str) -> Published:
+    """Converts a ViT or DINOv2 model from `transformers` or from timm."""
+    if architecture in _TIMM_NAMES:
+        return _read_timm(repository, architecture)
     config = repository.settings()
-    for key, usual in (("hidden_act", "gelu"), ("use_swiglu_ffn", False), ("qkv_bias", True)):
-        if config.get(key, usual) != usual:
-            raise UserError(f"{repository.name}: {key}: {config[key]} is not supported.")
-    is_dino, width = kind == "dinov2", config["hidden_size"]
+    for key, supported in (("hidden_act", "gelu"), ("use_swiglu_ffn", False), ("qkv_bias", True)):
+        if config.get(key, supported) != supported:
+            raise UserError(
+                f"{repository.name}: {key}: {config[key]} is not supported. Choose a model whose "
+                f"{key} is {supported}."
+            )
+    is_dino = architecture == "dinov2"
+    width = config["hidden_size"]
     params = {
         "patch_size": config["patch_size"],
         "width": width,
@@ -132,53 +151,76 @@ def read(repository: Repository, kind: str) -> Published:
         "layer_scale": is_dino,
         "pooling": "token_and_mean" if is_dino else "token",
     }
-    data = repository.settings("preprocessor_config.json")
-    if is_dino and not data:
-        raise UserError(f"{repository.name}: has no preprocessor_config.json. Add it.")
-    used = {k: x for k, x in repository.tensors().items() if not _PRETRAINING_ONLY.search(k)}
-    weights = _fused(renamed(used, _LAYERS, r"norm\d?|scale\d"))
-    return Published("vit", params, processor_keys(data, config["image_size"]), weights)
+    processor = repository.settings("preprocessor_config.json")
+    if is_dino and not processor:
+        raise UserError(
+            f"{repository.name}: has no preprocessor_config.json. Add it to the model's folder."
+        )
+    tensors = {
+        name: tensor
+        for name, tensor in repository.tensors().items()
+        if not _PRETRAINING_ONLY.search(name)
+    }
+    weights = _fuse_qkv(to_keras_weights(tensors, _TRANSFORMERS_RENAMES, r"norm\d?|scale\d"))
+    weights = _convert_token_weights(
+        weights, "embeddings/cls_token", "embeddings/position_embeddings"
+    )
+    return Published(
+        "vit", params, processor_preprocessing(processor, config["image_size"]), weights
+    )
 
 
-def _read_timm(repository: Repository, kind: str) -> Published:
-    shown = ("patch_size", "embed_dim", "depth", "mlp_ratio", "init_values", "dynamic_img_size")
-    stated = timm_arguments(repository, (*shown, "num_heads"), pool="token")
-    weights = renamed(repository.tensors(), _TIMM_LAYERS, r"norm\d?|scale\d")
+def _read_timm(repository: Repository, architecture: str) -> Published:
+    read_from_tensors = (
+        "patch_size",
+        "embed_dim",
+        "depth",
+        "mlp_ratio",
+        "init_values",
+        "dynamic_img_size",
+    )
+    arguments = timm_arguments(repository, (*read_from_tensors, "num_heads"), pool="token")
+    weights = to_keras_weights(repository.tensors(), _TIMM_RENAMES, r"norm\d?|scale\d")
     width, mlp_width = weights["block0.fc1/kernel"].shape
     params = {
         "patch_size": len(weights["patches/kernel"]),
         "width": width,
-        "depth": count_of(weights, "block"),
-        "heads": stated.get("num_heads", _HEADS[kind.split("_")[1]]),
+        "depth": count_layers(weights, "block"),
+        "heads": arguments.get("num_heads", _HEADS_BY_SIZE[architecture.split("_")[1]]),
         "mlp_width": mlp_width,
         "layer_scale": "block0.scale1/gamma" in weights,
         "antialias_positions": True,
     }
-    weights = _with_tokens(weights, "/cls_token", "/pos_embed")
-    return Published("vit", params, timm_keys(repository), weights)
+    weights = _convert_token_weights(weights, "/cls_token", "/pos_embed")
+    return Published("vit", params, timm_preprocessing(repository), weights)
 
 
-def _fused(weights: dict[str, Any]) -> dict[str, Any]:
-    """Query, key and value are one layer here."""
+def _fuse_qkv(weights: dict[str, Any]) -> dict[str, Any]:
+    """Concatenates each block's query, key and value layers into one `qkv` layer."""
     import numpy as np
 
     for name in [name for name in weights if ".query/" in name]:
-        three = [weights.pop(name.replace("query", each)) for each in ("query", "key", "value")]
-        weights[name.replace("query", "qkv")] = np.concatenate(three, axis=-1)
-    return _with_tokens(weights, "embeddings/cls_token", "embeddings/position_embeddings")
+        parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        weights[name.replace("query", "qkv")] = np.concatenate(parts, axis=-1)
+    return weights
 
 
-def _with_tokens(weights: dict[str, Any], token: str, embeddings: str) -> dict[str, Any]:
-    """The class token holds its position here."""
-    positions = weights.pop(embeddings)[0]
+def _convert_token_weights(
+    weights: dict[str, Any], class_token_name: str, positions_name: str
+) -> dict[str, Any]:
+    """Converts the class token and the position embeddings to the weights of `Tokens`.
+
+    The class token absorbs its own position embedding, and the other embeddings become a grid.
+    """
+    positions = weights.pop(positions_name)[0]
     side = math.isqrt(len(positions) - 1)
     return weights | {
-        "tokens/class_token": weights.pop(token)[0, 0] + positions[0],
+        "tokens/class_token": weights.pop(class_token_name)[0, 0] + positions[0],
         "tokens/position": positions[1:].reshape(side, side, -1),
     }
 
 
-# A transformer's activations have outliers that no fixed range holds.
+# A transformer's activations have outliers, which no fixed int8 range can represent.
 FAMILY = Family(
     Options,
     build,

@@ -1,1 +1,1 @@
-"""Faster gradients on CPUs."""
+"""Computes some layers' gradients faster than TensorFlow does on a CPU."""

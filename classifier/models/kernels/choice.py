@@ -1,4 +1,4 @@
-"""Which kernels a train step gets: each where it has been measured to be the faster."""
+"""Chooses the train step's kernels. Each is used only where it was measured to be faster."""
 
 from classifier.models.kernels import convolutions, transformers
 from classifier.models.network import Network
@@ -6,7 +6,9 @@ from classifier.runtime import hardware
 
 
 def speed_up(network: Network, device: str, precision: str) -> None:
-    model, flags = network.model, hardware.cpu_flags()
+    """Patches the network's layers to use the fastest gradients for this device and precision."""
+    model = network.model
+    flags = hardware.cpu_flags()
     if (device, precision) == ("CPU", "bfloat16"):
         convolutions.use_matrix_products(model, every_pointwise="amx_bf16" in flags)
     elif (device, precision) == ("CPU", "float32"):
