@@ -1,1 +1,1 @@
-"""Learning-rate schedules, optimizers, and what acts on gradients and weights around them."""
+"""Holds the learning-rate schedules, the optimizers, and the hooks that run around an update."""

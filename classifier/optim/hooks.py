@@ -1,7 +1,7 @@
-"""What the train step does around the optimizer, whichever that is.
+"""Defines the hooks that the train step runs before and after any optimizer's update.
 
-Hooks run on each replica, with the gradient of the global batch. All replicas hold the same
-values and do the same to them, so a hook assigns to its variables and never communicates.
+Hooks run on each replica, with the gradient of the global batch. All replicas hold the same values
+and apply the same operations, so a hook assigns to its variables and never communicates.
 """
 
 from collections.abc import Mapping
@@ -11,24 +11,24 @@ import tensorflow as tf
 from classifier.config.optimizer import Optimizer
 
 Weights = Mapping[str, tf.Variable]
-Gradients = dict[str, tf.Tensor]  # by the weight's name; a frozen weight has none
+Gradients = dict[str, tf.Tensor]  # keyed by weight name, without the frozen weights
 
 
 class Hook:
-    """A hook acts before and after each update, and may keep variables of its own."""
+    """Acts before and after each optimizer update, and may keep its own variables."""
 
     def variables(self) -> Weights:
-        """Its share of the saved state, by checkpoint name."""
+        """Returns the variables that checkpoints must save, by their checkpoint names."""
         return {}
 
     def start(self) -> None:
-        """Called once the model has the weights that it starts from."""
+        """Initialises the hook, once the model's starting weights are loaded."""
 
     def before_update(self, gradients: Gradients) -> Gradients:
         return gradients
 
     def after_update(self, updates: tf.Tensor) -> None:
-        """`updates` counts the optimizer's updates, this one too."""
+        """Runs after each update. `updates` is the number of updates so far, including this one."""
 
 
 class Clip(Hook):
@@ -47,7 +47,7 @@ class Clip(Hook):
 
 
 class Shadow(Hook):
-    """Keeps a second copy of some weights."""
+    """Keeps a shadow copy of some weights, which checkpoints save under `prefix`."""
 
     prefix: str
 
@@ -67,7 +67,7 @@ class Shadow(Hook):
 
 
 class Lookahead(Shadow):
-    """Now and then pulls the weights back towards a slow copy (Zhang et al. 2019)."""
+    """Pulls the weights back towards a slow copy every `period` updates (Zhang et al. 2019)."""
 
     prefix = "lookahead"
 
@@ -78,15 +78,18 @@ class Lookahead(Shadow):
     def after_update(self, updates: tf.Tensor) -> None:
         def synchronise() -> None:
             for name, slow in self.copies.items():
-                middle = slow + self.alpha * (self.weights[name] - slow)
-                slow.assign(middle)
-                self.weights[name].assign(middle)
+                interpolated = slow + self.alpha * (self.weights[name] - slow)
+                slow.assign(interpolated)
+                self.weights[name].assign(interpolated)
 
         tf.cond(updates % self.period == 0, synchronise, lambda: None)
 
 
 class MovingAverage(Shadow):
-    """Averages weights and batch-norm statistics. The decay starts low, for short runs' sake."""
+    """Keeps an exponential moving average of the weights and batch-norm statistics.
+
+    The decay starts low, so that the initial weights do not dominate the average of a short run.
+    """
 
     prefix = "average"
 

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling, which keeps float16 gradients from rounding to zero."""
+"""Implements dynamic loss scaling, which keeps float16 gradients from underflowing to zero."""
 
 import tensorflow as tf
 
@@ -6,7 +6,11 @@ GROWTH_STEPS = 2000
 
 
 class LossScale:
-    """The scale halves at an overflow, and doubles after GROWTH_STEPS without one."""
+    """Holds the factor by which the loss is multiplied.
+
+    Unless it is `fixed`, the scale halves at an overflow, and doubles after `GROWTH_STEPS` steps
+    without an overflow.
+    """
 
     def __init__(self, fixed: float | None = None) -> None:
         self.fixed = fixed
@@ -19,6 +23,10 @@ class LossScale:
         return {"loss_scale/scale": self.scale, "loss_scale/good_steps": self.good_steps}
 
     def adjust(self, is_finite: tf.Tensor) -> None:
+        """Updates the scale after a step.
+
+        `is_finite` says whether the step's gradients were finite.
+        """
         if self.fixed:
             return
         good_steps = tf.where(is_finite, self.good_steps + 1, tf.zeros([], tf.int64))

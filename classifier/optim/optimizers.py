@@ -1,7 +1,7 @@
-"""The optimizers: an update rule for each name.
+"""Implements the optimizers, as one update rule for each optimizer name.
 
 Like a hook, the optimizer runs on each replica with the gradient of the global batch, and never
-communicates. The rules use TensorFlow's fused kernels, which pass over a weight once.
+communicates. The rules use TensorFlow's fused kernels, which pass over each weight only once.
 """
 
 import dataclasses
@@ -25,15 +25,15 @@ class _Update:
     rate: tf.Tensor
     decay: float
     is_kernel: bool
-    beta_powers: tuple[tf.Tensor, ...]  # Adam's, for this weight's count of updates
+    beta_powers: tuple[tf.Tensor, ...]  # Adam's betas to the power of this weight's update count
 
-    def decayed(self, direction: tf.Tensor) -> tf.Tensor:
+    def with_weight_decay(self, direction: tf.Tensor) -> tf.Tensor:
         return direction + self.decay * self.weight if self.decay else direction
 
 
 def _sgd(update: _Update, slots: Slots, options: config.SGD) -> None:
     tf.raw_ops.ResourceApplyGradientDescent(
-        var=update.weight.handle, alpha=update.rate, delta=update.decayed(update.gradient)
+        var=update.weight.handle, alpha=update.rate, delta=update.with_weight_decay(update.gradient)
     )
 
 
@@ -42,7 +42,7 @@ def _momentum(update: _Update, slots: Slots, options: config.Momentum | config.L
         var=update.weight.handle,
         accum=slots["m"].handle,
         lr=update.rate,
-        grad=update.decayed(update.gradient),
+        grad=update.with_weight_decay(update.gradient),
         momentum=options.momentum,
         use_nesterov=getattr(options, "nesterov", False),
     )
@@ -57,7 +57,7 @@ def _rmsprop(update: _Update, slots: Slots, options: config.RMSprop) -> None:
         rho=options.rho,
         momentum=options.momentum,
         epsilon=options.epsilon,
-        grad=update.decayed(update.gradient),
+        grad=update.with_weight_decay(update.gradient),
     )
 
 
@@ -72,7 +72,7 @@ def _adam(update: _Update, slots: Slots, options: config.Adam) -> None:
         beta1=options.beta_1,
         beta2=options.beta_2,
         epsilon=options.epsilon,
-        grad=update.decayed(update.gradient),
+        grad=update.with_weight_decay(update.gradient),
     )
 
 
@@ -87,28 +87,30 @@ def _lamb(update: _Update, slots: Slots, options: config.LAMB) -> None:
     v = options.beta_2 * slots["v"] + (1 - options.beta_2) * tf.square(update.gradient)
     slots["m"].assign(m)
     slots["v"].assign(v)
-    root = tf.sqrt(v / (1 - update.beta_powers[1])) + options.epsilon
-    direction = update.decayed(m / (1 - update.beta_powers[0]) / root)
-    update.weight.assign_sub(update.rate * _trust(update, tf.norm(direction)) * direction)
+    denominator = tf.sqrt(v / (1 - update.beta_powers[1])) + options.epsilon
+    direction = update.with_weight_decay(m / (1 - update.beta_powers[0]) / denominator)
+    update.weight.assign_sub(update.rate * _trust_ratio(update, tf.norm(direction)) * direction)
 
 
 def _lars(update: _Update, slots: Slots, options: config.LARS) -> None:
-    size = tf.norm(update.gradient) + update.decay * tf.norm(update.weight)
-    rate = update.rate * _trust(update, size / options.trust_coefficient)
+    update_norm = tf.norm(update.gradient) + update.decay * tf.norm(update.weight)
+    rate = update.rate * _trust_ratio(update, update_norm / options.trust_coefficient)
     _momentum(dataclasses.replace(update, rate=rate), slots, options)
 
 
 def _muon(update: _Update, slots: Slots, options: config.Muon) -> None:
+    """Applies Muon: Nesterov momentum, orthogonalised as a matrix, with decoupled weight decay."""
     m = options.momentum * slots["m"] + update.gradient
     slots["m"].assign(m, read_value=False)
     matrix = tf.reshape(update.gradient + options.momentum * m, [-1, m.shape[-1]])
-    size = 0.2 * max(matrix.shape) ** 0.5  # gives the elements a root mean square of about 0.2
-    step = tf.reshape(_orthogonalised(matrix), m.shape) * (update.rate * size)
+    # This scale gives the update's elements a root mean square of about 0.2.
+    scale = 0.2 * max(matrix.shape) ** 0.5
+    step = tf.reshape(_orthogonalised(matrix), m.shape) * (update.rate * scale)
     update.weight.assign(update.weight * (1 - update.rate * update.decay) - step, read_value=False)
 
 
 def _orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
-    """Five Newton-Schulz steps, which take the singular values near to 1."""
+    """Applies five Newton-Schulz iterations, which bring the singular values close to 1."""
     if matrix.shape[0] < matrix.shape[1]:
         return tf.transpose(_orthogonalised(tf.transpose(matrix)))
     matrix = matrix * tf.math.rsqrt(tf.reduce_sum(tf.square(matrix)) + 1e-14)
@@ -119,15 +121,18 @@ def _orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
     return matrix
 
 
-def _trust(update: _Update, update_norm: tf.Tensor) -> tf.Tensor | float:
-    """|w| over the update's size; 1 for biases and norms, and where either is zero."""
+def _trust_ratio(update: _Update, update_norm: tf.Tensor) -> tf.Tensor | float:
+    """Returns the weight's norm divided by the update's norm, as LARS and LAMB use it.
+
+    The ratio is 1 for biases and normalisation weights, and if either norm is zero.
+    """
     if not update.is_kernel:
         return 1.0
     norm = tf.norm(update.weight)
     return tf.where((norm > 0) & (update_norm > 0), tf.math.divide_no_nan(norm, update_norm), 1.0)
 
 
-# Each rule, and the names of its slots, which are part of the stored format.
+# Maps each optimizer to its rule and its slots' names. Checkpoints store the slots by these names.
 _RULES: dict[str, tuple[Callable[[_Update, Slots, Any], None], tuple[str, ...]]] = {
     "sgd": (_sgd, ()),
     "momentum": (_momentum, ("m",)),
@@ -141,7 +146,12 @@ _RULES: dict[str, tuple[Callable[[_Update, Slots, Any], None], tuple[str, ...]]]
 
 
 class Optimizer:
-    """Updates weights by name. `scales` multiply their rates, and `late` ones start later."""
+    """Applies the configured update rule to named weights, and holds the rule's slot variables.
+
+    `scales` gives learning-rate multipliers by weight name. `late` names the weights that are
+    frozen at first, whose updates are counted separately for Adam's bias correction. Under Muon,
+    the `head` and `no_decay` weights use AdamW.
+    """
 
     def __init__(
         self,
@@ -153,20 +163,26 @@ class Optimizer:
         no_decay: Collection[str],
         late: Collection[str] = (),
     ) -> None:
-        self.options, self.rate, self.weights = options, rate, weights
-        self.scales, self.no_decay, self.late = scales, no_decay, late
-        self.rules, self.slots = {}, {}
+        self.options = options
+        self.rate = rate
+        self.weights = weights
+        self.scales = scales
+        self.no_decay = no_decay
+        self.late = late
+        self.rules = {}
+        self.slots = {}
         for name, weight in weights.items():
-            is_spared = options.name == "muon" and (name in head or name in no_decay)
-            self.rules[name], slot_names = _RULES["adamw" if is_spared else options.name]
+            uses_adamw = options.name == "muon" and (name in head or name in no_decay)
+            self.rules[name], slot_names = _RULES["adamw" if uses_adamw else options.name]
             self.slots[name] = {
                 slot: tf.Variable(tf.zeros(weight.shape), trainable=False) for slot in slot_names
             }
-        self.for_keras = _ForKeras(options.name, rate)
+        self.for_keras = _KerasOptimizerStub(options.name, rate)
         self.updates = self.for_keras.iterations
         self.late_updates = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def variables(self) -> dict[str, tf.Variable]:
+        """Returns the variables that checkpoints must save, by their checkpoint names."""
         named = {
             f"optimizer/{name}/{slot_name}": slot
             for name, slots in self.slots.items()
@@ -176,22 +192,28 @@ class Optimizer:
         return named | {"optimizer/updates": self.updates} | late
 
     def apply(self, gradients: Mapping[str, tf.Tensor]) -> None:
-        options, rate = self.options, self.rate()
-        powers = {False: self._count(self.updates)}
+        """Updates each weight that has a gradient, and counts one update."""
+        options = self.options
+        rate = self.rate()
+        beta_powers = self._count_update(self.updates)
+        late_beta_powers: tuple[tf.Tensor, ...] = ()
         if any(name in self.late for name in gradients):
-            powers[True] = self._count(self.late_updates)
+            late_beta_powers = self._count_update(self.late_updates)
         for name, gradient in gradients.items():
-            weight, scale = self.weights[name], self.scales.get(name, 1)
+            scale = self.scales.get(name, 1)
             is_kernel = name not in self.no_decay
-            decay = options.weight_decay * (options.decay_all_weights or is_kernel)
-            own_rate = rate if scale == 1 else rate * scale
             update = _Update(
-                weight, gradient, own_rate, decay, is_kernel, powers[name in self.late]
+                self.weights[name],
+                gradient,
+                rate=rate if scale == 1 else rate * scale,
+                decay=options.weight_decay if options.decay_all_weights or is_kernel else 0.0,
+                is_kernel=is_kernel,
+                beta_powers=late_beta_powers if name in self.late else beta_powers,
             )
             self.rules[name](update, self.slots[name], options)
 
-    def _count(self, updates: tf.Variable) -> tuple[tf.Tensor, ...]:
-        """Counts one more. Returns Adam's betas to that power."""
+    def _count_update(self, updates: tf.Variable) -> tuple[tf.Tensor, ...]:
+        """Increments the counter, and returns Adam's betas to that power, or () without betas."""
         updates.assign_add(1)
         if not isinstance(self.options, config.Adam):
             return ()
@@ -199,8 +221,8 @@ class Optimizer:
         return self.options.beta_1**count, self.options.beta_2**count
 
 
-class _ForKeras(tf_keras.optimizers.Optimizer):
-    """Stands in for the optimizer in `compile`, and tells callbacks the step and the rate."""
+class _KerasOptimizerStub(tf_keras.optimizers.Optimizer):
+    """Stands in for the optimizer in Keras's `compile`, and shows callbacks the step and rate."""
 
     def __init__(self, name: str, rate: Callable[[], tf.Tensor]) -> None:
         super().__init__(name=name, jit_compile=False)

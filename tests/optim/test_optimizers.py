@@ -1,4 +1,4 @@
-"""Three real train steps of a softmax regression, against the papers' formulas in NumPy."""
+"""Compares three train steps of a softmax regression with the papers' formulas in NumPy."""
 
 import numpy as np
 import pytest
