@@ -1,1 +1,1 @@
-"""The process and its machine: devices, precision, signals, files and randomness."""
+"""Manages the process and its machine: devices, precision, signals, files and randomness."""

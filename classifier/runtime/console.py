@@ -1,4 +1,4 @@
-"""Progress and logs go to stderr, as plain lines. Losing them is no reason to lose a run."""
+"""Writes progress and logs to stderr as plain lines. A failure to write them never ends a run."""
 
 import contextlib
 import logging
@@ -14,13 +14,13 @@ _PROGRESS_SECONDS = 5
 
 
 def printable(text: str) -> str:
-    """File and class names stay text: none can move the cursor or recolour a terminal."""
+    """Escapes control characters, so that a file or class name cannot control the terminal."""
     unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
     return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
 
 
 class Forgiving:
-    """Wraps a stream, and drops what cannot be written: to a closed pipe, or a full disk."""
+    """Wraps a stream and ignores write errors, such as those of a closed pipe or a full disk."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream
@@ -42,43 +42,49 @@ class Forgiving:
 
 
 def take_over_streams() -> None:
-    """For the command line. The next file to be opened would take a closed stream's number."""
-    for number, name in enumerate(("stdin", "stdout", "stderr")):
+    """Makes the command line safe against closed standard streams and a failing stderr.
+
+    A closed stream is reopened on the null device. Otherwise, the next file to be opened would get
+    that stream's file descriptor.
+    """
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
-            # Results that cannot be delivered are still an error.
-            os.dup2(os.open(os.devnull, os.O_WRONLY if number == 2 else os.O_RDONLY), number)
-            os.set_inheritable(number, True)
-            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+            # stdout is opened read-only, so that writing results to it is still an error.
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY if descriptor == 2 else os.O_RDONLY), descriptor
+            )
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r", closefd=False))  # noqa: SIM115
     sys.stderr = Forgiving(sys.stderr)
 
 
 def discard_stdout() -> None:
-    """After a failure to write it, which Python would meet again at the exit."""
+    """Points stdout at the null device after a failed write, so that the final flush succeeds."""
     with contextlib.suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
     """Prints log records as plain lines."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time: a progress bar replaces it, to print above itself.
+        # `sys.stderr` is looked up each time, because a progress bar replaces it while it is shown.
         print(prefix + printable(record.getMessage()), file=Forgiving(sys.stderr), flush=True)
 
 
 def show_logs() -> None:
-    """Unless the caller has given the `classifier` logger a handler of its own."""
+    """Prints the `classifier` logger's messages to stderr, unless it already has a handler."""
     logger = logging.getLogger("classifier")
     if not logger.handlers:
-        logger.addHandler(_Stderr())
+        logger.addHandler(_StderrHandler())
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False
 
 
 @contextlib.contextmanager
 def once_each() -> Iterator[None]:
-    """For several runs on the same data: what they say alike is shown once."""
+    """Prints each distinct log message only once, for commands that make several similar runs."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -86,9 +92,10 @@ def once_each() -> Iterator[None]:
         seen.add(record.getMessage())
         return not was_seen
 
-    ours = [each for each in logging.getLogger("classifier").handlers if isinstance(each, _Stderr)]
+    handlers = logging.getLogger("classifier").handlers
+    stderr_handlers = [handler for handler in handlers if isinstance(handler, _StderrHandler)]
     with contextlib.ExitStack() as stack:
-        for handler in ours:
+        for handler in stderr_handlers:
             handler.addFilter(is_new)
             stack.callback(handler.removeFilter, is_new)
         yield
@@ -96,17 +103,18 @@ def once_each() -> Iterator[None]:
 
 @contextlib.contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
-    """Yields a list that receives each of our warnings, which is shown as usual too."""
+    """Yields a list that collects this package's warnings, which are still shown as usual."""
     warnings = list[str]()
 
     class Recorder(logging.Handler):
-        """Appends to `warnings`."""
+        """Appends each record's message to `warnings`."""
 
         def emit(self, record: logging.LogRecord) -> None:
             warnings.append(record.getMessage())
 
     show_logs()
-    logging.getLogger("classifier").addHandler(recorder := Recorder(logging.WARNING))
+    recorder = Recorder(logging.WARNING)
+    logging.getLogger("classifier").addHandler(recorder)
     try:
         yield warnings
     finally:
@@ -116,21 +124,26 @@ def recorded_warnings() -> Iterator[list[str]]:
 def progress(
     work: str, total: int, unit: str, clock: Callable[[], float] = time.monotonic, first: int = 0
 ) -> Callable[[int], None]:
-    """Returns a function that logs, now and then, how many are done."""
+    """Returns a function that takes the number of items done, and logs it every few seconds.
+
+    `work` is the title of the log line. `first` is the number of items that were already done.
+    """
     began = shown_at = clock()
 
     def show(done: int) -> None:
         nonlocal shown_at
-        if (now := clock()) - shown_at > _PROGRESS_SECONDS and done > first:
-            shown_at, left = now, (now - began) * (total - done) / (done - first)
-            log.info(f"{work}: {done:,} of {total:,} {unit}, {left:,.0f} s left.")
+        now = clock()
+        if now - shown_at > _PROGRESS_SECONDS and done > first:
+            shown_at = now
+            seconds_left = (now - began) * (total - done) / (done - first)
+            log.info(f"{work}: {done:,} of {total:,} {unit}, {seconds_left:,.0f} s left.")
 
     return show
 
 
 @contextlib.contextmanager
 def progress_bar(work: str, total: int, unit: str, first: int) -> Iterator[Callable[[int], None]]:
-    """As `progress`, but a bar on a terminal. `first` were done before."""
+    """Yields a function like that of `progress`, which draws a bar if stderr is a terminal."""
     if not (Forgiving(sys.stderr).isatty() and log.isEnabledFor(logging.INFO)):
         yield progress(work, total, unit, first=first)
         return
@@ -140,6 +153,6 @@ def progress_bar(work: str, total: int, unit: str, first: int) -> Iterator[Calla
     console = Console(file=cast(TextIO, Forgiving(sys.stderr)))
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        console.show_cursor()  # a kill would leave it hidden
+        console.show_cursor()  # A killed process would otherwise leave the cursor hidden.
         row = bar.add_task(work, total=total, completed=first)
         yield lambda done: bar.update(row, completed=done)

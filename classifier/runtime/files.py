@@ -1,7 +1,8 @@
-"""Files on a local disk or an object store. A reader never sees half of anything written here.
+"""Reads and writes files on a disk or an object store. Readers never see a partial write.
 
-A missing file, and a failure to read a disk, are OSError. A failure to write, or of a store, is
-StorageError, and a store that denies access a UserError: neither can be taken for a missing file.
+A missing file, or a failure to read a disk, raises `OSError`. A failure to write, or any failure of
+an object store, raises `StorageError`. A store that denies access raises `UserError`. Neither of
+the last two can be mistaken for a missing file.
 """
 
 import abc
@@ -20,12 +21,12 @@ from typing import BinaryIO, NamedTuple
 from classifier.errors import StorageError
 from classifier.runtime.startup import import_tensorflow
 
-_STAGE = "classifier-files"
-_PARTIAL = re.compile(r"\.(.+?)(\.[0-9a-f]{12}|\.old)?\.partial")
+_STAGING_NAME = "classifier-files"
+_PARTIAL_NAME = re.compile(r"\.(.+?)(\.[0-9a-f]{12}|\.old)?\.partial")
 
 
 class Entry(NamedTuple):
-    """Holds what a file system says of a file or folder."""
+    """Holds the file system's metadata about one file or folder."""
 
     is_folder: bool
     size: int
@@ -41,6 +42,7 @@ def absolute(path: str) -> str:
 
 
 def files_at(path: str) -> "Files":
+    """Returns the `Files` implementation for this path: a local disk, or an object store."""
     if not is_remote(path):
         return LocalFiles()
     import_tensorflow()
@@ -50,7 +52,11 @@ def files_at(path: str) -> "Files":
 
 
 def read_before_tensorflow(path: str) -> bytes:
-    """For a config in a bucket, which decides how TensorFlow has to be imported for a TPU."""
+    """Reads a file without importing TensorFlow into this process.
+
+    A config in a bucket needs TensorFlow to be read, yet decides how TensorFlow must be imported
+    for a TPU. So a subprocess reads it.
+    """
     if "tensorflow" in sys.modules or not is_remote(path):
         return files_at(path).read(path)
     code = (
@@ -59,15 +65,17 @@ def read_before_tensorflow(path: str) -> bytes:
         "except Exception as error: sys.exit(getattr(error, 'strerror', None) or str(error))"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TPU_LOAD_LIBRARY": "0"}
-    done = subprocess.run([sys.executable, "-c", code, path], env=environment, capture_output=True)
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    process = subprocess.run(
+        [sys.executable, "-c", code, path], env=environment, capture_output=True
+    )
+    if process.returncode:
+        reason = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise OSError(errno.EIO, reason.removeprefix(f"cannot read {path}: ").rstrip("."), path)
-    return done.stdout
+    return process.stdout
 
 
 def partial_name(path: str) -> str:
-    """Where something is while it is not whole. No two writers get the same name."""
+    """Returns a unique hidden path beside `path`, for a file or folder that is still incomplete."""
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.{uuid.uuid4().hex[:12]}.partial")
 
@@ -85,31 +93,34 @@ class Files(abc.ABC):
 
     @abc.abstractmethod
     def open(self, path: str) -> BinaryIO:
-        """For reading, from any place."""
+        """Opens the file for reading, with random access."""
 
     @abc.abstractmethod
     def entry(self, path: str) -> Entry | None:
-        """None only if there is surely no such thing."""
+        """Returns the path's metadata. Returns None only if the path certainly does not exist."""
 
     @abc.abstractmethod
     def names(self, folder: str) -> list[str]:
-        """Sorted; none if there is no such folder."""
+        """Returns the sorted names in the folder, or [] if there is no such folder."""
 
     @abc.abstractmethod
     def write(self, path: str, data: bytes) -> None:
-        """Replaces the file in one step, durably."""
+        """Creates or replaces the file atomically and durably."""
 
     @abc.abstractmethod
     def publish(self, folder: str, files: Mapping[str, bytes]) -> None:
-        """Replaces the folder. The last file is its marker: while that is there, all are."""
+        """Replaces the folder with one that holds these files.
+
+        The last file is the folder's commit marker: whenever it exists, all the other files do too.
+        """
 
     @abc.abstractmethod
     def delete(self, path: str, marker: str | None = None) -> None:
-        """Deletes a file, or a folder: its marker first."""
+        """Deletes a file or folder. A folder's commit `marker` goes before its other files."""
 
     @abc.abstractmethod
     def move(self, source: str, target: str) -> None:
-        """Moves a file or folder. If that is cut short, the same call finishes it."""
+        """Moves a file or folder. If the move is interrupted, repeating the call finishes it."""
 
     def entries(self, paths: Sequence[str]) -> list[Entry | None]:
         return [self.entry(path) for path in paths]
@@ -118,7 +129,7 @@ class Files(abc.ABC):
         return self.entry(path) is not None
 
     def is_taken(self, path: str) -> bool:
-        """Whether writing there would replace anything, even a broken link."""
+        """Tells whether writing to the path would replace anything, even a broken link."""
         return self.exists(path)
 
     def is_folder(self, path: str) -> bool:
@@ -126,46 +137,53 @@ class Files(abc.ABC):
         return bool(entry and entry.is_folder)
 
     def folders(self, folder: str) -> list[str]:
+        """Returns the sorted names of the folder's subfolders."""
         names = self.names(folder)
         entries = self.entries([f"{folder}/{name}" for name in names])
-        return [name for name, e in zip(names, entries, strict=True) if e and e.is_folder]
+        return [
+            name for name, entry in zip(names, entries, strict=True) if entry and entry.is_folder
+        ]
 
     def append(self, path: str, data: bytes) -> None:
         self.write(path, self.read(path) + data if self.exists(path) else data)
 
     def replace_in(self, folder: str, files: Mapping[str, bytes], old: Sequence[str]) -> None:
-        """Puts these files in place of the `old` ones, and touches nothing else in the folder.
+        """Replaces the `old` files with `files`, and touches nothing else in the folder.
 
-        Both are in the order in which they appear, and go in the reverse. One caller at a time.
+        Both list their files in order of creation, and the old files are deleted in reverse order.
+        The caller must ensure that only one call runs in a folder at a time.
         """
-        stage = partial_name(f"{folder}/{_STAGE}")
+        staging = partial_name(f"{folder}/{_STAGING_NAME}")
         try:
             for name, data in files.items():
-                self.write(f"{stage}/new/{name}", data)
+                self.write(f"{staging}/new/{name}", data)
         except StorageError:
             with contextlib.suppress(StorageError):
-                self.delete(stage)
+                self.delete(staging)
             raise
-        self._swap(folder, stage, list(files), old)
+        self._swap(folder, staging, list(files), old)
         for name in self.names(folder):
-            if re.fullmatch(rf"\.{_STAGE}\.[0-9a-f]{{12}}\.partial", name):
+            if re.fullmatch(rf"\.{_STAGING_NAME}\.[0-9a-f]{{12}}\.partial", name):
                 self.delete(f"{folder}/{name}")
 
     def clear_partial(self, folder: str, of: str) -> None:
-        """Deletes what a killed job has left of the names that match the pattern `of`."""
+        """Deletes the partial files that a killed job left, for names that match the regex `of`."""
         for name in self.names(folder):
-            if (match := _PARTIAL.fullmatch(name)) and re.fullmatch(of, match[1]):
+            match = _PARTIAL_NAME.fullmatch(name)
+            if match and re.fullmatch(of, match[1]):
                 self.delete(f"{folder}/{name}")
 
-    def _swap(self, folder: str, stage: str, new: Sequence[str], old: Sequence[str]) -> None:
+    def _swap(self, folder: str, staging: str, new: Sequence[str], old: Sequence[str]) -> None:
+        """Deletes the old files, and then moves the new files in from the staging folder."""
         for name in reversed(old):
             self.delete(f"{folder}/{name}")
         for name in new:
-            self.move(f"{stage}/new/{name}", f"{folder}/{name}")
+            self.move(f"{staging}/new/{name}", f"{folder}/{name}")
 
 
 @contextlib.contextmanager
-def _changing(verb: str, path: str) -> Iterator[None]:
+def _storage_errors(verb: str, path: str) -> Iterator[None]:
+    """Re-raises an `OSError` as a `StorageError` that names the action and the path."""
     try:
         yield
     except OSError as error:
@@ -188,46 +206,48 @@ class LocalFiles(Files):
 
     def entry(self, path: str) -> Entry | None:
         try:
-            found = os.stat(path)
-        except ValueError:  # a name that no file can have
+            status = os.stat(path)
+        except ValueError:  # No file can have this name.
             return None
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
                 return None
             raise
-        # A copy can bring its source's time of modification, but not that of the last change.
-        version = found.st_mtime_ns + found.st_ctime_ns
-        return Entry(stat.S_ISDIR(found.st_mode), found.st_size, version)
+        # A copy can preserve its source's mtime but not its ctime, so the version uses both.
+        version = status.st_mtime_ns + status.st_ctime_ns
+        return Entry(stat.S_ISDIR(status.st_mode), status.st_size, version)
 
     def open(self, path: str) -> BinaryIO:
         return open(path, "rb")
 
     def folders(self, folder: str) -> list[str]:
-        """Without a look at each file."""
+        """Returns the sorted names of the subfolders, without a `stat` call for each file."""
         try:
             with os.scandir(folder) as entries:
-                found = [e.name for e in entries if not e.is_file(follow_symlinks=False)]
+                candidates = [e.name for e in entries if not e.is_file(follow_symlinks=False)]
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return []
-        return sorted(name for name in found if self.is_folder(f"{folder}/{name}"))
+        return sorted(name for name in candidates if self.is_folder(f"{folder}/{name}"))
 
     def is_taken(self, path: str) -> bool:
-        is_left_by_us = os.path.islink(path) and f".{_STAGE}." in os.readlink(path)
-        return self.exists(path) or (os.path.lexists(path) and not is_left_by_us)
+        is_leftover_staging_link = os.path.islink(path) and f".{_STAGING_NAME}." in os.readlink(
+            path
+        )
+        return self.exists(path) or (os.path.lexists(path) and not is_leftover_staging_link)
 
     def names(self, folder: str) -> list[str]:
         try:
             return sorted(os.listdir(folder)) if self.is_folder(folder) else []
-        except FileNotFoundError:  # it has just gone
+        except FileNotFoundError:  # The folder was deleted just now.
             return []
 
     def write(self, path: str, data: bytes) -> None:
-        with _changing("write", path), self._staged(path) as partial:
+        with _storage_errors("write", path), self._partial_path(path) as partial:
             self._create(partial, data)
             self._rename(partial, path)
 
     def append(self, path: str, data: bytes) -> None:
-        with _changing("write", path):
+        with _storage_errors("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "ab", buffering=0) as file:
                 size = file.tell()
@@ -236,7 +256,7 @@ class LocalFiles(Files):
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def publish(self, folder: str, files: Mapping[str, bytes]) -> None:
-        with _changing("write", folder), self._staged(folder) as partial:
+        with _storage_errors("write", folder), self._partial_path(folder) as partial:
             for name, data in files.items():
                 self._create(f"{partial}/{name}", data)
             _sync_folder(partial)
@@ -244,14 +264,15 @@ class LocalFiles(Files):
             self._rename(partial, folder)
 
     def delete(self, path: str, marker: str | None = None) -> None:
-        with _changing("delete", path):
+        with _storage_errors("delete", path):
             if marker and os.path.exists(path):
-                self._rename(path, doomed := partial_name(path))
-                path = doomed
+                hidden = partial_name(path)
+                self._rename(path, hidden)
+                path = hidden
             self._remove(path)
 
     def move(self, source: str, target: str) -> None:
-        with _changing("move", source):
+        with _storage_errors("move", source):
             os.makedirs(os.path.dirname(target), exist_ok=True)
             try:
                 self._rename(source, target)
@@ -261,7 +282,7 @@ class LocalFiles(Files):
                 self._move_across_mounts(source, target)
 
     def _move_across_mounts(self, source: str, target: str) -> None:
-        """A mount point itself stays, empty."""
+        """Moves by copying and deleting. A source that is a mount point is left in place, empty."""
         if os.path.islink(source):
             shutil.move(source, target)
         elif os.path.isdir(source):
@@ -273,51 +294,59 @@ class LocalFiles(Files):
             self.write(target, self.read(source))
             self._remove(source)
 
-    def _swap(self, folder: str, stage: str, new: Sequence[str], old: Sequence[str]) -> None:
-        """All change at once, though the folder stays where it is: it may be a mount point.
+    def _swap(self, folder: str, staging: str, new: Sequence[str], old: Sequence[str]) -> None:
+        """Switches all files at once, without renaming the folder, which may be a mount point.
 
-        For a moment each file is a link through `stage/current`, which turns from the old ones to
-        the new. Every other step replaces a file with the same content.
+        For a moment, each file is a symbolic link through `staging/current`. One rename points that
+        link from the old files to the new files. Every other step replaces a file with identical
+        content.
         """
-        if not (old and self._keep_in_stage(folder, stage, old)):
-            super()._swap(folder, stage, new, old)
+        if not (old and self._link_into_staging(folder, staging, old)):
+            super()._swap(folder, staging, new, old)
             return
-        spare = f"{stage}/spare"
-        with _changing("write", folder):
+        temporary_link = f"{staging}/spare"
+        with _storage_errors("write", folder):
             for name in dict.fromkeys([*old, *new]):
-                os.makedirs(home := os.path.dirname(f"{folder}/{name}"), exist_ok=True)
-                way = os.path.relpath(os.path.realpath(stage), os.path.realpath(home))
-                os.symlink(f"{way}/current/{name}", spare)
-                self._rename(spare, f"{folder}/{name}")
-            os.symlink("new", spare)
-            self._rename(spare, f"{stage}/current")
+                parent = os.path.dirname(f"{folder}/{name}")
+                os.makedirs(parent, exist_ok=True)
+                staging_from_parent = os.path.relpath(
+                    os.path.realpath(staging), os.path.realpath(parent)
+                )
+                os.symlink(f"{staging_from_parent}/current/{name}", temporary_link)
+                self._rename(temporary_link, f"{folder}/{name}")
+            os.symlink("new", temporary_link)
+            self._rename(temporary_link, f"{staging}/current")
             for name in new:
-                os.link(f"{stage}/new/{name}", spare)
-                self._rename(spare, f"{folder}/{name}")
+                os.link(f"{staging}/new/{name}", temporary_link)
+                self._rename(temporary_link, f"{folder}/{name}")
             for name in set(old) - set(new):
                 self._remove(f"{folder}/{name}")
 
-    def _keep_in_stage(self, folder: str, stage: str, names: Collection[str]) -> bool:
-        """False on a file system without links."""
+    def _link_into_staging(self, folder: str, staging: str, names: Collection[str]) -> bool:
+        """Hard-links the old files into `staging/old`, and points `staging/current` there.
+
+        Returns False on a file system that does not support links.
+        """
         try:
             for name in names:
-                os.makedirs(os.path.dirname(f"{stage}/old/{name}"), exist_ok=True)
-                os.link(os.path.realpath(f"{folder}/{name}"), f"{stage}/old/{name}")
-            os.symlink("old", f"{stage}/current")
-            for inner, _, _ in os.walk(stage):
-                _sync_folder(inner)
+                os.makedirs(os.path.dirname(f"{staging}/old/{name}"), exist_ok=True)
+                os.link(os.path.realpath(f"{folder}/{name}"), f"{staging}/old/{name}")
+            os.symlink("old", f"{staging}/current")
+            for subfolder, _, _ in os.walk(staging):
+                _sync_folder(subfolder)
         except OSError:
             return False
         return True
 
     @contextlib.contextmanager
-    def _staged(self, path: str) -> Iterator[str]:
+    def _partial_path(self, path: str) -> Iterator[str]:
+        """Yields a temporary path beside `path`, and removes whatever is left there afterwards."""
         partial = partial_name(path)
         try:
             yield partial
         finally:
             with contextlib.suppress(OSError):
-                self._remove(partial)  # on a full disk, this gives the space back
+                self._remove(partial)  # On a full disk, this frees the space again.
 
     def _create(self, path: str, data: bytes) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -342,7 +371,7 @@ def _sync_folder(folder: str) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
             raise
     finally:
         os.close(descriptor)

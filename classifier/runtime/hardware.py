@@ -1,4 +1,7 @@
-"""What this machine has. The same bits need the same hardware and versions, so runs record both."""
+"""Describes this machine's hardware and library versions.
+
+Runs record both, because results are bit-identical only with the same hardware and versions.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,14 @@ private = LazyModule("classifier.runtime.private")
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs that the process may run on, or its container's quota if that is less."""
+    """Returns the number of CPUs that the process may use, limited by its container's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-        except (OSError, ValueError):  # no such cgroup, or a quota of `max`
+            quota, period = map(
+                int, " ".join((cgroup / file).read_text() for file in files).split()
+            )
+        except (OSError, ValueError):  # There is no such cgroup, or its quota is `max`.
             continue
         if quota > 0:
             return min(cpus, math.ceil(quota / period))
@@ -51,26 +56,33 @@ def memory_bytes() -> int:
 
 
 def return_free_memory() -> None:
-    """glibc keeps what one thread has freed, though the next copy is made by another."""
+    """Returns freed heap memory to the operating system.
+
+    glibc keeps the memory that a thread frees for that thread, even if another thread allocates
+    next.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def local_cpu() -> str:
-    """This process's own CPU. Beside a TPU pod, operations otherwise run on the pod's hosts."""
+    """Returns the device name of this process's CPU.
+
+    With a TPU pod, operations that are not placed on this device run on the pod's hosts.
+    """
     names = [cpu.name for cpu in tf.config.list_logical_devices("CPU")]
     return next((name for name in names if "/job:localhost/" in name), "/device:CPU:0")
 
 
 def local_gpus() -> list[str]:
-    """This process's own, whatever the strategy."""
+    """Returns the device names of this process's GPUs, whatever the distribution strategy."""
     return [f"/device:GPU:{index}" for index in range(len(tf.config.get_visible_devices("GPU")))]
 
 
 def has_gpu() -> bool:
-    """Tells whether TensorFlow can use a GPU. Where the driver offers none, it is not imported."""
+    """Tells whether TensorFlow can use a GPU, without importing it if the driver offers none."""
     is_imported = sys.modules.get("tensorflow") is not None
-    return (is_imported or has_unused_gpu(os.environ)) and bool(local_gpus())
+    return (is_imported or driver_offers_gpu(os.environ)) and bool(local_gpus())
 
 
 def gpu_details() -> list[dict]:
@@ -78,24 +90,35 @@ def gpu_details() -> list[dict]:
     return [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
 
 
-def has_unused_gpu(environment: Mapping[str, str], devices: Path = Path("/dev")) -> bool:
-    """For when TensorFlow sees none: whether the driver offers one that nobody has hidden."""
+def driver_offers_gpu(environment: Mapping[str, str], devices: Path = Path("/dev")) -> bool:
+    """Tells whether the NVIDIA driver offers a GPU that `CUDA_VISIBLE_DEVICES` does not hide.
+
+    This does not ask TensorFlow, so it also finds a GPU that TensorFlow cannot use.
+    """
     is_hidden = environment.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
     return not is_hidden and any(devices.glob("nvidia[0-9]*"))
 
 
-def choose_precision(asked: str, device_type: str) -> str:
-    """Without instructions for it, bfloat16 is emulated, and slower than float32."""
-    if asked != "auto":
-        return asked
+def choose_precision(requested: str, device_type: str) -> str:
+    """Resolves `auto` to bfloat16 if the device supports it natively, and otherwise to float32.
+
+    Emulated bfloat16 is slower than float32.
+    """
+    if requested != "auto":
+        return requested
     if device_type == "GPU":
-        native = all(gpu.get("compute_capability", (0,))[0] >= 8 for gpu in gpu_details())
+        has_native_bfloat16 = all(
+            gpu.get("compute_capability", (0,))[0] >= 8 for gpu in gpu_details()
+        )
     else:
-        native = device_type == "TPU" or bool(cpu_flags() & {"avx512_bf16", "amx_bf16"})
-    return "bfloat16" if native else "float32"
+        has_native_bfloat16 = device_type == "TPU" or bool(
+            cpu_flags() & {"avx512_bf16", "amx_bf16"}
+        )
+    return "bfloat16" if has_native_bfloat16 else "float32"
 
 
 def device_type(strategy: tf.distribute.Strategy) -> str:
+    """Returns the type of device that the strategy computes on: "CPU", "GPU" or "TPU"."""
     if isinstance(strategy, tf.distribute.TPUStrategy):
         return "TPU"
     if private.is_default_strategy(strategy):
@@ -112,6 +135,7 @@ def describe_cpu() -> dict[str, object]:
 
 
 def describe(strategy: tf.distribute.Strategy, precision: str) -> dict[str, object]:
+    """Returns the facts about the hardware and its settings that a run records."""
     return {
         **describe_cpu(),
         "onednn": private.uses_onednn(),

@@ -1,4 +1,4 @@
-"""Files in a bucket, through TensorFlow's file systems."""
+"""Reads and writes files in a bucket, through TensorFlow's file systems."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ PARALLEL_REQUESTS = 64
 
 @contextlib.contextmanager
 def store_errors(verb: str, path: str) -> Iterator[None]:
-    """Turns TensorFlow's errors into those that `Files` promises."""
+    """Converts TensorFlow's errors to the exceptions that the `files` module documents."""
     try:
         yield
     except tf.errors.OpError as error:
@@ -33,10 +33,11 @@ def store_errors(verb: str, path: str) -> Iterator[None]:
 
 
 def explained(error: tf.errors.OpError, verb: str, path: str) -> UserError | StorageError:
+    """Returns the exception to raise for a failed request to a store, with its cause and fix."""
     if isinstance(error, tf.errors.PermissionDeniedError | tf.errors.UnauthenticatedError):
         return UserError(
             f"cannot {verb} {path}: access is denied. Check the credentials "
-            "(GOOGLE_APPLICATION_CREDENTIALS), and what the bucket allows them."
+            "(GOOGLE_APPLICATION_CREDENTIALS), and their permissions on the bucket."
         )
     status = re.search(r"HTTP response code \d+", error.message)
     reason = status[0] if status else " ".join(error.message.split())[:200]
@@ -44,16 +45,16 @@ def explained(error: tf.errors.OpError, verb: str, path: str) -> UserError | Sto
 
 
 class ObjectFiles(Files):
-    """Uses any `tf.io.gfile` file system, which it never asks to append, or to rename a folder.
+    """Implements `Files` on any `tf.io.gfile` file system, without appends or folder renames.
 
-    `gfile.isdir` is not used: it answers false to any failure.
+    `gfile.isdir` is avoided, because it returns False on any failure.
     """
 
     can_append = False
 
     def __init__(self, path: str) -> None:
         self._scheme = path.partition("://")[0]
-        # With a scheme that has no plug-in, TensorFlow can lose writes in silence.
+        # For a scheme that has no plug-in, TensorFlow can silently lose writes.
         if self._scheme not in tf.io.gfile.get_registered_schemes():
             raise UserError(
                 f"{path}: TensorFlow has no file system for {self._scheme}://. Use a local path or "
@@ -61,7 +62,7 @@ class ObjectFiles(Files):
             )
 
     def read(self, path: str) -> bytes:
-        """In one request, where a `GFile` makes two for each megabyte."""
+        """Reads the file in one request. A `GFile` would make two requests for each megabyte."""
         with store_errors("read", path), tf.device(local_cpu()):
             return tf.io.read_file(path).numpy()
 
@@ -72,36 +73,43 @@ class ObjectFiles(Files):
     def open(self, path: str) -> BinaryIO:
         if (entry := self.entry(path)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        return io.BufferedReader(_Ranges(self, path, entry.size), 2**18)
+        return io.BufferedReader(_RangeReader(self, path, entry.size), 2**18)
 
     def entry(self, path: str) -> Entry | None:
         try:
             with store_errors("read", path):
-                found = tf.io.gfile.stat(path)
+                status = tf.io.gfile.stat(path)
         except FileNotFoundError:
-            # In `ram://`, a folder that was never made has no entry of its own.
+            # In `ram://`, a folder that was not explicitly created has no entry of its own.
             is_implied = self._scheme == "ram" and tf.io.gfile.glob(f"{path}/*")
             return Entry(True, 0, 0) if is_implied else None
-        return Entry(found.is_directory, found.length, found.mtime_nsec)
+        return Entry(status.is_directory, status.length, status.mtime_nsec)
 
     def entries(self, paths: Sequence[str]) -> list[Entry | None]:
-        """TensorFlow's listings carry no sizes, so each takes a request."""
+        """Fetches the entries in parallel.
+
+        Each entry needs its own request, because TensorFlow's listings include no sizes.
+        """
         with concurrent.futures.ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             chunks = (paths[start : start + 4096] for start in range(0, len(paths), 4096))
             return [entry for chunk in chunks for entry in pool.map(self.entry, chunk)]
 
     def names(self, folder: str) -> list[str]:
-        return sorted({name.split("/")[0] for name in self._listed(folder)})
+        return sorted({name.split("/")[0] for name in self._list(folder)})
 
     def folders(self, folder: str) -> list[str]:
         if self._scheme != "gs":
             return super().folders(folder)
-        return sorted(name[:-1] for name in self._listed(folder) if name.endswith("/"))
+        return sorted(name[:-1] for name in self._list(folder) if name.endswith("/"))
 
     def write(self, path: str, data: bytes) -> None:
-        """A `GFile` that has failed uploads again whenever it is collected, with Python locked."""
+        """Writes the file atomically.
+
+        This avoids `GFile`, which retries a failed upload whenever it is garbage-collected, while
+        holding the GIL.
+        """
         with store_errors("write", path), tf.device(local_cpu()):
-            partial = path if self._scheme == "gs" else partial_name(path)  # gs:// is atomic
+            partial = path if self._scheme == "gs" else partial_name(path)  # GCS is atomic.
             tf.io.write_file(partial, data)
             if partial != path:
                 tf.io.gfile.rename(partial, path, overwrite=True)
@@ -115,11 +123,12 @@ class ObjectFiles(Files):
         if marker:
             self.delete(f"{path}/{marker}")
         if entry := self.entry(path):
-            # File by file, since `rmtree` calls any failure a denied access.
-            for name in self.names(path) if entry.is_folder else ():
-                self.delete(f"{path}/{name}")
-            if entry.is_folder and not self.exists(path):
-                return
+            if entry.is_folder:
+                # Files are deleted singly, because `rmtree` reports any failure as access denied.
+                for name in self.names(path):
+                    self.delete(f"{path}/{name}")
+                if not self.exists(path):
+                    return
             with store_errors("delete", path):
                 (tf.io.gfile.rmtree if entry.is_folder else tf.io.gfile.remove)(path)
 
@@ -127,29 +136,32 @@ class ObjectFiles(Files):
         if self.is_folder(source):
             for name in self.names(source):
                 self.move(f"{source}/{name}", f"{target}/{name}")
-        elif self._scheme == "gs":  # the store copies it itself
+        elif self._scheme == "gs":  # GCS copies the object on the server.
             with store_errors("move", source):
                 tf.io.gfile.rename(source, target, overwrite=True)
         else:
             self.write(target, self.read(source))
         self.delete(source)
 
-    def _listed(self, folder: str) -> list[str]:
+    def _list(self, folder: str) -> list[str]:
         try:
             with store_errors("read", folder):
                 return tf.io.gfile.listdir(folder)
-        except FileNotFoundError:  # which is also its answer when `isdir` has failed
+        except FileNotFoundError:  # `listdir` also raises this when its own `isdir` call fails.
             if not self.is_folder(folder):
                 return []
         with store_errors("list", folder):
             return tf.io.gfile.listdir(folder)
 
 
-class _Ranges(io.RawIOBase):
-    """Reads an object by ranges. A `GFile` would keep Python's lock while it waits."""
+class _RangeReader(io.RawIOBase):
+    """Reads an object with range requests. A `GFile` would hold the GIL while it waits."""
 
     def __init__(self, files: Files, path: str, size: int) -> None:
-        self.files, self.path, self.size, self.position = files, path, size, 0
+        self.files = files
+        self.path = path
+        self.size = size
+        self.position = 0
 
     def readable(self) -> bool:
         return True
@@ -158,7 +170,8 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = max((0, self.position, self.size)[whence] + offset, 0)
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
+        self.position = max(origins[whence] + offset, 0)
         return self.position
 
     def readinto(self, buffer: Any) -> int:

@@ -1,14 +1,15 @@
-"""Tells whether a file may be replaced. We replace only what we wrote."""
+"""Tells whether a file may be replaced. This package replaces only the files that it wrote."""
 
 from collections.abc import Callable
 
 from classifier.errors import UserError
 from classifier.runtime.files import files_at
 
-Signature = Callable[[bytes], bool]  # recognises the contents of one kind of our files
+Signature = Callable[[bytes], bool]  # tells from a file's contents whether this package wrote it
 
 
 def starts_with(prefix: str) -> Signature:
+    """Returns a signature that matches the files whose contents begin with `prefix`."""
     return lambda contents: contents.startswith(prefix.encode())
 
 
@@ -17,12 +18,15 @@ def is_replaceable(path: str, signature: Signature) -> bool:
     files = files_at(path)
     if not files.is_taken(path):
         return True
-    is_file = files.exists(path) and not files.is_folder(path)  # a broken link is neither
+    is_file = files.exists(path) and not files.is_folder(path)  # A broken link is no file.
     return is_file and signature(files.read(path))
 
 
 def require_replaceable(path: str, signature: Signature, flag: str) -> None:
-    """Refuses a path that holds someone else's file. `flag` is the option that names the place."""
+    """Raises an error if the path holds a file that this package did not write.
+
+    `flag` is the argument that the message tells the user to change.
+    """
     if not is_replaceable(path, signature):
         raise UserError(
             f"{path}: was not written by classifier, so it is left alone. Move it, or choose "

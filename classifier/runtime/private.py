@@ -1,4 +1,7 @@
-"""Every private TensorFlow or Keras name that we use. `tests/runtime/test_private.py` pins them."""
+"""Wraps every private TensorFlow or Keras name that this package uses.
+
+`tests/runtime/test_private.py` pins their behaviour.
+"""
 
 import contextlib
 import contextvars
@@ -26,7 +29,7 @@ _sums_in_order = contextvars.ContextVar("sums_in_order", default=False)
 
 
 def all_layers(model: tf_keras.Model) -> list[tf_keras.layers.Layer]:
-    """Nested ones too, in the order in which they were made; `submodules` has another."""
+    """Returns all layers, including nested ones, in creation order, unlike `submodules`."""
     return list(model._flatten_layers())
 
 
@@ -35,17 +38,19 @@ def has_generator(layer: tf_keras.layers.Layer) -> bool:
 
 
 def change_generator_class(layer: tf_keras.layers.Layer, subclass: type[RandomGenerator]) -> Any:
+    """Changes the class of the layer's random generator in place, and returns the generator."""
     layer._random_generator.__class__ = subclass
     return layer._random_generator
 
 
-def built_for(layer: tf_keras.layers.Layer) -> Any:
-    """The shape of its input, in subclassed models too; None if it has never been called."""
+def input_shape_of(layer: tf_keras.layers.Layer) -> Any:
+    """Returns the layer's input shape, even in a subclassed model, or None if it is unbuilt."""
     return layer._build_input_shape
 
 
 @contextlib.contextmanager
 def op_determinism(is_on: bool) -> Iterator[None]:
+    """Turns TensorFlow's op determinism on or off inside the context."""
     switch = {True: config.enable_op_determinism, False: config.disable_op_determinism}
     was_on = config.is_op_determinism_enabled()
     switch[is_on]()
@@ -56,37 +61,50 @@ def op_determinism(is_on: bool) -> Iterator[None]:
 
 
 def parallel_iterators() -> contextlib.AbstractContextManager[None]:
-    """Op determinism is off inside, for making iterators and nothing else.
+    """Turns op determinism off inside the context, which is only for creating dataset iterators.
 
-    With it on, `tf.data` strips a dataset that reads files of all its threads and prefetching.
-    Ours keep their order and draw nothing, so they repeat as they are.
+    With op determinism on, `tf.data` removes all parallelism and prefetching from a dataset that
+    reads files. This package's datasets keep their order and use no stateful randomness, so they
+    are reproducible anyway.
     """
     return op_determinism(False)
 
 
 @contextlib.contextmanager
 def keras_seeds_and_names_kept() -> Iterator[None]:
-    """Undoes what `set_random_seed` does to TensorFlow and Keras, and all of `reset_uids`."""
-    eager, keras = context.context(), getattr(backend._SEED_GENERATOR, "generator", None)
-    seed, generator = eager._seed, getattr(eager, "_rng", None)
-    counts, names = dict(backend.PER_GRAPH_OBJECT_NAME_UIDS), set(backend.OBSERVED_NAMES)
+    """Restores TensorFlow's and Keras's seeds and automatic layer names when the context ends.
+
+    This undoes `reset_uids`, and the effect of `set_random_seed` on these two libraries.
+    """
+    eager = context.context()
+    seed = eager._seed
+    eager_generator = getattr(eager, "_rng", None)
+    keras_generator = getattr(backend._SEED_GENERATOR, "generator", None)
+    name_counts = dict(backend.PER_GRAPH_OBJECT_NAME_UIDS)
+    names = set(backend.OBSERVED_NAMES)
     try:
         yield
     finally:
-        eager._seed, eager._rng, backend._SEED_GENERATOR.generator = seed, generator, keras
-        backend.PER_GRAPH_OBJECT_NAME_UIDS.update(counts)
+        eager._seed = seed
+        eager._rng = eager_generator
+        backend._SEED_GENERATOR.generator = keras_generator
+        backend.PER_GRAPH_OBJECT_NAME_UIDS.update(name_counts)
         backend.OBSERVED_NAMES.update(names)
 
 
 def read_range(path: str, start: int, length: int) -> bytes:
-    """A `GFile` would fetch half a megabyte."""
+    """Reads only the requested bytes of a file. A `GFile` would fetch half a megabyte."""
     stream = _pywrap_file_io.BufferedInputStream(os.fsencode(path), max(length, 1))
     stream.seek(start)
     return stream.read(length)
 
 
 def custom_gradient(function: Callable) -> Callable:
-    """As `tf.custom_gradient`, whose registry would keep the graph and its model for ever."""
+    """Works like `tf.custom_gradient`, but lets the graph and its model be garbage-collected.
+
+    TensorFlow's global gradient registry would keep both alive forever. So the graph holds the
+    gradient function, and the registry gets only a weak reference.
+    """
 
     @tf.autograph.experimental.do_not_convert
     def call(*arguments: tf.Tensor) -> tf.Tensor:
@@ -102,30 +120,33 @@ def custom_gradient(function: Callable) -> Callable:
 
 
 def kernels_of(operation: str) -> list[Any]:
-    """The `KernelDef` of each of its kernels, for devices that are absent too."""
+    """Returns the `KernelDef` of each of the operation's kernels, even for absent devices."""
     return list(kernels.get_registered_kernels_for_op(operation).kernel)
 
 
 def keep_from_xla(operation: tf.Operation) -> None:
-    """XLA's clustering then compiles the operations around it."""
+    """Excludes one operation from XLA's auto-clustering. Its neighbours are still compiled."""
     operation._set_attr("_XlaCompile", AttrValue(b=False))
 
 
 def untimed(callbacks: tf_keras.callbacks.CallbackList) -> tf_keras.callbacks.CallbackList:
-    """Keras warns of a callback that takes longer than a step, as one that evaluates has to."""
+    """Turns off Keras's warning about slow callbacks, which any evaluation would trigger."""
     callbacks._check_timing = False
     return callbacks
 
 
 def called_function(*signature: tf.TensorSpec) -> Callable:
-    """A `tf.function` that stays a call. Inlined, it takes time even in a branch not taken."""
+    """Returns a `tf.function` decorator whose function is never inlined.
+
+    An inlined function costs time even in a branch that is not taken.
+    """
     return tf.function(
         input_signature=signature, autograph=False, experimental_attributes={"_noinline": True}
     )
 
 
 def uses_onednn() -> bool:
-    """It is settled when TensorFlow is imported."""
+    """Tells whether TensorFlow uses oneDNN, which is decided when TensorFlow is imported."""
     return _pywrap_util_port.IsMklEnabled()
 
 
@@ -138,24 +159,31 @@ def compute_in_float32(layer: tf_keras.layers.Layer) -> None:
 
 
 def pass_tensors_to(callback: tf_keras.callbacks.Callback) -> None:
-    """Otherwise Keras waits for the device after every step, to turn the logs into numbers."""
+    """Makes Keras pass the callback its logs as tensors.
+
+    Otherwise, Keras waits for the device after every step to convert the logs to numbers.
+    """
     callback._supports_tf_logs = True
 
 
 def object_graph(reader: Any) -> Any:
-    """Of an object-based checkpoint: each variable's name, and which is whose slot."""
+    """Returns an object-based checkpoint's graph, which names its variables and optimizer slots."""
     return TrackableObjectGraph.FromString(reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH"))
 
 
 def devices_are_fixed() -> bool:
-    """Whether TensorFlow has started, after which devices and threads can't be configured."""
+    """Tells whether TensorFlow has started, after which devices and threads can't be configured."""
     return context.context()._context_handle is not None
 
 
 def configure_coordination(
     jobs: Mapping[str, int], *, startup_seconds: float, heartbeat_seconds: float
 ) -> None:
-    """TensorFlow's defaults wait an hour for a worker that never comes."""
+    """Configures TensorFlow's coordination service with shorter timeouts.
+
+    By default, TensorFlow waits an hour for a worker that never starts. `jobs` maps each job's name
+    to its number of tasks.
+    """
     job_type = type(ConfigProto().experimental.coordination_config.coordinated_job_list.add())
     context.context().configure_coordination_service(
         service_type="standalone",
@@ -167,7 +195,10 @@ def configure_coordination(
 
 
 def gradients(tape: tf.GradientTape, objective: tf.Tensor, weights: Any) -> Any:
-    """As `tape.gradient`, whose `AddN` starts with whichever term's buffer is free by then."""
+    """Works like `tape.gradient`, but sums each gradient's terms in a fixed order.
+
+    TensorFlow's `AddN` starts with whichever term's buffer is free, so its rounding varies.
+    """
     token = _sums_in_order.set(True)
     try:
         return tape.gradient(objective, weights)
@@ -175,11 +206,13 @@ def gradients(tape: tf.GradientTape, objective: tf.Tensor, weights: Any) -> Any:
         _sums_in_order.reset(token)
 
 
-def _total(terms: list[Any]) -> Any:
+def _sum_gradient_terms(terms: list[Any]) -> Any:
     if _sums_in_order.get() and len(terms) > 2 and all(isinstance(t, tf.Tensor) for t in terms):
         return tf.reduce_sum(tf.stack(terms), 0)
     return backprop._aggregate_grads(terms)
 
 
-# Only once: this frees the space before it, which another replica's thread could be using.
-pywrap_tfe.TFE_Py_RegisterVSpace(backprop._default_vspace._replace(aggregate_fn=_total))
+# Register only once: this frees the previous VSpace, which another replica's thread may be using.
+pywrap_tfe.TFE_Py_RegisterVSpace(
+    backprop._default_vspace._replace(aggregate_fn=_sum_gradient_terms)
+)

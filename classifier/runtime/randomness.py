@@ -1,7 +1,8 @@
-"""Randomness as a pure function of a key, the same on every device, with and without XLA.
+"""Computes random numbers as a pure function of a key: the same on any device, and under XLA.
 
-TensorFlow's own stateless operations give other numbers under XLA, and take one seed a call where
-we need one an example. Keys are uint32 tensors; `fold` derives new keys from them.
+TensorFlow's stateless operations give different numbers under XLA. They also take one seed for each
+call, whereas each example needs its own. Keys are uint32 tensors, and `fold` derives new keys from
+them.
 """
 
 import zlib
@@ -14,14 +15,17 @@ T = TypeVar("T")
 
 
 def scramble(x: tf.Tensor) -> tf.Tensor:
-    """MurmurHash3's 32-bit finaliser: a bijection in which every bit depends on every other."""
+    """Applies MurmurHash3's 32-bit finaliser, a bijection in which each bit affects all others."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = _xor_shifted(x, shift) * tf.constant(factor, tf.uint32)
     return _xor_shifted(x, 16)
 
 
 def fold(key: tf.Tensor | int, *salts: tf.Tensor | int | str) -> tf.Tensor:
-    """A new key for each salt in turn. Shapes broadcast, so a range gives a key an element."""
+    """Derives a new key by mixing each salt into `key` in turn.
+
+    Shapes broadcast, so a salt that is a range gives one key for each element.
+    """
     key = _as_uint32(key)
     for salt in salts:
         key = scramble(tf.bitwise.bitwise_xor(key, scramble(_as_uint32(salt) + _GOLDEN_RATIO)))
@@ -33,22 +37,23 @@ def step_key(seed: int, step: tf.Tensor) -> tf.Tensor:
 
 
 def uniform(keys: tf.Tensor, low: float = 0.0, high: float = 1.0) -> tf.Tensor:
-    """A float32 in [low, high) for each key."""
+    """Returns one uniform float32 in [low, high) for each key."""
     top_bits = tf.bitwise.right_shift(keys, tf.constant(8, tf.uint32))
     return low + tf.cast(tf.bitcast(top_bits, tf.int32), tf.float32) * ((high - low) / 2**24)
 
 
 def for_each_key(function: Callable[[tf.Tensor], T], keys: tf.Tensor) -> T:
-    """`function(keys)`, where a key's result has the same bits in a batch of any size.
+    """Returns `function(keys)`, with bit-identical results for a key in a batch of any size.
 
-    A CPU rounds `exp`, `sin` and the like differently for the elements that don't fill a vector.
+    A CPU rounds `exp`, `sin` and the like differently for leftover elements that don't fill a SIMD
+    vector, so the keys are padded to whole vectors.
     """
     count = keys.shape[0]
-    padded = tf.concat([keys, tf.zeros([-count % _VECTOR], keys.dtype)], 0)
+    padded = tf.concat([keys, tf.zeros([-count % _SIMD_MULTIPLE], keys.dtype)], 0)
     return tf.nest.map_structure(lambda values: values[:count], function(padded))
 
 
-_VECTOR = 64
+_SIMD_MULTIPLE = 64
 _GOLDEN_RATIO = 0x9E3779B9  # keeps a salt of 0 from scrambling to 0
 
 

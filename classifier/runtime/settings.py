@@ -1,4 +1,4 @@
-"""Settings of the whole process, which hold while we work and are then the caller's again."""
+"""Changes process-wide settings temporarily, and restores the caller's settings afterwards."""
 
 import contextlib
 import random
@@ -12,23 +12,27 @@ import tf_keras
 from classifier.runtime import private
 from classifier.runtime.threads import shared
 
-_seeding = threading.RLock()
+_seeding_lock = threading.RLock()
 
 
 @shared
 def exact_float32() -> Iterator[None]:
-    """By default, a GPU from Ampere on multiplies float32 with ten bits of precision (TF32)."""
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    """Turns TF32 off inside the context.
+
+    By default, GPUs from Ampere on multiply float32 numbers with only ten bits of precision.
+    """
+    previous = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
         yield
     finally:
-        tf.config.experimental.enable_tensor_float_32_execution(before)
+        tf.config.experimental.enable_tensor_float_32_execution(previous)
 
 
 @contextlib.contextmanager
 def for_training(*, deterministic: bool, xla: bool) -> Iterator[None]:
-    before = tf.config.optimizer.get_jit()
+    """Applies a training run's settings inside the context: determinism, XLA and exact float32."""
+    previous = tf.config.optimizer.get_jit()
     if xla:
         tf.config.optimizer.set_jit("autoclustering")
     try:
@@ -36,30 +40,31 @@ def for_training(*, deterministic: bool, xla: bool) -> Iterator[None]:
             yield
     finally:
         if xla:
-            tf.config.optimizer.set_jit(before or False)
+            tf.config.optimizer.set_jit(previous or False)
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Inside, the global generators start from the seed, and unnamed layers from `dense`."""
-    with _seeding, private.keras_seeds_and_names_kept():
-        python, numpy = random.getstate(), np.random.get_state()
+    """Seeds the global random generators and restarts automatic layer names, in the context."""
+    with _seeding_lock, private.keras_seeds_and_names_kept():
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         tf_keras.utils.set_random_seed(seed)
         tf_keras.backend.reset_uids()
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager
-def layers_in(precision: str) -> Iterator[None]:
-    """Layers made inside compute in that precision. The caller's policy is put back."""
-    before = tf_keras.mixed_precision.global_policy()
+def layer_precision(precision: str) -> Iterator[None]:
+    """Makes the layers that are created inside the context compute in this precision."""
+    previous = tf_keras.mixed_precision.global_policy()
     policy = precision if precision == "float32" else f"mixed_{precision}"
     tf_keras.mixed_precision.set_global_policy(policy)
     try:
         yield
     finally:
-        tf_keras.mixed_precision.set_global_policy(before)
+        tf_keras.mixed_precision.set_global_policy(previous)

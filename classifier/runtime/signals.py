@@ -1,4 +1,7 @@
-"""SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask a job to save and stop. Never imports TensorFlow."""
+"""Treats SIGTERM, SIGINT, SIGHUP and SIGUSR1 as requests to save and stop.
+
+This module never imports TensorFlow.
+"""
 
 import contextlib
 import dataclasses
@@ -11,50 +14,60 @@ from classifier.errors import Stopped
 
 
 def _stop_signals() -> list[signal.Signals]:
-    """Under `nohup`, a job goes on without its terminal."""
-    is_kept_up = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *[signal.SIGHUP] * (not is_kept_up)]
+    """Returns the signals to handle. Under `nohup`, SIGHUP stays ignored and the job continues."""
+    signals = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 @dataclasses.dataclass
 class StopRequest:
     """Remembers the signal that has asked the job to stop."""
 
-    exit_status: int = 0  # 128 + the first signal
+    exit_status: int = 0  # 128 + the first signal's number, or 0 before any signal
     deferred: bool = False  # set by the training loop once there is something to save
 
     def can_wait(self, number: int) -> bool:
-        """Notes the signal. False if it has to end the process now, as a second Ctrl-C does."""
-        insists = bool(self.exit_status) and number == signal.SIGINT
+        """Records the signal, and tells whether the process may save its state before it stops.
+
+        The process must end at once if there is nothing to save, or on a second Ctrl-C.
+        """
+        is_second_interrupt = bool(self.exit_status) and number == signal.SIGINT
         self.exit_status = self.exit_status or 128 + number
-        return self.deferred and not insists
+        return self.deferred and not is_second_interrupt
 
 
 _process_request: StopRequest | None = None
 
 
 def take_over_process() -> None:
-    """For the command line, before any other thread exists.
+    """Handles the stop signals in a dedicated thread. Call this before any other thread exists.
 
-    Blocked signals wait for a thread of ours. So they are answered while the main thread is deep
-    in TensorFlow, and the SIGTERM handler that multi-worker TensorFlow installs never sees them.
+    Only the command line calls this. The signals are blocked everywhere, and the dedicated thread
+    waits for them. So they are handled even while the main thread is inside TensorFlow, and they
+    never reach the SIGTERM handler that multi-worker TensorFlow installs.
     """
     global _process_request
     request = _process_request = StopRequest()
     numbers = _stop_signals()
 
-    def answer() -> None:
-        while request.can_wait(number := signal.sigwait(numbers)):
-            pass
-        os._exit(128 + number)  # safe at any moment, as SIGKILL is
+    def wait_for_signals() -> None:
+        while True:
+            number = signal.sigwait(numbers)
+            if not request.can_wait(number):
+                os._exit(128 + number)  # Like SIGKILL, this is safe at any moment.
 
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    threading.Thread(target=answer, name="signals", daemon=True).start()
+    threading.Thread(target=wait_for_signals, name="signals", daemon=True).start()
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """The signals that arrive during a run. A library caller gets its own handlers back."""
+    """Yields the `StopRequest` that records the stop signals which arrive during a run.
+
+    A Python caller's own signal handlers are restored afterwards.
+    """
     request = _process_request or StopRequest()
     if _process_request or threading.current_thread() is not threading.main_thread():
         yield request
@@ -64,16 +77,19 @@ def stop_requests() -> Iterator[StopRequest]:
         if not request.can_wait(number):
             raise Stopped(128 + number)
 
-    before = {number: signal.signal(number, handle) for number in _stop_signals()}
+    previous_handlers = {number: signal.signal(number, handle) for number in _stop_signals()}
     try:
         yield request
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def end_run() -> None:
-    """For a command that makes several runs. Between them there is nothing to save."""
+    """Marks the end of one of a command's several runs, and stops if a signal has arrived.
+
+    Between runs there is nothing to save, so a later signal ends the process at once.
+    """
     if request := _process_request:
         request.deferred = False
         if request.exit_status:
@@ -81,7 +97,7 @@ def end_run() -> None:
 
 
 def reclaim_sigterm() -> None:
-    """Puts Python's handler back after TensorFlow has installed its own beneath it."""
+    """Reinstalls Python's SIGTERM handler after TensorFlow has replaced it in native code."""
     handler = signal.getsignal(signal.SIGTERM)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)

@@ -1,4 +1,4 @@
-"""Importing TensorFlow: quietly, with the right Keras and kernels, and only when it is needed."""
+"""Imports TensorFlow quietly, with the right Keras and kernels, and only when it is needed."""
 
 import contextlib
 import ctypes
@@ -14,21 +14,21 @@ from typing import TYPE_CHECKING, Any
 
 from classifier.runtime.console import Forgiving
 
-_M_ARENA_MAX = -8
-IMPORTING = threading.RLock()  # while it is held, what is printed to stderr may be hidden
+_M_ARENA_MAX = -8  # glibc's `mallopt` parameter for the maximum number of arenas
+IMPORTING = threading.RLock()  # While this is held, output to stderr may be hidden.
 
 
 class LazyModule:
-    """Stands in for a module that needs TensorFlow, and imports it when it is first used.
+    """Stands in for a module that needs TensorFlow, and imports the module on first use.
 
-    TensorFlow takes longer to import than a model takes to answer on a CPU.
+    Importing TensorFlow takes longer than a prediction on a CPU does.
     """
 
     def __init__(self, module: str) -> None:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # which tools look for in all that a module holds
+        if name.startswith("_"):  # Introspection tools probe such names on every global.
             raise AttributeError(name)
         with IMPORTING:
             if "tensorflow" not in sys.modules:
@@ -45,19 +45,25 @@ else:
 
 
 def prepare_environment() -> None:
-    """For whoever imports TensorFlow next."""
+    """Sets the environment variables that TensorFlow reads, unless it is already imported."""
     if "tensorflow" in sys.modules:
         return
-    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # `tf.keras` in a user's model is tf_keras
-    if platform.machine() == "x86_64":  # TensorFlow leaves it off on older CPUs, which gain too
+    # This makes `tf.keras` in a user's model mean tf_keras.
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    # TensorFlow leaves oneDNN off on older CPUs, although it speeds them up too.
+    if platform.machine() == "x86_64":
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # Or gs:// fills a buffer of 64 MiB for the shortest read, and gives sizes that are 5 s old.
+    # By default, gs:// fills a 64 MiB buffer for any read, and reports sizes up to 5 s out of date.
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "0")
     os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")
 
 
 def import_tensorflow() -> None:
-    """Setting `TF_CPP_MIN_LOG_LEVEL` beforehand brings TensorFlow's own messages back."""
+    """Imports TensorFlow with its log messages silenced.
+
+    If `TF_CPP_MIN_LOG_LEVEL` is already set, this only prepares the environment, and TensorFlow's
+    messages are shown.
+    """
     prepare_environment()
     if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
         return
@@ -70,14 +76,20 @@ def import_tensorflow() -> None:
 
 
 def limit_heaps() -> None:
-    """Before any thread starts. With glibc's eight heaps a core, memory grows with the steps."""
+    """Limits the number of glibc's malloc arenas. Call this before any thread starts.
+
+    With the default of eight arenas for each core, memory use grows as training goes on.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, max(len(os.sched_getaffinity(0)) // 2, 1))
 
 
 @contextlib.contextmanager
 def native_stderr_hidden() -> Iterator[None]:
-    """For the lines that TensorFlow prints whatever its log level. They are shown on a failure."""
+    """Hides the lines that TensorFlow's native code prints to stderr at any log level.
+
+    If an import fails inside the context, the hidden lines are printed after all.
+    """
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3" or sys.stderr is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""Work in several threads."""
+"""Runs tasks in several threads, and shares context managers between threads."""
 
 import collections
 import concurrent.futures
@@ -12,19 +12,27 @@ T = TypeVar("T")
 
 
 def ahead(tasks: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
-    """The tasks' results, in order. Unlike `Executor.map`, it takes only a few tasks at a time."""
+    """Runs the tasks in a thread pool, and yields their results in order.
+
+    Unlike `Executor.map`, this takes only a few tasks ahead from the iterable.
+    """
     pending = collections.deque[concurrent.futures.Future[T]]()
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         for task in tasks:
             pending.append(pool.submit(task))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
-        yield from (each.result() for each in pending)
+        yield from (future.result() for future in pending)
 
 
 def shared(change: Callable[[], Iterator[None]]) -> Callable[[], Any]:
-    """As `contextmanager`, for several threads: the first in makes it, the last out undoes it."""
-    lock, undo, users = threading.Lock(), contextlib.ExitStack(), 0
+    """Works like `contextlib.contextmanager`, for a context that several threads share.
+
+    The first thread to enter applies the change, and the last thread to leave undoes it.
+    """
+    lock = threading.Lock()
+    undo = contextlib.ExitStack()
+    users = 0
 
     @functools.wraps(change)
     @contextlib.contextmanager

@@ -175,8 +175,8 @@ def test_a_workers_replicas_are_on_its_gpus():
 def test_a_gpu_that_tensorflow_could_not_start_is_mentioned(visible, is_told, monkeypatch, capsys):
     Path("nvidia0").touch()
     environment = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
-    unused = functools.partial(hardware.has_unused_gpu, environment, Path())
-    monkeypatch.setattr(hardware, "has_unused_gpu", lambda _: unused())
+    unused = functools.partial(hardware.driver_offers_gpu, environment, Path())
+    monkeypatch.setattr(hardware, "driver_offers_gpu", lambda _: unused())
     monkeypatch.setattr(private, "devices_are_fixed", iter([False, True]).__next__)
     show_logs()
     strategy.make_strategy(Runtime())

@@ -1,1 +1,1 @@
-"""Strategies, workers, GPUs and TPUs."""
+"""Sets up distribution strategies, workers, GPUs and TPUs."""

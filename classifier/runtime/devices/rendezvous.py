@@ -1,4 +1,4 @@
-"""Waiting for the other workers. Left to TensorFlow, the chief waits for ever."""
+"""Waits for the other workers with a timeout. TensorFlow's chief alone would wait forever."""
 
 import contextlib
 import logging
@@ -12,22 +12,25 @@ from classifier.errors import RunError, UserError, listing
 from classifier.runtime.devices.cluster import Cluster
 
 log = logging.getLogger(__name__)
-_LEAST_SECONDS_TO_CONNECT = 30
+_MIN_CONNECT_SECONDS = 30
 
 
 @contextlib.contextmanager
 def rendezvous(cluster: Cluster, seconds: float) -> Iterator[None]:
-    """Entered once all workers are there, for TensorFlow to connect them inside."""
-    _wait_for_peers(cluster, seconds)
-    stderr = os.dup(2)  # the body may hide it
+    """Waits until all workers are listening, then lets TensorFlow connect them in the context.
 
-    def give_up() -> None:  # nothing else ends TensorFlow's wait
+    If connecting takes too long, a watchdog ends the process.
+    """
+    _wait_for_peers(cluster, seconds)
+    stderr = os.dup(2)  # The body of the context may redirect stderr.
+
+    def give_up() -> None:  # Only exiting the process ends TensorFlow's wait.
         os.write(
-            stderr, b"error: another worker has died while starting. Start all of them again.\n"
+            stderr, b"error: another worker has died while starting. Start all workers again.\n"
         )
         os._exit(RunError.exit_status)
 
-    watchdog = threading.Timer(max(seconds, _LEAST_SECONDS_TO_CONNECT), give_up)
+    watchdog = threading.Timer(max(seconds, _MIN_CONNECT_SECONDS), give_up)
     watchdog.start()
     try:
         yield
@@ -37,13 +40,16 @@ def rendezvous(cluster: Cluster, seconds: float) -> Iterator[None]:
 
 
 def _wait_for_peers(cluster: Cluster, seconds: float) -> None:
-    """Each holds its own port open until it has seen all others; then TensorFlow takes it over."""
-    both = socket.has_dualstack_ipv6()
+    """Listens on this worker's port until every other worker's port accepts a connection.
+
+    The port is then released for TensorFlow to use.
+    """
+    is_dual_stack = socket.has_dualstack_ipv6()
     try:
         listener = socket.create_server(
-            ("", _split(cluster.address)[1]),
-            family=socket.AF_INET6 if both else socket.AF_INET,
-            dualstack_ipv6=both,
+            ("", _host_and_port(cluster.address)[1]),
+            family=socket.AF_INET6 if is_dual_stack else socket.AF_INET,
+            dualstack_ipv6=is_dual_stack,
             backlog=len(cluster.addresses),
         )
     except OSError as error:
@@ -55,23 +61,23 @@ def _wait_for_peers(cluster: Cluster, seconds: float) -> None:
     log.info(f"Waiting for {listing(missing, 4)}.")
     deadline = time.monotonic() + seconds
     with listener:
-        while missing := [address for address in missing if not _answers(address)]:
+        while missing := [address for address in missing if not _is_listening(address)]:
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"no worker came within {seconds:g} s at {listing(missing)}. Check that it was "
-                    "started and can be reached, or raise runtime.worker_wait_seconds."
+                    f"no worker came within {seconds:g} s at {listing(missing)}. Check that each "
+                    "worker was started and can be reached, or raise runtime.worker_wait_seconds."
                 )
             time.sleep(0.2)
 
 
-def _answers(address: str) -> bool:
+def _is_listening(address: str) -> bool:
     try:
-        socket.create_connection(_split(address), timeout=2).close()
+        socket.create_connection(_host_and_port(address), timeout=2).close()
     except OSError:
         return False
     return True
 
 
-def _split(address: str) -> tuple[str, int]:
+def _host_and_port(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)

@@ -1,4 +1,4 @@
-"""From the `runtime` section to a `tf.distribute` strategy."""
+"""Creates a `tf.distribute` strategy from the config's `runtime` section."""
 
 import logging
 import os
@@ -14,10 +14,11 @@ from classifier.runtime.devices.rendezvous import rendezvous
 from classifier.runtime.startup import native_stderr_hidden
 
 log = logging.getLogger(__name__)
-HEARTBEAT_SECONDS = 20  # a worker that is silent for this long is taken for dead
+HEARTBEAT_SECONDS = 20  # A worker that is silent for this long is considered dead.
 
 
 def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
+    """Configures the devices, starts TensorFlow, and returns the strategy to run under."""
     name = runtime.distribution_strategy
     if tpu_name := tpu.wanted_tpu(runtime):
         return tpu.connect(tpu_name)
@@ -26,14 +27,14 @@ def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
     )
     if name == "multi_worker_mirrored" and cluster is None:
         raise UserError(
-            "runtime.distribution_strategy: multi_worker_mirrored needs its workers. Set "
+            "runtime.distribution_strategy: multi_worker_mirrored needs a list of workers. Set "
             "TF_CONFIG, or runtime.worker_hosts and runtime.task_index, or start them with srun."
         )
     devices = _configure_devices(runtime, cluster)
     if cluster and len(cluster.addresses) > 1:
         return _multi_worker(runtime, cluster, devices)
     with native_stderr_hidden():
-        tf.config.list_logical_devices()  # starts TensorFlow, which has its say on stderr
+        tf.config.list_logical_devices()  # This starts TensorFlow, which prints to stderr.
     if name == "off" or (name == "auto" and len(devices) == 1 and runtime.num_gpus is None):
         return tf.distribute.get_strategy()
     if name == "one_device" or (name == "auto" and len(devices) == 1):
@@ -42,11 +43,12 @@ def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
 
 
 def one_device() -> tf.distribute.Strategy:
-    """For the commands that don't train. It also starts TensorFlow quietly."""
+    """Starts TensorFlow quietly and returns the default strategy, for all but training."""
     return make_strategy(Runtime(distribution_strategy="off"))
 
 
 def strategy_name(strategy: tf.distribute.Strategy) -> str:
+    """Returns the value of `runtime.distribution_strategy` that corresponds to the strategy."""
     names = {
         tf.distribute.TPUStrategy: "tpu",
         tf.distribute.MultiWorkerMirroredStrategy: "multi_worker_mirrored",
@@ -57,34 +59,41 @@ def strategy_name(strategy: tf.distribute.Strategy) -> str:
 
 
 def _configure_devices(runtime: Runtime, cluster: Cluster | None) -> list[str]:
-    """The devices to train on. Once TensorFlow has started, they have to be there already."""
+    """Configures TensorFlow's devices and threads, and returns the training devices' names.
+
+    If TensorFlow has already started, the requested devices must already exist.
+    """
     with native_stderr_hidden():
         gpus = tf.config.get_visible_devices("GPU")
     if runtime.num_gpus != 0 and runtime.num_cpu_devices == 1 and not private.devices_are_fixed():
-        if not gpus and hardware.has_unused_gpu(os.environ):
+        if not gpus and hardware.driver_offers_gpu(os.environ):
             log.warning(
                 "this machine has an NVIDIA GPU, but TensorFlow could not load the CUDA libraries "
                 "for it, and uses the CPU. Run ./run.sh install-gpu, or install the `gpu` extra; "
                 "TF_CPP_MIN_LOG_LEVEL=0 shows what failed."
             )
-        gpus = [gpus[i] for i in cluster.own_gpus(len(gpus), os.environ)] if cluster else gpus
-    wanted = len(gpus) if runtime.num_gpus is None else runtime.num_gpus
-    wanted = 0 if runtime.num_cpu_devices > 1 else wanted
-    if wanted > len(gpus):
+        if cluster:
+            gpus = [gpus[index] for index in cluster.own_gpus(len(gpus), os.environ)]
+    if runtime.num_cpu_devices > 1:
+        gpu_count = 0
+    else:
+        gpu_count = len(gpus) if runtime.num_gpus is None else runtime.num_gpus
+    if gpu_count > len(gpus):
         raise UserError(
-            f"runtime.num_gpus: is {wanted}, but TensorFlow sees {len(gpus)} GPUs. Lower or remove "
-            "it; if there are more, install the `gpu` extra and check CUDA_VISIBLE_DEVICES."
+            f"runtime.num_gpus: is {gpu_count}, but TensorFlow sees {len(gpus)} GPUs. Lower or "
+            "remove it. If there are more GPUs, install the `gpu` extra and check "
+            "CUDA_VISIBLE_DEVICES."
         )
-    if runtime.all_reduce_alg in ("nccl", "hierarchical_copy") and not wanted:
+    if runtime.all_reduce_alg in ("nccl", "hierarchical_copy") and not gpu_count:
         raise UserError(f"runtime.all_reduce_alg: {runtime.all_reduce_alg} needs GPUs. Remove it.")
-    if wanted:
+    if gpu_count:
         _tune_gpus(runtime)
     if not private.devices_are_fixed():
         if not tf.config.threading.get_intra_op_parallelism_threads():
             threads = int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or hardware.usable_cpus()
             tf.config.threading.set_intra_op_parallelism_threads(threads)
-        tf.config.set_visible_devices(gpus[:wanted], "GPU")
-        for gpu in gpus[:wanted]:
+        tf.config.set_visible_devices(gpus[:gpu_count], "GPU")
+        for gpu in gpus[:gpu_count]:
             if tf.config.get_logical_device_configuration(gpu) is None:
                 tf.config.experimental.set_memory_growth(gpu, True)
         if runtime.num_cpu_devices > 1:
@@ -94,15 +103,15 @@ def _configure_devices(runtime: Runtime, cluster: Cluster | None) -> list[str]:
             )
     elif runtime.num_cpu_devices > len(tf.config.list_logical_devices("CPU")):
         raise UserError(
-            "runtime.num_cpu_devices: TensorFlow has already started with fewer. Use a new "
-            "process, or make the run with the most devices first."
+            "runtime.num_cpu_devices: TensorFlow has already started with fewer CPU devices. Use a "
+            "new process, or start the run that needs the most devices first."
         )
-    kind, count = ("GPU", wanted) if wanted else ("CPU", runtime.num_cpu_devices)
+    kind, count = ("GPU", gpu_count) if gpu_count else ("CPU", runtime.num_cpu_devices)
     return [f"/device:{kind}:{index}" for index in range(count)]
 
 
 def _tune_gpus(runtime: Runtime) -> None:
-    """TensorFlow reads these as it starts a GPU."""
+    """Sets the environment variables that TensorFlow reads when it initialises a GPU."""
     if runtime.gpu_thread_mode:
         os.environ["TF_GPU_THREAD_MODE"] = runtime.gpu_thread_mode
         os.environ["TF_GPU_THREAD_COUNT"] = str(runtime.per_gpu_thread_count or 2)
@@ -111,20 +120,24 @@ def _tune_gpus(runtime: Runtime) -> None:
 
 
 def _cross_device_ops(runtime: Runtime, devices: list[str]) -> tf.distribute.CrossDeviceOps | None:
+    """Returns the all-reduce between one machine's devices, or None for TensorFlow's default."""
     if runtime.all_reduce_alg == "ring":
-        raise UserError("runtime.all_reduce_alg: ring is for several workers. Use nccl.")
+        raise UserError("runtime.all_reduce_alg: ring only works between workers. Use nccl.")
     if "CPU" in devices[0]:
-        return tf.distribute.ReductionToOneDevice()  # the default crashes a second strategy
+        return tf.distribute.ReductionToOneDevice()  # The default crashes in a second strategy.
     if runtime.all_reduce_alg == "hierarchical_copy":
         return tf.distribute.HierarchicalCopyAllReduce(runtime.num_packs)
-    is_stated = runtime.all_reduce_alg or runtime.states("num_packs")
-    return tf.distribute.NcclAllReduce(runtime.num_packs) if is_stated else None
+    is_configured = runtime.all_reduce_alg or runtime.states("num_packs")
+    return tf.distribute.NcclAllReduce(runtime.num_packs) if is_configured else None
 
 
 def resolver_for(
     cluster: Cluster, devices: list[str]
 ) -> tf.distribute.cluster_resolver.ClusterResolver:
-    """The strategy takes the number of GPUs from it, and without one uses the CPU."""
+    """Returns a cluster resolver that includes the number of GPUs.
+
+    The strategy takes that number from the resolver, and would otherwise use the CPU.
+    """
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(cluster.jobs),
         task_type=cluster.job,
@@ -135,12 +148,17 @@ def resolver_for(
 
 def _multi_worker(runtime: Runtime, cluster: Cluster, devices: list[str]) -> tf.distribute.Strategy:
     if runtime.all_reduce_alg == "hierarchical_copy":
-        raise UserError("runtime.all_reduce_alg: between workers, use nccl or ring.")
+        raise UserError(
+            "runtime.all_reduce_alg: hierarchical_copy does not work between workers. Use nccl "
+            "or ring."
+        )
     if runtime.num_cpu_devices > 1:
-        raise UserError("runtime.num_cpu_devices: a worker has one CPU replica. Remove the key.")
+        raise UserError(
+            "runtime.num_cpu_devices: a worker can have only one CPU replica. Remove the key."
+        )
     if private.devices_are_fixed():
         raise UserError(
-            "runtime.distribution_strategy: workers must meet before TensorFlow runs anything. "
+            "runtime.distribution_strategy: workers must connect before TensorFlow runs anything. "
             "Call train_and_eval first, or make the strategy first and pass it in."
         )
     private.configure_coordination(
@@ -149,16 +167,16 @@ def _multi_worker(runtime: Runtime, cluster: Cluster, devices: list[str]) -> tf.
         heartbeat_seconds=HEARTBEAT_SECONDS,
     )
     resolver = resolver_for(cluster, devices)
-    how = tf.distribute.experimental.CommunicationImplementation[
+    implementation = tf.distribute.experimental.CommunicationImplementation[
         (runtime.all_reduce_alg or "auto").upper()
     ]
-    options = tf.distribute.experimental.CommunicationOptions(implementation=how)
+    options = tf.distribute.experimental.CommunicationOptions(implementation=implementation)
     try:
         with rendezvous(cluster, runtime.worker_wait_seconds), native_stderr_hidden():
             return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     except tf.errors.OpError as error:
         raise RunError(
-            f"the workers could not connect: {error.message[:200]} Start all of them again."
+            f"the workers could not connect: {error.message[:200]} Start all workers again."
         ) from error
     finally:
         signals.reclaim_sigterm()

@@ -1,4 +1,4 @@
-"""The worker processes of a job, acting as one. With one process, all of this is a plain call.
+"""Coordinates a job's worker processes. With one process, every method is a plain call.
 
 Every worker must make the same calls in the same order.
 """
@@ -15,17 +15,18 @@ import tensorflow as tf
 from classifier.errors import RunError, UserError
 
 T = TypeVar("T")
-_FAILED = 1_000  # above every exit status, so that it wins a vote
+_FAILURE_VOTE = 1_000  # above every exit status, so that a failure always wins a vote
 _CHUNK_BYTES = 64 * 2**20
-WORD = tf.int64  # what the workers sum; a GPU refuses to sum int32 between them
+WORD = tf.int64  # the dtype of all exchanges, since GPUs cannot all-reduce int32
 
 
 class Workers:
-    """Lets a job's processes vote, share the chief's findings, and fail together."""
+    """Lets a job's processes vote, receive the chief's results, and fail together."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self.strategy = strategy
-        self.size, self.index = 1, 0
+        self.size = 1
+        self.index = 0
         self._failure: Exception | None = None
         if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
             resolver = strategy.cluster_resolver
@@ -41,7 +42,7 @@ class Workers:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Work that can fail on one worker only. All learn of a failure at the next vote."""
+        """Wraps work that may fail on only one worker, and defers its error to the next `vote`."""
         try:
             yield
         except Exception as error:
@@ -51,40 +52,43 @@ class Workers:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """No worker goes past the end of this unless all get there without a failure."""
+        """Wraps work that all workers must finish. If one fails, all raise at the context's end."""
         with self.alone():
             yield
         self.vote(0)
 
     def vote(self, value: int) -> int:
-        """The largest of the workers' values. Raises, on every worker, if one has failed."""
+        """Returns the largest of the workers' values, or raises on all workers if one failed."""
         if self.size == 1:
             return value
-        votes = self._each(_FAILED if self._failure else value)
-        if votes.max() < _FAILED:
+        votes = self._all_gather(_FAILURE_VOTE if self._failure else value)
+        if votes.max() < _FAILURE_VOTE:
             return int(votes.max())
-        worker, error, self._failure = int(votes.argmax()), self._failure, None
+        worker = int(votes.argmax())
+        error, self._failure = self._failure, None
         report = json.dumps([isinstance(error, UserError), str(error) or repr(error)]).encode()
-        is_users, message = json.loads(self._send(report, worker))
+        is_user_error, message = json.loads(self._broadcast(report, worker))
         # Nobody exits until all have the message. The first to exit may break this last exchange.
         with contextlib.suppress(tf.errors.OpError):
-            self._each(0)
-        raise error or (UserError if is_users else RunError)(f"worker {worker}: {message}")
+            self._all_gather(0)
+        raise error or (UserError if is_user_error else RunError)(f"worker {worker}: {message}")
 
     def from_chief(self, decide: Callable[[], T]) -> T:
-        """What the chief alone works out, on every worker, so that the others need no disk.
+        """Calls `decide` on the chief only, and returns its result on every worker.
 
-        A pickle adds no risk: TensorFlow already lets a worker run code on its peers.
+        The other workers therefore need no access to the disk. Using pickle adds no risk, because
+        TensorFlow already lets a worker run code on its peers.
         """
         if self.size == 1:
             return decide()
         data = b""
         with self.together():
             data = pickle.dumps(decide()) if self.is_chief else data
-        return pickle.loads(self._send(data))
+        return pickle.loads(self._broadcast(data))
 
-    def _send(self, data: bytes, sender: int = 0) -> bytes:
-        size = int(self._each(len(data))[sender])
+    def _broadcast(self, data: bytes, sender: int = 0) -> bytes:
+        """Returns the `data` of worker `sender` on every worker."""
+        size = int(self._all_gather(len(data))[sender])
         received = []
         for start in range(0, size, _CHUNK_BYTES):
             length = min(_CHUNK_BYTES, size - start)
@@ -94,15 +98,16 @@ class Workers:
             received.append(self._reduce(words).numpy().tobytes()[:length])
         return b"".join(received)
 
-    def _each(self, value: int) -> np.ndarray:
+    def _all_gather(self, value: int) -> np.ndarray:
+        """Returns an array of every worker's `value`, in worker order."""
         values = np.zeros(self.size, WORD.as_numpy_dtype)
         values[self.index] = value
         return self._reduce(values).numpy()
 
     def _sum(self, words: tf.Tensor) -> tf.Tensor:
-        """Over workers: only the first replica of each contributes."""
-        local = len(self.strategy.extended.worker_devices)
+        """Sums the tensor over the workers. Only the first replica of each worker contributes."""
+        local_replicas = len(self.strategy.extended.worker_devices)
         values = self.strategy.experimental_distribute_values_from_function(
-            lambda replica: words * int(replica.replica_id_in_sync_group % local == 0)
+            lambda replica: words * int(replica.replica_id_in_sync_group % local_replicas == 0)
         )
         return self.strategy.reduce("SUM", self.strategy.run(tf.identity, (values,)), axis=None)
