@@ -1,7 +1,7 @@
-"""Google Cloud Storage on loopback, for TensorFlow's real client, which reaches it as its proxy.
+"""Serves a fake Google Cloud Storage on loopback. TensorFlow's real client uses it as a proxy.
 
-It runs in this process, so the few calls that keep Python's lock, such as loading a checkpoint,
-would wait for it in vain.
+The server runs in the test's process. So the few TensorFlow calls that hold the GIL, such as
+loading a checkpoint, would wait for it forever.
 """
 
 import contextlib
@@ -19,25 +19,34 @@ BUCKET = "gs://bucket"
 
 
 class FakeStore(http.server.ThreadingHTTPServer):
-    """Flat keys, no append, no rename. `refuse(method, key)` may return a status to answer with."""
+    """Stores objects under flat keys, and supports neither appending nor renaming.
+
+    A test may set `refuse(method, key)` to return the HTTP status with which a request fails.
+    """
 
     request_queue_size = 256
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        authority, self.tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority = trustme.CA()
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         authority.issue_cert("www.googleapis.com", "storage.googleapis.com").configure_cert(
             self.tls
         )
-        authority.cert_pem.write_to_path(certificate := str(folder / "authority.pem"))
+        certificate = str(folder / "authority.pem")
+        authority.cert_pem.write_to_path(certificate)
         self.environment = {
             "https_proxy": f"http://127.0.0.1:{self.server_port}",
             "no_proxy": "127.0.0.1",
             "CURL_CA_BUNDLE": certificate,
-            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "token",  # or the client would look for credentials
+            # Without a token, the client would look for real credentials.
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "token",
         }
-        self.objects, self.requests, self.bytes_served = {}, [], 0
-        self.refuse, self.counting = lambda method, key: None, threading.Lock()
+        self.objects = {}
+        self.requests = []
+        self.bytes_served = 0
+        self.refuse = lambda method, key: None
+        self.counting = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def upload(self, folder, prefix):
@@ -74,7 +83,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         url = urllib.parse.urlsplit(self.path)
         query = dict(urllib.parse.parse_qsl(url.query))
-        body, is_chunked = b"", self.headers.get("Transfer-Encoding") == "chunked"
+        body = b""
+        is_chunked = self.headers.get("Transfer-Encoding") == "chunked"
         while is_chunked and (size := int(self.rfile.readline(), 16)):
             body += self.rfile.read(size + 2)[:-2]
         if is_chunked:
@@ -88,7 +98,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             "LIST": url.path.endswith("/o") and self.command == "GET",
             "STAT": self.command == "GET",
         }
-        method = next((kind for kind, is_it in kinds.items() if is_it), self.command)
+        method = next((kind for kind, matches in kinds.items() if matches), self.command)
         self.server.requests.append((method, keys[-1]))
         status = self.server.refuse(method, keys[-1])
         try:
@@ -106,7 +116,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     do_POST = do_PUT = do_DELETE = do_GET
 
     def _answer(self, method, keys, query, body):
-        objects, key = self.server.objects, keys[-1]
+        objects = self.server.objects
+        key = keys[-1]
         if method == "READ":
             first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             part = objects[key][first : last + 1]
@@ -114,10 +125,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self.server.bytes_served += len(part)
             return (206 if part else 416), part
         if method == "LIST":
-            rests = sorted(name[len(key) :] for name in list(objects) if name.startswith(key))
-            inner = [rest for rest in rests if "/" in rest and "delimiter" in query]
-            items = [{"name": key + rest} for rest in rests if rest not in inner]
-            prefixes = sorted({f"{key}{rest.partition('/')[0]}/" for rest in inner})
+            suffixes = sorted(name[len(key) :] for name in list(objects) if name.startswith(key))
+            nested = [suffix for suffix in suffixes if "/" in suffix and "delimiter" in query]
+            items = [{"name": key + suffix} for suffix in suffixes if suffix not in nested]
+            prefixes = sorted({f"{key}{suffix.partition('/')[0]}/" for suffix in nested})
             return 200, {"items": items, "prefixes": prefixes}
         if method == "STAT" and key:
             data = objects[key]

@@ -1,1 +1,1 @@
-"""The run directory: checkpoints, logs, summary and lock."""
+"""Manages the run directory: its checkpoints, logs, summary and lock."""

@@ -1,4 +1,4 @@
-"""A run's checkpoints: writing them whole, verifying them, and choosing which to keep."""
+"""Writes a run's checkpoints atomically, verifies them, and chooses which to keep."""
 
 import dataclasses
 import functools
@@ -15,14 +15,15 @@ from classifier.runs.metadata import HostState, Metadata
 from classifier.runtime.files import Files
 
 FORMAT = 1
-METADATA = "metadata.json"  # written last and deleted first: the checkpoint exists while it does
-_OWN_FILE = re.compile(
+# This file is the commit marker: it is written last, and deleted first.
+METADATA = "metadata.json"
+_CHECKPOINT_FILE_NAME = re.compile(
     r"\.?(state\.(index|data-\d+-of-\d+)|checkpoint|metadata\.json)(.*\.partial)?"
 )
 
 
 class DamagedCheckpoint(UserError):
-    """A checkpoint is cut off, altered or incomplete."""
+    """Reports a checkpoint that is truncated, altered or incomplete. `fault` says how."""
 
     def __init__(self, path: str, fault: str) -> None:
         super().__init__(f"{path}: is damaged: {fault}. Use another checkpoint.")
@@ -31,7 +32,7 @@ class DamagedCheckpoint(UserError):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Holds one saved state, whole and in memory."""
+    """Holds one complete saved training state in memory."""
 
     path: str
     metadata: Metadata
@@ -47,35 +48,41 @@ class Checkpoint:
 
     @property
     def digest(self) -> str:
-        """Identifies the tensors by a hash of the index, which has a checksum of each."""
+        """Returns a hash of the index file, which identifies the tensors by their checksums."""
         return _sha256(
             b"".join(data for name, data in self.files.items() if name.endswith(".index"))
         )
 
     @functools.cached_property
     def weights(self) -> tensors.Tensors:
-        """Those that are evaluated and exported."""
+        """Returns the weights that are evaluated and exported, by name."""
         return tensors.inference_weights(tensors.decode(self.files, *tensors.WEIGHTS))
 
 
 def check_format(stored: Any, path: str) -> None:
+    """Raises an error if a stored format number is newer than this release can read."""
     if isinstance(stored, int) and stored > FORMAT:
         raise UserError(
-            f"{path}: has format {stored}, from a newer classifier. Upgrade to open it."
+            f"{path}: has format {stored}, from a newer classifier release. Upgrade classifier to "
+            "open it."
         )
 
 
 def read_checkpoint(files: Files, path: str) -> Checkpoint:
-    """Verified against its checksums. A failure to read is an OSError: it may be passing."""
+    """Reads a checkpoint, and raises `DamagedCheckpoint` unless it matches its checksums.
+
+    Any other failure to read stays an `OSError`, because it may be temporary.
+    """
     name = METADATA
     try:
         try:
             metadata = json.loads(files.read(f"{path}/{name}"))
-            is_whole = metadata.pop("checksum") == _checksum(metadata)
+            is_intact = metadata.pop("checksum") == _checksum(metadata)
         except (ValueError, LookupError, AttributeError, TypeError):
-            metadata, is_whole = {}, False
+            metadata = {}
+            is_intact = False
         check_format(metadata.pop("format", None), path)
-        if not is_whole:
+        if not is_intact:
             raise DamagedCheckpoint(path, f"{name} is cut off or altered")
         contents = {}
         for name, expected in metadata.pop("files").items():
@@ -99,11 +106,12 @@ class Checkpoints:
         return f"{self.folder}/step-{step:08d}"
 
     def steps(self) -> list[int]:
-        """Oldest first, whole or not."""
+        """Returns the steps of all checkpoint folders, oldest first, including damaged ones."""
         matches = (re.fullmatch(r"step-(\d{8,})", name) for name in self.files.names(self.folder))
         return sorted(int(match[1]) for match in matches if match)
 
     def is_committed(self, step: int) -> bool:
+        """Tells whether the checkpoint's save finished, which its metadata file shows."""
         return self.files.exists(f"{self.path(step)}/{METADATA}")
 
     def committed_steps(self) -> list[int]:
@@ -113,7 +121,7 @@ class Checkpoints:
         return read_checkpoint(self.files, self.path(step))
 
     def digest(self, step: int) -> str | None:
-        """Returns that checkpoint's `digest` without reading its tensors, or None if it is gone."""
+        """Returns a checkpoint's `digest` without reading its tensors, or None if it is gone."""
         try:
             return _sha256(self.files.read(f"{self.path(step)}/{tensors.INDEX}"))
         except (FileNotFoundError, NotADirectoryError):
@@ -125,9 +133,9 @@ class Checkpoints:
         values = {"format": FORMAT, **vars(metadata), "progress": vars(metadata.progress)}
         values = json.loads(json.dumps(values | {"files": checksums}))
         marker = json.dumps(values | {"checksum": _checksum(values)}, indent=1).encode()
-        # An evaluation that a stop cut short is finished on the same weights. Replacing only the
-        # metadata is one step on any store, where replacing the folder is not.
-        if self._has_files(metadata.step, contents):
+        # An interrupted evaluation is finished later, and saves the same weights again. Replacing
+        # only the metadata is atomic on any store, whereas replacing the folder is not.
+        if self._has_same_files(metadata.step, contents):
             self.files.write(f"{path}/{METADATA}", marker)
         else:
             if self._holds_other_files(metadata.step):
@@ -135,20 +143,24 @@ class Checkpoints:
             self.files.publish(path, contents | {METADATA: marker})
 
     def prune(self, keep: int, always: Collection[int | None]) -> None:
+        """Deletes all checkpoints except the newest `keep`, and those whose step is in `always`."""
         newest = self.committed_steps()[-keep:]
         for step in self.steps():
             if step not in newest and step not in always:
                 self.delete(step)
 
     def delete(self, step: int) -> None:
-        """One that somebody has put a file into stays."""
+        """Deletes a checkpoint, unless its folder also holds a file that is not part of it."""
         if not self._holds_other_files(step):
             self.files.delete(self.path(step), marker=METADATA)
 
     def newest_whole(
         self, before: float = float("inf")
     ) -> tuple[Checkpoint | None, dict[int, str]]:
-        """And what is wrong with each newer one."""
+        """Returns the newest intact checkpoint before a step, and the faults of newer ones by step.
+
+        The checkpoint is None if none is intact.
+        """
         faults: dict[int, str] = {}
         for step in reversed([step for step in self.steps() if step < before]):
             try:
@@ -158,6 +170,7 @@ class Checkpoints:
         return None, faults
 
     def set_aside(self, step: int) -> str:
+        """Moves a checkpoint into the `set-aside` folder, and returns its new path."""
         names = (
             f"{self.folder}/set-aside/{number}-step-{step:08d}" for number in itertools.count(1)
         )
@@ -166,9 +179,9 @@ class Checkpoints:
         return target
 
     def _holds_other_files(self, step: int) -> bool:
-        return not all(map(_OWN_FILE.fullmatch, self.files.names(self.path(step))))
+        return not all(map(_CHECKPOINT_FILE_NAME.fullmatch, self.files.names(self.path(step))))
 
-    def _has_files(self, step: int, contents: dict[str, bytes]) -> bool:
+    def _has_same_files(self, step: int, contents: dict[str, bytes]) -> bool:
         try:
             return self.is_committed(step) and self.read(step).files == contents
         except DamagedCheckpoint:

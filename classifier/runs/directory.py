@@ -1,4 +1,4 @@
-"""The run directory: its files, who may write to it, and setting an old run aside."""
+"""Manages a run directory: its files, which job may write to it, and archiving an old run."""
 
 import contextlib
 import dataclasses
@@ -22,9 +22,9 @@ from classifier.runtime.files import absolute, files_at, is_remote
 log = logging.getLogger(__name__)
 
 SPEC = "run.json"
-AUTO = "auto"  # the folder of `auto`'s stages, which is ours only if it has the record
+AUTO = "auto"  # the folder of `auto`'s stages; without RECORD in it, the folder is the user's
 RECORD = f"{AUTO}/record.json"
-_OURS = (
+_RUN_FILES = (
     "summary.json",
     "metrics.jsonl",
     "params.yaml",
@@ -42,16 +42,16 @@ _OURS = (
 )
 _LEAKS = "data/leaks.json"
 _EARLIER = "earlier"
-_RESTARTING = ".restarting"
-# What people and schedulers put in a run directory before the job starts.
-_HARMLESS = (".log", ".out", ".err", ".yaml", ".yml", "lost+found")
+_RESTARTING = ".restarting"  # exists during `set_aside`, and holds the target folder's name
+# People and schedulers put such files in a run directory before the job starts.
+_ALLOWED_SUFFIXES = (".log", ".out", ".err", ".yaml", ".yml", "lost+found")
 
 
 class RunDirectory:
     """Reads and writes the files of one run, on a disk or in a bucket."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.shown = os.path.expanduser(os.fspath(path)).rstrip("/") or "/"
+        self.shown = os.path.expanduser(os.fspath(path)).rstrip("/") or "/"  # for messages
         self.path = absolute(self.shown)
         self.files = files_at(self.path)
         self.checkpoints = Checkpoints(self.files, self / "checkpoints")
@@ -66,32 +66,37 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def held(self, for_auto: bool = False) -> Iterator["RunDirectory"]:
-        """For training. A job that fails before it has written anything leaves no folder."""
+        """Locks the directory for training, and cleans up after any job that was killed in it.
+
+        A job that fails before it has written anything leaves no folder behind. With `for_auto`,
+        the directory of an unfinished `classifier auto` is accepted too.
+        """
         is_new = not is_remote(self.path) and not os.path.exists(self.path)
         with contextlib.ExitStack() as stack:
             if is_new:
                 stack.callback(_remove_if_empty, self.path)
             try:
                 if not (for_auto and self.files.exists(self / RECORD)):
-                    self._check_is_ours()
+                    self._check_can_be_used()
                 stack.enter_context(self.lock)
             except (OSError, StorageError) as error:
                 reason = getattr(error.__cause__ or error, "strerror", error)
                 raise UserError(
-                    f"model_dir: cannot write to {self.shown}: {reason}. Choose another."
+                    f"model_dir: cannot write to {self.shown}: {reason}. Choose another folder."
                 ) from None
             if self.files.exists(self / _RESTARTING):
                 self.set_aside()
-            self.files.clear_partial(self.path, of="|".join(map(re.escape, _OURS)))
+            self.files.clear_partial(self.path, of="|".join(map(re.escape, _RUN_FILES)))
             self.files.clear_partial(self.checkpoints.folder, of=r"step-\d+")
             yield self
 
     def spec(self) -> RunSpec:
+        """Reads the run's `run.json`, or raises an error that explains why this is not a run."""
         if not self.is_run:
             if garden.is_model_dir(self.files, self.path):
                 raise UserError(
-                    f"{self.shown}: is Model Garden's. Use its command with classifier/train.py, "
-                    "and --mode=eval or --mode=export_only."
+                    f"{self.shown}: was written by Model Garden. Run its Model Garden command with "
+                    "classifier/train.py, and --mode=eval or --mode=export_only."
                 )
             if self.files.exists(self / RECORD):
                 raise UserError(
@@ -105,7 +110,10 @@ class RunDirectory:
         )
 
     def _with_feature_precision(self, spec: RunSpec) -> RunSpec:
-        """Migrates a run that recorded none. On a CPU, its release used int8 for two families."""
+        """Fills in `feature_precision` for a run from a release that did not record it.
+
+        On a CPU, such a release used unchecked int8 features for ViT and ConvNeXt.
+        """
         model = spec.config.model
         may_be_int8 = model.finetune.fit_head and model.name in ("vit", "convnext")
         if spec.feature_precision or not may_be_int8 or spec.config.runtime.precision == "float32":
@@ -118,7 +126,10 @@ class RunDirectory:
         self.files.write(self / SPEC, spec.encode())
 
     def begin(self, spec: RunSpec, manifests: dict[str, bytes]) -> None:
-        """From here until the job ends there is no summary or report, so none is out of date."""
+        """Writes the spec, `params.yaml` and each split's manifest at the start of a job.
+
+        This also deletes the summary and report, so that neither is out of date while the job runs.
+        """
         garden.keep_params(self.files, self.path)
         self.write_spec(spec)
         for name in ("summary.json", "report.html", "predictions.json"):
@@ -129,6 +140,7 @@ class RunDirectory:
                 self.files.write(self / f"data/{split}.npz", manifest)
 
     def manifest(self, split: str) -> bytes:
+        """Returns the stored manifest of a split's examples, or b"" if it cannot be read."""
         try:
             return self.files.read(self / f"data/{split}.npz")
         except OSError:
@@ -145,9 +157,12 @@ class RunDirectory:
             return []
 
     def write_leaks(self, digests: list[int]) -> None:
-        self.files.write(self / _LEAKS, json.dumps([f"{each:016x}" for each in digests]).encode())
+        self.files.write(
+            self / _LEAKS, json.dumps([f"{digest:016x}" for digest in digests]).encode()
+        )
 
     def summary(self) -> dict[str, Any]:
+        """Returns the contents of `summary.json`, or {} if it is missing or damaged."""
         try:
             return dict(json.loads(self.files.read(self / "summary.json")))
         except (FileNotFoundError, ValueError, TypeError):
@@ -158,26 +173,33 @@ class RunDirectory:
         self.files.write(self / "summary.json", json.dumps(summary, indent=1).encode() + b"\n")
 
     def checkpoint(self, which: str | os.PathLike[str]) -> Checkpoint:
-        """`best`, `latest` or a path. It changes nothing, so it is safe beside a running job."""
+        """Reads the checkpoint that `which` names: `best`, `latest` or a path.
+
+        This writes nothing, so it is safe while a job is running in the directory.
+        """
         if which not in ("best", "latest"):
-            inside = (self / f"{folder}{os.fspath(which)}" for folder in ("", "checkpoints/"))
-            there = (p for p in inside if self.files.exists(p) or self.files.exists(f"{p}.index"))
-            return find_checkpoint(next(there, os.fspath(which)))
+            candidates = (self / f"{folder}{os.fspath(which)}" for folder in ("", "checkpoints/"))
+            existing = (
+                p for p in candidates if self.files.exists(p) or self.files.exists(f"{p}.index")
+            )
+            return find_checkpoint(next(existing, os.fspath(which)))
         while True:
             steps = self.checkpoints.committed_steps()
             try:
-                return self._own_checkpoint(which)
+                return self._best_or_latest(which)
             except UserError:
-                if steps == self.checkpoints.committed_steps():  # else a job has replaced it
+                if steps == self.checkpoints.committed_steps():  # Otherwise a job saved; retry.
                     raise
 
-    def _own_checkpoint(self, which: str | os.PathLike[str]) -> Checkpoint:
+    def _best_or_latest(self, which: str | os.PathLike[str]) -> Checkpoint:
         latest, faults = self.checkpoints.newest_whole()
-        faults = {step: f for step, f in faults.items() if self.checkpoints.is_committed(step)}
+        faults = {
+            step: fault for step, fault in faults.items() if self.checkpoints.is_committed(step)
+        }
         for step, fault in faults.items():
             log.warning(f"{self.checkpoints.path(step)} is not used: {fault}.")
         if latest is None:
-            raise UserError(f"{self.shown}: has no whole checkpoint. Train first.")
+            raise UserError(f"{self.shown}: has no intact checkpoint. Train the run first.")
         if which == "latest" or latest.best_step in (None, latest.step):
             return latest
         if not self.spec().config.train.callbacks.enable_keep_best:
@@ -185,43 +207,53 @@ class RunDirectory:
             return latest
         return self.checkpoints.read(int(latest.best_step or 0))
 
-    def _check_is_ours(self) -> None:
+    def _check_can_be_used(self) -> None:
+        """Raises an error if training here could overwrite files that are not a run's."""
         if self.is_run or self.files.exists(self / _RESTARTING):
             return
         if self.files.exists(self / RECORD):
             raise UserError(
-                f"model_dir: {self.shown} is that of an unfinished `classifier auto`. Run that "
+                f"model_dir: {self.shown} belongs to an unfinished `classifier auto`. Run that "
                 "command again, or choose another folder."
             )
-        names = [name for name in self.files.names(self.path) if not self._is_vacant(name)]
+        names = [
+            name for name in self.files.names(self.path) if not self._is_empty_run_folder(name)
+        ]
         if garden.is_model_dir(self.files, self.path):
-            if taken := [name for name in names if name in _OURS and name != "params.yaml"]:
+            taken = [name for name in names if name in _RUN_FILES and name != "params.yaml"]
+            if taken:
                 raise UserError(
-                    f"model_dir: going on in {self.shown} would replace its {listing(taken, 4)}. "
+                    f"model_dir: resuming in {self.shown} would replace its {listing(taken, 4)}. "
                     "Rename that first."
                 )
             return
-        others = [
+        unexpected = [
             name
             for name in names
-            if name in _OURS
-            or not (name.startswith(".") or name.endswith(_HARMLESS) or name == _EARLIER)
+            if name in _RUN_FILES
+            or not (name.startswith(".") or name.endswith(_ALLOWED_SUFFIXES) or name == _EARLIER)
         ]
-        if others:
+        if unexpected:
             raise UserError(
                 f"model_dir: {self.shown} is not a run directory (it has no {SPEC}), but holds "
-                f"{listing(others, 4)}. Choose a new or empty folder."
+                f"{listing(unexpected, 4)}. Choose a new or empty folder."
             )
 
-    def _is_vacant(self, name: str) -> bool:
-        """Whether it is an empty folder of one of our names, as a mount point is."""
+    def _is_empty_run_folder(self, name: str) -> bool:
+        """Tells whether `name` is one of a run's folders, but empty, as a new mount point is."""
         path = self / name
-        is_folder = name in (*_OURS, AUTO) and self.files.is_folder(path)
-        inside = self.files.names(path) if is_folder else ()
-        return is_folder and all(n == "lost+found" or n.startswith(".record.json.") for n in inside)
+        if name not in (*_RUN_FILES, AUTO) or not self.files.is_folder(path):
+            return False
+        return all(
+            child == "lost+found" or child.startswith(".record.json.")
+            for child in self.files.names(path)
+        )
 
     def copy_from(self, other: "RunDirectory") -> None:
-        """Takes another's state and logs. If that is cut short, the same call finishes it."""
+        """Copies another run's checkpoints, manifests, TensorBoard logs and spec into this run.
+
+        If the copy is interrupted, repeating the call finishes it.
+        """
         for step in other.checkpoints.committed_steps():
             saved = other.checkpoints.read(step)
             self.checkpoints.save(saved.files, saved.metadata)
@@ -235,7 +267,10 @@ class RunDirectory:
         self.write_spec(other.spec())
 
     def set_aside(self) -> None:
-        """The target is noted first, so that the next start can finish an interrupted move."""
+        """Moves the existing run into `earlier/N`, so that a new run can start in the directory.
+
+        The target is recorded first, so that the next start can finish an interrupted move.
+        """
         if not self.files.exists(self / _RESTARTING):
             if not (self.is_run or self.files.exists(self / RECORD)):
                 return
@@ -243,8 +278,9 @@ class RunDirectory:
             target = next(name for name in names if not self.files.exists(self / name))
             self.files.write(self / _RESTARTING, target.encode())
         target = self.files.read(self / _RESTARTING).decode()
-        has_stages = any(self.files.exists(self / f"{at}{RECORD}") for at in ("", f"{target}/"))
-        for name in (*_OURS, *[AUTO] * has_stages):
+        has_stages = any(self.files.exists(self / path) for path in (RECORD, f"{target}/{RECORD}"))
+        names_to_move = (*_RUN_FILES, AUTO) if has_stages else _RUN_FILES
+        for name in names_to_move:
             if self.files.exists(self / name):
                 self.files.move(self / name, self / f"{target}/{name}")
         self.files.delete(self / _RESTARTING)
@@ -254,7 +290,10 @@ class RunDirectory:
 def open_saved(
     run: RunDirectory, which: str | os.PathLike[str] | None = None
 ) -> tuple[RunSpec, Checkpoint]:
-    """`which` is `best`, `latest` or a path; by default, the run's `export.checkpoint`."""
+    """Returns a run's spec and one of its checkpoints, and makes the user's model importable.
+
+    `which` is `best`, `latest` or a path. The default is the run's `export.checkpoint`.
+    """
     spec = run.spec()
     checkpoint = run.checkpoint(which or spec.config.export.checkpoint)
     check_classes(checkpoint, spec, run)
@@ -264,30 +303,38 @@ def open_saved(
 
 
 def check_classes(checkpoint: Checkpoint, spec: RunSpec, run: RunDirectory) -> None:
-    if (classes := checkpoint.metadata.class_names) not in (None, spec.class_names):
+    """Raises an error if the checkpoint was trained on other classes or labels than the run."""
+    classes = checkpoint.metadata.class_names
+    if classes not in (None, spec.class_names):
         raise UserError(
             f"{checkpoint.path}: has the classes {listing(classes)}, but {run.shown} has "
             f"{listing(spec.class_names)}. Use one of this run's checkpoints."
         )
     if checkpoint.metadata.label_statistics != spec.label_statistics:
         raise UserError(
-            f"{checkpoint.path}: has learnt other labels than {run.shown}. Use one of this run's "
-            "checkpoints."
+            f"{checkpoint.path}: was trained on different labels from {run.shown}. Use one of "
+            "this run's checkpoints."
         )
 
 
 def find_checkpoint(path: str, of_a_run: str = "latest") -> Checkpoint:
-    """From the path of a checkpoint's folder or of a run, ours or Model Garden's."""
-    place = RunDirectory(path)
-    if place.is_run:
-        return place.checkpoint(of_a_run)
-    if gardens := garden.find(place.files, place.path):
-        return gardens
-    if not place.files.exists(place.path):
+    """Reads the checkpoint at a path, which may be a checkpoint or a run, or Model Garden's.
+
+    For a run, `of_a_run` chooses between its `latest` and its `best` checkpoint.
+    """
+    directory = RunDirectory(path)
+    if directory.is_run:
+        return directory.checkpoint(of_a_run)
+    if garden_checkpoint := garden.find(directory.files, directory.path):
+        return garden_checkpoint
+    if not directory.files.exists(directory.path):
         raise UserError(f"{path}: does not exist. Name a run directory, or one of its checkpoints.")
-    if not place.files.exists(place / METADATA):
-        raise UserError(f"{path}: is no run and no checkpoint. Name a run, or its step-00000100.")
-    return read_checkpoint(place.files, place.path)
+    if not directory.files.exists(directory / METADATA):
+        raise UserError(
+            f"{path}: is neither a run nor a checkpoint. Name a run directory, or a checkpoint "
+            "folder such as checkpoints/step-00000100."
+        )
+    return read_checkpoint(directory.files, directory.path)
 
 
 def _remove_if_empty(folder: str) -> None:

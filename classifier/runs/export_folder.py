@@ -1,6 +1,7 @@
-"""Putting an export into a folder that may hold other files, and be in use by other jobs.
+"""Writes an export into a folder that may hold other files, and that other jobs may be using.
 
-Each export lists its files with their SHA-256. Only a file that is listed so is ever replaced.
+Each export lists its files with their SHA-256 hashes. Only a file that matches that list is ever
+replaced.
 """
 
 import contextlib
@@ -21,9 +22,9 @@ from classifier.runtime.files import files_at, is_remote
 class ExportFiles:
     """Names the files of one kind of export."""
 
-    about: str  # the description, which appears first and goes last
-    usual: tuple[str, ...]
-    marker: str  # the model itself, which appears last and goes first
+    about: str  # the JSON description, which is written first and deleted last
+    usual: tuple[str, ...]  # the other files that such an export normally has
+    marker: str  # the model itself, which is written last and deleted first
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -41,14 +42,18 @@ CARD = "model_card.md"
 
 
 def labels_file(class_names: Sequence[str]) -> bytes:
-    return "".join(f"{' '.join(n.splitlines())}\n" for n in class_names).encode(errors="replace")
+    """Returns the contents of `labels.txt`, which has one class name on each line."""
+    lines = [" ".join(name.splitlines()) + "\n" for name in class_names]
+    return "".join(lines).encode(errors="replace")
 
 
 class ExportFolder:
     """Checks and writes one kind of export in a folder."""
 
     def __init__(self, folder: str, layout: ExportFiles) -> None:
-        self.folder, self.layout, self._files = folder, layout, files_at(folder)
+        self.folder = folder
+        self.layout = layout
+        self._files = files_at(folder)
 
     @property
     def has_model(self) -> bool:
@@ -58,7 +63,7 @@ class ExportFolder:
         return self._files.read(f"{self.folder}/{name}")
 
     def about(self) -> dict[str, Any]:
-        """Empty unless one of our exports is described there."""
+        """Returns the description of the export in the folder, or {} if classifier wrote none."""
         try:
             about = dict(json.loads(self._files.read(f"{self.folder}/{self.layout.about}")))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
@@ -66,37 +71,39 @@ class ExportFolder:
         return about if {"format", "class_names", "preprocessing", "versions"} <= set(about) else {}
 
     def check(self) -> None:
-        """Refuses now what `write` would refuse once the work is done."""
+        """Raises the errors that `write` would raise, before any time is spent on the export."""
         self._check_folder()
         if self._files.is_folder(self.folder):
             with self._locked():
-                self._replaceable((*self.layout.names, CARD))
+                self._replaceable_files((*self.layout.names, CARD))
 
     def write(self, contents: Mapping[str, bytes], about: Mapping[str, Any]) -> None:
-        ordered = dict(sorted(contents.items(), key=lambda item: item[0] == self.layout.marker))
-        hashes = {name: hashlib.sha256(data).hexdigest() for name, data in ordered.items()}
-        files = {
-            self.layout.about: json.dumps(
-                {**about, "files": hashes}, indent=1, default=str
-            ).encode()
-        }
+        """Replaces the folder's export with these files, and with `about` as their description."""
+        marker_last = dict(sorted(contents.items(), key=lambda item: item[0] == self.layout.marker))
+        hashes = {name: hashlib.sha256(data).hexdigest() for name, data in marker_last.items()}
+        description = json.dumps({**about, "files": hashes}, indent=1, default=str).encode()
+        files = {self.layout.about: description} | marker_last
         self._check_folder()
         with self._locked():
-            self._files.replace_in(self.folder, files | ordered, self._replaceable(files | ordered))
+            self._files.replace_in(self.folder, files, self._replaceable_files(files))
 
     def _check_folder(self) -> None:
+        """Raises an error unless the folder, or its nearest existing parent, can be written to."""
         if is_remote(self.folder):
             return
-        there = os.path.realpath(self.folder)
-        while not os.path.lexists(there):
-            there = os.path.dirname(there)
-        if not os.path.isdir(there):
-            raise UserError(f"{there}: is a file. Name a folder for the export.")
-        if not os.access(there, os.W_OK | os.X_OK):
-            raise UserError(f"{there}: cannot be written to. Name another folder for the export.")
+        existing = os.path.realpath(self.folder)
+        while not os.path.lexists(existing):
+            existing = os.path.dirname(existing)
+        if not os.path.isdir(existing):
+            raise UserError(f"{existing}: is a file. Name a folder for the export.")
+        if not os.access(existing, os.W_OK | os.X_OK):
+            raise UserError(
+                f"{existing}: cannot be written to. Name another folder for the export."
+            )
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
+        """Holds the folder's export lock, and waits for it if another job has it."""
         folder = self.folder if is_remote(self.folder) else os.path.realpath(self.folder)
         with contextlib.ExitStack() as stack:
             while True:
@@ -109,36 +116,47 @@ class ExportFolder:
                     raise StorageError(f"cannot write {folder}: {error.strerror}.") from error
             yield
 
-    def _replaceable(self, names: Collection[str]) -> list[str]:
-        """The files of the export that is there, unless any other is in the way of `names`."""
-        ours, files = self._own_files(), self._files
-        others = [n for n in names if n not in ours and files.is_taken(f"{self.folder}/{n}")]
-        homes = {os.path.dirname(name) for name in names} - {""}
-        paths = {home: f"{self.folder}/{home}" for home in sorted(homes)}
-        others += [
-            h for h, path in paths.items() if files.is_taken(path) and not files.is_folder(path)
-        ]
-        if others:
-            raise UserError(
-                f"{self.folder}: an export would replace {listing(others, 4)}, which is not as "
-                "classifier wrote it. Move that away, or name another folder."
-            )
-        return ours
+    def _replaceable_files(self, names: Collection[str]) -> list[str]:
+        """Returns the names of the existing export's files, which may be replaced.
 
-    def _own_files(self) -> list[str]:
-        if not (about := self.about()):
+        Raises an error if writing `names` would overwrite any other file.
+        """
+        files = self._files
+        exported = self._existing_export_files()
+        conflicts = [
+            name
+            for name in names
+            if name not in exported and files.is_taken(f"{self.folder}/{name}")
+        ]
+        for subfolder in sorted({os.path.dirname(name) for name in names} - {""}):
+            path = f"{self.folder}/{subfolder}"
+            if files.is_taken(path) and not files.is_folder(path):
+                conflicts.append(subfolder)
+        if conflicts:
+            raise UserError(
+                f"{self.folder}: an export would replace {listing(conflicts, 4)}, which classifier "
+                "did not write, or which was edited since. Move that away, or name another folder."
+            )
+        return exported
+
+    def _existing_export_files(self) -> list[str]:
+        """Returns the names of the existing export's files that are unchanged since the export."""
+        about = self.about()
+        if not about:
             return []
         if self.layout.marker not in about.get("files", {LITERT.marker, SAVED_MODEL.marker}):
             raise UserError(
                 f"{self.folder}: holds an export of another format. Name another folder."
             )
-        # An export that lists no files has the usual ones; of those, people edit the labels.
+        # An export from an earlier release lists no files, so it is assumed to have the usual ones.
+        # Only its labels are verified, because people edit that file.
         labels = {"labels.txt": hashlib.sha256(labels_file(about["class_names"])).hexdigest()}
         listed = about.get("files") or {name: labels.get(name) for name in self.layout.names[1:]}
-        found = [self.layout.about]
-        for name, expected in listed.items():
+        unchanged = [self.layout.about]
+        for name, expected_hash in listed.items():
             entry = None if ".." in name.split("/") else self._files.entry(f"{self.folder}/{name}")
             if entry and not entry.is_folder:
-                data = self._files.read(f"{self.folder}/{name}") if expected else b""
-                found += [name] * (expected in (None, hashlib.sha256(data).hexdigest()))
-        return found
+                data = self._files.read(f"{self.folder}/{name}") if expected_hash else b""
+                if expected_hash in (None, hashlib.sha256(data).hexdigest()):
+                    unchanged.append(name)
+        return unchanged

@@ -1,9 +1,9 @@
-"""One job at a time in a folder.
+"""Ensures that only one job at a time writes to a folder.
 
-On one host a file lock decides, which the kernel frees the moment its holder dies. Between hosts
-leases do. Each job writes a file of its own and only then looks for others, so of two that come at
-once, at least one sees the other. A job keeps rewriting its lease, and a newcomer watches whether
-it changes: no two clocks are ever compared.
+On one host a file lock decides, and the kernel releases it as soon as its holder dies. Between
+hosts, lease files decide. Each job writes its own lease and only then looks for other leases, so if
+two jobs start together, at least one sees the other. A job keeps rewriting its lease, and a new job
+watches whether that lease changes. The clocks of two hosts are therefore never compared.
 """
 
 import contextlib
@@ -27,44 +27,48 @@ from classifier.runtime.files import Files, is_remote
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 30.0
-_BEATS_PER_LEASE = 6
-_LEASE_BYTES = 512  # always, since a store's client may remember a file's size
+_RENEWALS_PER_LEASE = 6
+_LEASE_BYTES = 512  # Leases have a fixed size, since a store's client may cache a file's size.
 
 
 class Busy(UserError):
-    """Another job has the lock."""
+    """Reports that another job holds the lock."""
 
 
 class Lock:
-    """Holds a folder while it is entered. Its files are `.lock` and `.lease-*`, after `prefix`."""
+    """Locks a folder while entered, with the files `{prefix}.lock` and `{prefix}.lease-*`."""
 
     def __init__(self, files: Files, folder: str, prefix: str = "") -> None:
-        self._files, self._folder = files, folder
-        self._leases = re.compile(rf"{re.escape(prefix)}\.lease(-[0-9a-f]{{32}})?")
-        self._name = f"{prefix}.lease-{uuid.uuid4().hex}"
-        self._guard = f"{folder}/{prefix}.lock"
+        self._files = files
+        self._folder = folder
+        self._lease_pattern = re.compile(rf"{re.escape(prefix)}\.lease(-[0-9a-f]{{32}})?")
+        self._lease_name = f"{prefix}.lease-{uuid.uuid4().hex}"
+        self._lock_path = f"{folder}/{prefix}.lock"
         if is_remote(folder):
             name = hashlib.sha256(f"{folder}{prefix}".encode()).hexdigest()[:16]
-            self._guard = f"{tempfile.gettempdir()}/classifier-{os.getuid()}-{name}.lock"
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "beat": 0, "holds": False}
+            self._lock_path = f"{tempfile.gettempdir()}/classifier-{os.getuid()}-{name}.lock"
+        self._lease = {"host": socket.gethostname(), "pid": os.getpid(), "beat": 0, "holds": False}
         self._evicted: set[str] = set()
-        self._writing = threading.RLock()
+        self._mutex = threading.RLock()
 
     def __enter__(self) -> "Lock":
         with contextlib.ExitStack() as undo:
-            self._me["machine"] = self._lock_guard(undo)
-            self._wait_out(self._others())
-            self._write()
+            self._lease["machine"] = self._acquire_file_lock(undo)
+            self._wait_for_expiry(self._other_leases())
+            self._write_lease()
             undo.callback(self._release)
             released = threading.Event()
-            heart = threading.Thread(target=self._beat, args=(released,), name="lease", daemon=True)
-            heart.start()
-            undo.callback(heart.join)
+            heartbeat = threading.Thread(
+                target=self._keep_renewing, args=(released,), name="lease", daemon=True
+            )
+            heartbeat.start()
+            undo.callback(heartbeat.join)
             undo.callback(released.set)
-            rivals = self._others()
-            if rivals and min(rivals) < self._name:  # the others give way to the first by name
-                raise self._refusal(rivals[min(rivals)])
-            self._wait_out(rivals)
+            rivals = self._other_leases()
+            # Of jobs that start together, the one whose lease name sorts first wins.
+            if rivals and min(rivals) < self._lease_name:
+                raise self._busy_error(rivals[min(rivals)])
+            self._wait_for_expiry(rivals)
             self._renew(holds=True)
             self.verify()
             self._undo = undo.pop_all()
@@ -74,100 +78,127 @@ class Lock:
         self._undo.close()
 
     def verify(self) -> None:
-        """A job that was suspended for longer than its lease must not write over its successor."""
-        with self._writing:
-            if self._files.exists(f"{self._folder}/{self._name}"):
-                return
-        holder = _parsed(next(iter(self._others().values()), b""))
-        where = f"a job on {holder.get('host')} has it" if holder else "it was moved or taken"
-        raise RunError(f"{self._folder}: is no longer this job's: {where}. Nothing was saved.")
+        """Raises an error if this job has lost the lock.
 
-    def _lock_guard(self, undo: contextlib.ExitStack) -> str:
-        """Returns a name shared by just those processes that the file lock would have stopped."""
-        os.makedirs(os.path.dirname(self._guard), exist_ok=True)
-        guard = undo.enter_context(open(self._guard, "ab"))  # noqa: SIM115
+        A job that was suspended for longer than its lease must not overwrite its successor's files.
+        """
+        with self._mutex:
+            if self._files.exists(f"{self._folder}/{self._lease_name}"):
+                return
+        holder = _parse_lease(next(iter(self._other_leases().values()), b""))
+        if holder:
+            reason = f"a job on {holder.get('host')} has taken it over"
+        else:
+            reason = "it was moved or taken over"
+        raise RunError(
+            f"{self._folder}: is no longer locked by this job, because {reason}. Nothing was saved."
+        )
+
+    def _acquire_file_lock(self, undo: contextlib.ExitStack) -> str:
+        """Takes the file lock, and returns an id for the set of processes that the lock excludes.
+
+        Another lease with the same id must belong to a dead job, since this job got the file lock.
+        """
+        os.makedirs(os.path.dirname(self._lock_path), exist_ok=True)
+        lock_file = undo.enter_context(open(self._lock_path, "ab"))  # noqa: SIM115
         try:
-            fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise self._refusal(next(iter(self._others().values()), b"")) from None
-        except OSError:  # a file system without locks
-            return self._name
-        opened = os.fstat(guard.fileno())
+            raise self._busy_error(next(iter(self._other_leases().values()), b"")) from None
+        except OSError:  # The file system does not support locks.
+            return self._lease_name
+        opened = os.fstat(lock_file.fileno())
         try:
-            is_current = os.stat(self._guard).st_ino == opened.st_ino
+            is_current = os.stat(self._lock_path).st_ino == opened.st_ino
         except FileNotFoundError:
             is_current = False
-        if not is_current:  # its holder has just removed it
-            return self._lock_guard(undo)
-        boot = Path("/proc/sys/kernel/random/boot_id")
-        machine = f"{self._me['host']} {boot.read_text().strip() if boot.exists() else ''}"
-        if is_remote(self._folder):  # containers on one host may each have their own /tmp
+        if not is_current:  # The previous holder has just removed the lock file.
+            return self._acquire_file_lock(undo)
+        boot_id = Path("/proc/sys/kernel/random/boot_id")
+        machine = f"{self._lease['host']} {boot_id.read_text().strip() if boot_id.exists() else ''}"
+        if is_remote(self._folder):  # Containers on one host may have separate temp folders.
             return f"{machine} {opened.st_ino}"
-        if not opened.st_size:  # one with content is somebody else's
-            undo.callback(Path(self._guard).unlink, missing_ok=True)
+        if not opened.st_size:  # A non-empty file of this name is the user's, and is kept.
+            undo.callback(Path(self._lock_path).unlink, missing_ok=True)
         return machine
 
-    def _wait_out(self, leases: dict[str, bytes]) -> None:
-        """Deletes those of dead jobs. One that cannot be parsed counts like any other."""
-        machine, deadline = self._me["machine"], time.monotonic() + LEASE_SECONDS
-        watched = {n: data for n, data in leases.items() if _parsed(data).get("machine") != machine}
+    def _wait_for_expiry(self, leases: dict[str, bytes]) -> None:
+        """Waits for these leases to expire and deletes them, or raises `Busy` if one is renewed.
+
+        A lease from this machine needs no wait. A lease that cannot be parsed is watched like any
+        other.
+        """
+        machine = self._lease["machine"]
+        deadline = time.monotonic() + LEASE_SECONDS
+        watched = {
+            name: data
+            for name, data in leases.items()
+            if _parse_lease(data).get("machine") != machine
+        }
         if watched:
-            host = _parsed(next(iter(watched.values()))).get("host", "another host")
+            host = _parse_lease(next(iter(watched.values()))).get("host", "another host")
             log.info(
                 f"{self._folder} was last held on {host}. Waiting up to {LEASE_SECONDS:g} s to see "
                 "whether that job is alive."
             )
         while watched and time.monotonic() < deadline:
             time.sleep(LEASE_SECONDS / 30)
-            now = {name: data for name, data in self._others().items() if name in watched}
-            if alive := [data for name, data in now.items() if data != watched[name]]:
-                raise self._refusal(alive[0])
-            watched = now
+            current = {name: data for name, data in self._other_leases().items() if name in watched}
+            renewed = [data for name, data in current.items() if data != watched[name]]
+            if renewed:
+                raise self._busy_error(renewed[0])
+            watched = current
         for name in leases:
             self._evicted.add(name)
             self._files.delete(f"{self._folder}/{name}")
 
-    def _beat(self, released: threading.Event) -> None:
-        while not released.wait(LEASE_SECONDS / _BEATS_PER_LEASE):
-            with contextlib.suppress(StorageError, UserError, OSError):  # the next save says why
+    def _keep_renewing(self, released: threading.Event) -> None:
+        while not released.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
+            # If the storage is failing, the next save reports the error.
+            with contextlib.suppress(StorageError, UserError, OSError):
                 self._renew()
 
     def _renew(self, **changes: Any) -> None:
-        """A job that was suspended in the middle of this may have brought its lease back."""
-        with self._writing:
-            if not self._files.exists(f"{self._folder}/{self._name}"):
+        """Rewrites this job's lease, and releases it if another job now holds the lock.
+
+        A job that was suspended during this method may have recreated a lease that its successor
+        had deleted. That is why the other leases are checked after the write.
+        """
+        with self._mutex:
+            if not self._files.exists(f"{self._folder}/{self._lease_name}"):
                 return
-            self._me |= {"beat": uuid.uuid4().hex, **changes}
-            self._write()
-            if any(_parsed(data).get("holds") for data in self._others().values()):
+            self._lease |= {"beat": uuid.uuid4().hex, **changes}
+            self._write_lease()
+            if any(_parse_lease(data).get("holds") for data in self._other_leases().values()):
                 self._release()
 
     def _release(self) -> None:
         with contextlib.suppress(StorageError, UserError, OSError):
-            self._files.delete(f"{self._folder}/{self._name}")
+            self._files.delete(f"{self._folder}/{self._lease_name}")
 
-    def _others(self) -> dict[str, bytes]:
-        found = {}
-        for name in filter(self._leases.fullmatch, self._files.names(self._folder)):
-            if name != self._name and name not in self._evicted:
+    def _other_leases(self) -> dict[str, bytes]:
+        """Returns the contents of other jobs' lease files, by file name."""
+        leases = {}
+        for name in filter(self._lease_pattern.fullmatch, self._files.names(self._folder)):
+            if name != self._lease_name and name not in self._evicted:
                 with contextlib.suppress(FileNotFoundError):
-                    found[name] = self._files.read(f"{self._folder}/{name}")
-        return found
+                    leases[name] = self._files.read(f"{self._folder}/{name}")
+        return leases
 
-    def _write(self) -> None:
-        data = json.dumps(self._me).encode().ljust(_LEASE_BYTES)
-        self._files.write(f"{self._folder}/{self._name}", data)
+    def _write_lease(self) -> None:
+        data = json.dumps(self._lease).encode().ljust(_LEASE_BYTES)
+        self._files.write(f"{self._folder}/{self._lease_name}", data)
 
-    def _refusal(self, lease: bytes) -> Busy:
-        holder = _parsed(lease)
-        who = f" (process {holder.get('pid')} on {holder.get('host')})" if holder else ""
+    def _busy_error(self, lease: bytes) -> Busy:
+        holder = _parse_lease(lease)
+        holder_note = f" (process {holder.get('pid')} on {holder.get('host')})" if holder else ""
         return Busy(
-            f"{self._folder}: another job is running in it{who}. Stop that job, or choose another "
-            "model_dir."
+            f"{self._folder}: another job is running in it{holder_note}. Stop that job, or "
+            "choose another model_dir."
         )
 
 
-def _parsed(lease: bytes) -> dict[str, Any]:
+def _parse_lease(lease: bytes) -> dict[str, Any]:
     try:
         return dict(json.loads(lease))
     except (ValueError, TypeError):

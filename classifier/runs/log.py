@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard's files, which a resume winds back to its checkpoint."""
+"""Writes `metrics.jsonl` and TensorBoard's files. A resume rewinds both to its checkpoint."""
 
 import io
 import json
@@ -25,11 +25,12 @@ _NOT_PLOTTED = (
 )
 
 
-class _Journal:
-    """Appends to a file. On a store that cannot append, it rewrites the file now and then."""
+class _AppendOnlyFile:
+    """Appends to a file. On a store that cannot append, it rewrites the file periodically."""
 
     def __init__(self, files: Files, path: str, content: bytes = b"") -> None:
-        self.files, self.path = files, path
+        self.files = files
+        self.path = path
         self.content = bytearray(content)
         self.written_at = time.monotonic()
 
@@ -49,15 +50,15 @@ class MetricsLog:
     """Writes `metrics.jsonl`, starting from the lines that the checkpoint carries."""
 
     def __init__(self, files: Files, path: str, lines: list[dict[str, Any]]) -> None:
-        self._journal = _Journal(files, path, b"".join(map(_encode, lines)))
-        self._journal.write()
+        self._file = _AppendOnlyFile(files, path, b"".join(map(_encode, lines)))
+        self._file.write()
 
     def add(self, line: Mapping[str, Any]) -> None:
-        self._journal.add(_encode(line))
+        self._file.add(_encode(line))
 
     def flush(self) -> None:
-        if not self._journal.files.can_append:
-            self._journal.write()
+        if not self._file.files.can_append:
+            self._file.write()
 
 
 def _encode(line: Mapping[str, Any]) -> bytes:
@@ -65,12 +66,17 @@ def _encode(line: Mapping[str, Any]) -> bytes:
 
 
 class TensorBoardLog:
-    """Starts an event file after each checkpoint, so that a resume can delete the later ones."""
+    """Writes TensorBoard events, starting a new file after each checkpoint.
+
+    `closed_files` is the number of files that were complete at the checkpoint being resumed. All
+    later files are deleted.
+    """
 
     def __init__(self, files: Files, folder: str, closed_files: int) -> None:
-        self.files, self.folder = files, folder
+        self.files = files
+        self.folder = folder
         self.closed_files = closed_files
-        self._journal: _Journal | None = None
+        self._file: _AppendOnlyFile | None = None
         for name in files.names(folder):
             match = re.fullmatch(r"events\.out\.tfevents\.(\d{8})\.\d+", name)
             if match and int(match[1]) >= closed_files:
@@ -90,20 +96,22 @@ class TensorBoardLog:
         self._add(step, [summary.value[0] for summary in summaries])
 
     def flush(self) -> None:
-        if self._journal:
-            self._journal.write()
-            self._journal, self.closed_files = None, self.closed_files + 1
+        """Completes the current event file, so that the next event starts a new file."""
+        if self._file:
+            self._file.write()
+            self._file = None
+            self.closed_files += 1
 
     def _add(self, step: int, values: list[Any]) -> None:
         now = time.time()
         events = [
             event_pb2.Event(wall_time=now, step=step, summary=summary_pb2.Summary(value=values))
         ]
-        if self._journal is None:
+        if self._file is None:
             name = f"events.out.tfevents.{self.closed_files:08d}.{int(now)}"
-            self._journal = _Journal(self.files, f"{self.folder}/{name}")
+            self._file = _AppendOnlyFile(self.files, f"{self.folder}/{name}")
             events.insert(0, event_pb2.Event(wall_time=now, file_version="brain.Event:2"))
         records = io.BytesIO()
         for event in events:
             RecordWriter(records).write(event.SerializeToString())
-        self._journal.add(records.getvalue())
+        self._file.add(records.getvalue())

@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside its tensors. The fields' names are part of the stored format."""
+"""Defines what a checkpoint stores besides tensors. Field names are part of the stored format."""
 
 import dataclasses
 from typing import Any
@@ -6,18 +6,18 @@ from typing import Any
 
 @dataclasses.dataclass
 class HostState:
-    """Holds the half of a run's state that is on no device: step, best score, log and times."""
+    """Holds the training state that is kept on the host: the step, best score, log and timings."""
 
     step: int
     is_settled: bool = True  # false while this step's evaluation or end of epoch is still due
     ended_early: bool = False
-    train: dict[str, float] | None = None  # the means of the last epoch
+    train: dict[str, float] | None = None  # the last epoch's mean training metrics
     validation: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
-    score_to_beat: float | None = None  # early stopping's, which moves only by over `min_delta`
-    stale_evaluations: int = 0
-    lines: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    tensorboard_files: int = 0
+    score_to_beat: float | None = None  # for early stopping; rises only by more than `min_delta`
+    stale_evaluations: int = 0  # the number of evaluations since `score_to_beat` last rose
+    lines: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of `metrics.jsonl`
+    tensorboard_files: int = 0  # the number of completed event files
     epoch_seconds: list[float] = dataclasses.field(default_factory=list)
     training_seconds: float = 0.0
     evaluation_seconds: float = 0.0
@@ -28,25 +28,32 @@ class HostState:
     def note_evaluation(
         self, result: dict[str, Any], monitor: str, sign: int, min_delta: float
     ) -> None:
-        """`sign` is -1 if less of the monitored metric is better."""
+        """Updates the best result and the early-stopping state with a new evaluation result.
+
+        `sign` is 1 if a higher value of the `monitor` metric is better, and -1 if a lower value is.
+        """
         score = sign * result[monitor]
-        if self.best is None or score >= sign * self.best[monitor]:  # the later wins a tie
+        if self.best is None or score >= sign * self.best[monitor]:  # The later wins a tie.
             self.best = result
         if self.score_to_beat is None or score > self.score_to_beat + min_delta:
-            self.score_to_beat, self.stale_evaluations = score, 0
+            self.score_to_beat = score
+            self.stale_evaluations = 0
         else:
             self.stale_evaluations += 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Metadata:
-    """Holds a checkpoint's `metadata.json`. Model Garden's have the fields up to `progress`."""
+    """Holds a checkpoint's `metadata.json`.
+
+    A checkpoint converted from Model Garden has only the fields up to `progress`.
+    """
 
     step: int
     epoch: float | None
-    optimizer: str | list[str]  # several, where Garden's slots fit each
-    model: dict[str, Any]  # its `name` and `model_params`
-    preprocessing: dict[str, Any]  # the PREPROCESSING_KEYS
+    optimizer: str | list[str]  # a list of candidates, for a Model Garden checkpoint
+    model: dict[str, Any]  # the model's `name` and `model_params`
+    preprocessing: dict[str, Any]  # the values of PREPROCESSING_KEYS
     progress: HostState
     steps_per_epoch: int | None = None
     global_batch: int | None = None
@@ -60,4 +67,5 @@ class Metadata:
 
     @property
     def is_gardens(self) -> bool:
+        """Tells whether the checkpoint was converted from Model Garden."""
         return self.steps_per_epoch is None

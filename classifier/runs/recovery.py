@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, when some may be damaged."""
+"""Chooses the checkpoint that a run resumes from, when some checkpoints may be damaged."""
 
 import logging
 
@@ -11,22 +11,25 @@ log = logging.getLogger(__name__)
 
 
 def recover(run: RunDirectory, spec: RunSpec) -> Checkpoint | None:
-    """The newest whole checkpoint, with all later ones set aside. None if none was ever saved."""
+    """Returns the newest intact checkpoint, and sets all later checkpoints aside.
+
+    Returns None if the run has never saved a checkpoint.
+    """
     checkpoints = run.checkpoints
     for step in checkpoints.steps():
         if step > (spec.saved_step or 0) and not checkpoints.is_committed(step):
-            checkpoints.delete(step)  # a save that was cut short
+            checkpoints.delete(step)  # This save was interrupted.
     chosen, faults = checkpoints.newest_whole()
     if chosen is None:
         if faults or spec.saved_step:
-            found = "; ".join(f"step {step}: {fault}" for step, fault in list(faults.items())[:3])
+            details = "; ".join(f"step {step}: {fault}" for step, fault in list(faults.items())[:3])
             raise UserError(
-                f"{checkpoints.folder}: no checkpoint is whole ({found or 'all are gone'}). "
+                f"{checkpoints.folder}: no checkpoint is whole ({details or 'all are gone'}). "
                 "Restore one from a copy, or start again with --restart."
             )
         return None
     if spec.config.train.callbacks.enable_keep_best:
-        chosen = _with_whole_best(run, chosen, faults)
+        chosen = _rewind_if_best_is_lost(run, chosen, faults)
     if (spec.saved_step or 0) > max([chosen.step, *faults]):
         log.warning(f"{checkpoints.path(spec.saved_step or 0)} is missing.")
     for step, fault in faults.items():
@@ -34,10 +37,18 @@ def recover(run: RunDirectory, spec: RunSpec) -> Checkpoint | None:
     return chosen
 
 
-def _with_whole_best(run: RunDirectory, chosen: Checkpoint, faults: dict[int, str]) -> Checkpoint:
-    """A lost best model is trained again from a checkpoint before it, if there is one."""
-    best, checkpoints = chosen.best_step, run.checkpoints
-    # Behind the newest, an earlier best may have been pruned for a later one, which will recur.
+def _rewind_if_best_is_lost(
+    run: RunDirectory, chosen: Checkpoint, faults: dict[int, str]
+) -> Checkpoint:
+    """Returns the checkpoint to resume from, given that the best checkpoint may be damaged.
+
+    A lost best model is trained again from an earlier checkpoint, if there is one. The checkpoints
+    that this skips are added to `faults`.
+    """
+    best = chosen.best_step
+    checkpoints = run.checkpoints
+    # If `chosen` is not the newest checkpoint, its best may have been pruned in favour of a later
+    # best. Training will reach that later best again.
     if best is None or best == chosen.step or (faults and best not in checkpoints.steps()):
         return chosen
     try:
@@ -53,7 +64,7 @@ def _with_whole_best(run: RunDirectory, chosen: Checkpoint, faults: dict[int, st
         return earlier
     log.warning(
         f"{checkpoints.path(best)} held the best model, but {fault}. The best is now chosen among "
-        "later evaluations, and may differ from an unbroken run's."
+        "later evaluations, and may differ from an uninterrupted run's."
     )
     chosen.metadata.progress.best = None
     return chosen

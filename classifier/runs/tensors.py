@@ -1,4 +1,4 @@
-"""Named arrays or variables to the files of a TensorFlow checkpoint, and back, all in memory."""
+"""Converts named arrays or variables to and from TensorFlow checkpoint files, all in memory."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from classifier.runtime.hardware import local_cpu
 from classifier.runtime.startup import tf
 
 Tensors = dict[str, np.ndarray]
-WEIGHTS = ("model/", "average/")  # the names of all that inference needs begin so
+WEIGHTS = ("model/", "average/")  # the name prefixes of the tensors that inference needs
 SHARD_BYTES = 8 * 2**20
-_MOST_SHARDS = 16
+_MAX_SHARDS = 16
 _PREFIX = "state"
 INDEX = f"{_PREFIX}.index"
 
@@ -24,15 +24,21 @@ def encode(
     tensors: Mapping[str, np.ndarray | tf.Variable],
     check: Callable[[str, np.ndarray], None] = lambda name, value: None,
 ) -> dict[str, bytes]:
-    """A shard at a time, since TensorFlow holds five copies of what it saves."""
+    """Returns the checkpoint files for these tensors, by file name.
+
+    `check` is called with each tensor's name and value. Shards are saved one at a time, because
+    TensorFlow holds five copies of whatever it is saving.
+    """
 
     def read(name: str) -> tf.Tensor:
         value = tensors[name]
-        check(name, array := value.numpy() if isinstance(value, tf.Variable) else value)
+        array = value.numpy() if isinstance(value, tf.Variable) else value
+        check(name, array)
         return tf.constant(array)
 
-    with _scratch() as folder, tf.device(local_cpu()):
-        shards, contents = _shards(tensors), []
+    with _in_memory_folder() as folder, tf.device(local_cpu()):
+        shards = _split_into_shards(tensors)
+        contents = []
         for number, names in enumerate(shards):
             tf.raw_ops.SaveV2(
                 prefix=f"{folder}/{number}",
@@ -43,7 +49,7 @@ def encode(
             path = f"{folder}/{number}.data-00000-of-00001"
             contents.append(tf.io.read_file(path).numpy())
             tf.io.gfile.remove(path)
-            tf.io.write_file(path, "")  # the merge only renames it
+            tf.io.write_file(path, "")  # The merge only renames this file, so it may be empty.
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=[f"{folder}/{number}" for number in range(len(shards))],
             destination_prefix=f"{folder}/{_PREFIX}",
@@ -54,17 +60,21 @@ def encode(
         f"{_PREFIX}.data-{number:05d}-of-{len(shards):05d}": data
         for number, data in enumerate(contents)
     }
-    # With `checkpoint`, `tf.train.load_checkpoint` takes the folder's path.
+    # The `checkpoint` file lets `tf.train.load_checkpoint` accept the folder's path.
     pointer = f'model_checkpoint_path: "{_PREFIX}"\n'.encode()
     return files | {INDEX: index, "checkpoint": pointer}
 
 
-def _shards(tensors: Mapping[str, np.ndarray | tf.Variable]) -> list[list[str]]:
-    sizes = {name: math.prod(v.shape) * tf.as_dtype(v.dtype).size for name, v in tensors.items()}
-    most = max(SHARD_BYTES, sum(sizes.values()) // _MOST_SHARDS)
-    shards, size = [list[str]()], 0
+def _split_into_shards(tensors: Mapping[str, np.ndarray | tf.Variable]) -> list[list[str]]:
+    sizes = {
+        name: math.prod(value.shape) * tf.as_dtype(value.dtype).size
+        for name, value in tensors.items()
+    }
+    shard_bytes = max(SHARD_BYTES, sum(sizes.values()) // _MAX_SHARDS)
+    shards: list[list[str]] = [[]]
+    size = 0
     for name in tensors:
-        if size >= most:
+        if size >= shard_bytes:
             shards.append([])
             size = 0
         shards[-1].append(name)
@@ -73,23 +83,26 @@ def _shards(tensors: Mapping[str, np.ndarray | tf.Variable]) -> list[list[str]]:
 
 
 def decode(files: Mapping[str, bytes], *prefixes: str) -> Tensors:
-    with _scratch() as folder:
+    """Returns the tensors in the checkpoint files. `prefixes`, if given, filter them by name."""
+    with _in_memory_folder() as folder:
         for name, data in files.items():
             with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
                 file.write(data)
         reader = tf.compat.v1.train.NewCheckpointReader(f"{folder}/{_PREFIX}")
-        names = [n for n in reader.get_variable_to_shape_map() if n.startswith(prefixes or "")]
+        names = [
+            name for name in reader.get_variable_to_shape_map() if name.startswith(prefixes or "")
+        ]
         return {name: np.asarray(reader.get_tensor(name)) for name in names}
 
 
 def inference_weights(tensors: Tensors) -> Tensors:
-    """The weights that are evaluated and exported: the averaged ones, where there are any."""
+    """Returns the weights to evaluate and export, preferring their moving averages if saved."""
     names = [key.removeprefix("model/") for key in tensors if key.startswith("model/")]
     return {name: tensors.get(f"average/{name}", tensors[f"model/{name}"]) for name in names}
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[str]:
+def _in_memory_folder() -> Iterator[str]:
     folder = f"ram://{uuid.uuid4().hex}"
     try:
         yield folder

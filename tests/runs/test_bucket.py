@@ -1,4 +1,4 @@
-"""Data and runs in a bucket, through TensorFlow's own client."""
+"""Tests data and runs in a bucket, through TensorFlow's own client."""
 
 import sys
 import threading

@@ -51,7 +51,7 @@ def test_a_job_that_has_lost_its_lease_writes_nothing_more():
     with RunDirectory("run").held() as run:
         next(Path("run").glob(".lease-*")).unlink()
         Path("run/.lease").write_text(ELSEWHERE)
-        with pytest.raises(RunError, match="node7 has it"):
+        with pytest.raises(RunError, match="node7 has taken it over"):
             run.write_summary({})
     assert Path("run/.lease").read_text() == ELSEWHERE
     assert not Path("run/summary.json").exists()
@@ -59,9 +59,9 @@ def test_a_job_that_has_lost_its_lease_writes_nothing_more():
 
 @pytest.mark.parametrize("late", [0, 0.4])
 def test_of_jobs_on_several_hosts_that_come_at_once_just_one_gets_in(late, store, monkeypatch):
-    """All have looked and found nobody before any writes, and one's write takes long."""
+    """Every job finds no lease before any job writes its own, and one job's write is slow."""
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
-    monkeypatch.setattr(lock.Lock, "_lock_guard", lambda self, undo: self._name)
+    monkeypatch.setattr(lock.Lock, "_acquire_file_lock", lambda self, undo: self._lease_name)
     have_looked, have_tried, written = threading.Barrier(3), threading.Barrier(3), set()
 
     def hold_first_writes(method, key):

@@ -1,4 +1,4 @@
-"""A large state is written in shards, while training goes on."""
+"""Tests that a large state is written in shards while training continues."""
 
 import errno
 import os
@@ -29,7 +29,7 @@ def plain_run(tmp_path_factory):
 
 @pytest.fixture
 def unbroken(plain_run, monkeypatch):
-    """And from here on, any state is large."""
+    """Returns `plain_run`, and makes later saves overlap with training at any state size."""
     monkeypatch.setattr(writer, "OVERLAP_BYTES", 0)
     return plain_run
 
@@ -53,7 +53,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(unbroken, monkeypatch):
     assert saved_steps() == [2, 5]
     for name, expected in support.tensors(unbroken, 2).items():
         assert support.tensors("run", 2)[name].tobytes() == expected.tobytes(), name
-    os.remove("run/checkpoints/step-00000005/state.index")  # so that it goes on from step 2
+    os.remove("run/checkpoints/step-00000005/state.index")  # The run then resumes from step 2.
     train(*JOB)
     assert outcome() == outcome(unbroken)
 

@@ -1,4 +1,4 @@
-"""A save that fails at any point loses nothing."""
+"""Tests that a save that fails at any point loses nothing."""
 
 import dataclasses
 import errno
@@ -23,7 +23,7 @@ REMOTE = "gs://bucket/run"
 
 
 class FailingSave(tf_keras.callbacks.Callback):
-    """In the save of step 4, fails one change and all after it: no cleaning up is possible."""
+    """Fails one change in the save of step 4, and all later ones, so that no cleanup can run."""
 
     def __init__(self, changes_allowed):
         super().__init__()

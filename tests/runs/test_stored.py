@@ -1,9 +1,10 @@
-"""What earlier releases have stored. Add archives for each new format, and never change one.
+"""Tests opening what earlier releases stored.
 
-`released.json` has what that release's `evaluate` gave, and `unbroken.npz` the last state of a twin
-that it never stopped. `format1-auto` and `format1-tasks` hold several runs of commit fd71dad, with
-each one's flags and answers in `released.json`. So does `format1-readings`, whose data that commit
-read otherwise than today's rules do.
+Add archives for each new format, and never change an archive. `released.json` has that release's
+`evaluate` results, and `unbroken.npz` has the final state of the same run trained without a stop.
+`format1-auto` and `format1-tasks` hold several runs of commit fd71dad, with each run's flags and
+predictions in `released.json`. So does `format1-readings`, whose data that commit read differently
+from the current rules.
 """
 
 import dataclasses
@@ -61,7 +62,7 @@ def test_a_finished_run_is_scored_predicts_and_goes_on():
 
 @pytest.mark.parametrize("name", ["vit", "resnet", "pruned", "self-training"])
 def test_a_stopped_run_ends_as_its_release_would_have_ended_it(name, monkeypatch):
-    for family in set(model.FAMILIES.values()):  # as a later release may
+    for family in set(model.FAMILIES.values()):  # A later release may add an option.
         module = importlib.import_module(f"classifier.models.families.{family}")
 
         class WithAnotherOption(module.Options):
@@ -112,7 +113,7 @@ def test_an_auto_that_was_stopped_in_any_stage_finishes_with_its_releases_model(
     assert ("Train it again" in capsys.readouterr().err) == has_int8_head
     found = classifier.Predictor(name).predict("photos/test")
     assert [x["class_name"] for x in found] == [x["class_name"] for x in released["predict"]]
-    if name != "head":  # which is fitted anew, and now to float32 features
+    if name != "head":  # The head is fitted again, this time to float32 features.
         assert [x["probability"] for x in found] == pytest.approx(
             [x["probability"] for x in released["predict"]], abs=1e-3
         )
@@ -146,7 +147,7 @@ def test_stored_decisions_answer_as_they_did_and_are_now_scored_so(name):
         assert_answers_are(path, released["predict"])
     right = [Path(x["path"]).parent.name == x["class_name"] for x in released["predict"]]
     assert classifier.evaluate(name, data_dir="photos/test")["accuracy"] == np.mean(right)
-    if name == "decisions":  # whose old scores ignored its recall targets
+    if name == "decisions":  # This run's old scores ignored its recall targets.
         summary = go_on("train_dataset.data_dir=photos", run=name)
         assert summary["test"]["decision"]["targets"]["recall/red"]["false_positive_rate"] >= 0
         assert summary["best"]["accuracy"] == classifier.evaluate(name)["accuracy"]
