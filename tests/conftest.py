@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 
 import hypothesis
@@ -12,6 +13,10 @@ os.environ |= {"GCS_RETRY_CONFIG_MAX_RETRIES": "0", "ORT_DISABLE_TELEMETRY": "1"
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests themselves run side by side
 for name in ("TF_CONFIG", "TPU_NAME", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
+
+# Many tests start a process, and each would compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 hypothesis.settings.register_profile(

@@ -73,12 +73,12 @@ class ExperimentConfig(Section):
 
     @property
     def only_fits_head(self) -> bool:
-        """Tells whether training consists only of fitting the head, because no step changes a
-        weight.
-        """
-        finetune = self.model.finetune
-        has_rate_zero = self.model.learning_rate.initial_lr == 0
-        return finetune.fit_head and finetune.freeze_backbone and has_rate_zero
+        """Tells whether fitting the head is all the training, since no step changes a weight."""
+        finetune, schedule = self.model.finetune, self.model.learning_rate
+        has_rate_zero = schedule.name == "constant" and schedule.initial_lr == 0
+        gets_other_weights = bool(self.train.init_checkpoint or self.train.pruning.rate)
+        fits_head = finetune.fit_head and finetune.freeze_backbone
+        return fits_head and has_rate_zero and not gets_other_weights
 
     @property
     def logged_metrics(self) -> list[str]:

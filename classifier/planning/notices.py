@@ -56,8 +56,9 @@ def give_notices(plan: Plan, splits: Splits, is_first_start: bool, is_stage: boo
             log.warning(finding)
         if not is_stage:
             _suggest_pretrained_weights(plan, splits)
-    _warn_about_schedule(plan)
-    _warn_about_sizes(plan, len(splits["train"]))
+    if not plan.config.only_fits_head:
+        _warn_about_schedule(plan)
+        _warn_about_sizes(plan, len(splits["train"]))
 
 
 def _suggest_pretrained_weights(plan: Plan, splits: Splits) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 
-from classifier.errors import UserError
+from classifier.errors import UserError, argument
 from classifier.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -25,7 +25,7 @@ def recover(run: RunDirectory, spec: RunSpec) -> Checkpoint | None:
             details = "; ".join(f"step {step}: {fault}" for step, fault in list(faults.items())[:3])
             raise UserError(
                 f"{checkpoints.folder}: no checkpoint is whole ({details or 'all are gone'}). "
-                "Restore one from a copy, or start again with --restart."
+                f"Restore one from a copy, or start again with {argument('restart', True)}."
             )
         return None
     if spec.config.train.callbacks.enable_keep_best:

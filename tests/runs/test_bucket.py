@@ -14,6 +14,7 @@ from classifier import cli
 from classifier.data import manifest
 from classifier.data.batching.order import Order
 from classifier.data.sources.shards import BLOCK
+from classifier.data.stored import Stored
 from classifier.errors import StorageError, UserError
 from datasets import example, write_shards
 from fake_store import BUCKET
@@ -55,7 +56,7 @@ def test_images_are_looked_up_many_at_a_time_and_read_once(store):
             together.wait()
 
     store.refuse, store.requests = wait_for_the_class, []
-    load(known=[manifest.encode(first)], data_dir=folder, validation_fraction=0)
+    load(known=[manifest.encode(first)], stored=Stored(()), data_dir=folder, validation_fraction=0)
     on_images = [method for method, key in store.requests if key.endswith((".jpg", ".png"))]
     assert on_images == ["STAT"] * 36 and not together.broken
 

@@ -168,7 +168,9 @@ def test_a_run_keeps_the_examples_and_pixels_that_its_release_read(name, monkeyp
         released["class_names"],
         released["examples"],
     )
-    assert support.summary()["best"]["loss"] == pytest.approx(released["loss"], rel=1e-4)
+    # That release's summary had the loss before calibration, which the log still has.
+    logged = {line["step"]: line["loss"] for line in support.lines(split="validation")}
+    assert logged[support.summary()["best"]["step"]] == pytest.approx(released["loss"], rel=1e-4)
     assert classifier.evaluate("run")["examples"] == released["examples"]["validation"]
     if name == "copies":  # a change by the user is still another experiment
         forms.put("data/ant/new.png", forms.png(99))

@@ -144,7 +144,7 @@ def test_a_run_with_no_whole_checkpoint_never_starts_again_in_silence(damage, st
         damage(folder)
     before = support.snapshot("run")
     for _ in range(2):
-        with pytest.raises(UserError, match=r"no checkpoint is whole.*--restart"):
+        with pytest.raises(UserError, match=r"no checkpoint is whole.*restart=True"):
             train(*EVERYTHING)
     assert support.snapshot("run") == before
 
