@@ -1,1 +1,1 @@
-"""What a model predicts. A module for each task, which `config.train.TASKS` lists."""
+"""Defines what a model predicts, with one package for each task in `config.tasks.TASKS`."""

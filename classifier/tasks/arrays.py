@@ -1,6 +1,7 @@
-"""The few operations that turn logits into answers, for tensors and for NumPy's arrays alike.
+"""Provides the operations that turn logits into answers, for both tensors and NumPy arrays.
 
-So one definition of each task's answers serves the exported graph, and `predict` without it.
+Each task therefore defines its answers once. That definition builds the exported graph, and also
+lets `predict` run without TensorFlow. Every reduction here is over axis 1, the class axis.
 """
 
 from typing import Any
@@ -31,11 +32,11 @@ def argmax(x: Any) -> Any:
     return x.argmax(1) if _is_array(x) else tf.argmax(x, axis=1)
 
 
-def total(x: Any) -> Any:
+def row_sum(x: Any) -> Any:
     return x.sum(1) if _is_array(x) else tf.reduce_sum(x, axis=1)
 
 
-def largest(x: Any) -> Any:
+def row_max(x: Any) -> Any:
     return x.max(1) if _is_array(x) else tf.reduce_max(x, axis=1)
 
 
@@ -44,11 +45,15 @@ def maximum(x: Any, y: Any) -> Any:
 
 
 def all_true(x: Any) -> Any:
+    """Returns a boolean vector that is True for each row of `x`."""
     return np.ones(len(x), bool) if _is_array(x) else tf.ones_like(x[:, 0], tf.bool)
 
 
 def nth_cosine(rows: Any, bank: np.ndarray, n: int) -> Any:
-    """Of each row, its n-th largest with those of the bank, which have length 1."""
+    """Returns each row's n-th largest cosine similarity to the rows of `bank`.
+
+    The rows of `bank` must already have unit length.
+    """
     if _is_array(rows):
         lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-6)
         return np.partition(rows / lengths @ bank.T, -n, axis=1)[:, -n]

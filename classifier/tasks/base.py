@@ -1,4 +1,4 @@
-"""`Task`: what a model predicts."""
+"""Defines `Task`, the base class for what a model predicts."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ class Task(abc.ABC):
 
     name: str
     class_names: Sequence[str]
-    statistics: Mapping[str, Sequence[float]] | None = None  # see `statistics_of`
+    statistics: Mapping[str, Sequence[float]] | None = None  # see `Objective.statistics_of`
     label_smoothing: float = 0.0
     class_weights: Sequence[float] | None = None
     rule: Rule = Rule()  # noqa: RUF009 (it is immutable)
-    answer_name: ClassVar[str] = "probabilities"  # the export's output that `activate` gives
+    answer_name: ClassVar[str] = "probabilities"  # the export's name for `activate`'s output
 
     objective_class: ClassVar[type[Objective]]
     scoring_class: ClassVar[type[Scoring]]
@@ -60,45 +60,58 @@ class Task(abc.ABC):
 
     @property
     def main(self) -> str:
+        """Returns the name of the task's main metric, such as `accuracy`."""
         return TASKS[self.name].metrics[0]
 
     @property
     def width(self) -> int:
-        """The number of logits."""
+        """Returns the number of logits for each image."""
         return len(self.class_names)
 
     @abc.abstractmethod
-    def activate(self, logits: tf.Tensor) -> tf.Tensor: ...
+    def activate(self, logits: tf.Tensor) -> tf.Tensor:
+        """Turns logits [N, width] into answers [N, width]: probabilities, or regression values."""
 
     def decide(self, answers: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The export's outputs that are numbers."""
+        """Applies `rule` to the result of `activate`, and returns the export's numeric outputs.
+
+        The dict must include `answers` itself, under the key `answer_name`.
+        """
         return {self.answer_name: answers}
 
     def is_sure(self, decided: Decided) -> tf.Tensor:
+        """Tells, for each image, whether its answer is confident enough not to be `unsure`."""
         return arrays.all_true(decided[self.answer_name])
 
-    def evidence(self, logits: tf.Tensor) -> tf.Tensor:
-        """For each image, the number that its heatmap explains."""
+    def heatmap_target(self, logits: tf.Tensor) -> tf.Tensor:
+        """Returns, for each image, the scalar whose gradient makes that image's heatmap."""
         return tf.reduce_max(logits, axis=1)
 
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
-        """The inverse of `activate`, for scoring an export."""
+        """Inverts `activate`, so that an export, which gives no logits, can be scored."""
         return answers
 
-    def distance(self, answers: np.ndarray, others: np.ndarray) -> float:
-        """The largest between two models' answers, where 1 is a lot."""
-        return float(np.abs(np.subtract(answers, others)).max())
+    def max_difference(self, answers: np.ndarray, other_answers: np.ndarray) -> float:
+        """Returns the largest difference between two models' `activate` outputs.
 
-    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
-        """Returns, for each image, whether two models' answers differ."""
+        The scale is that of a probability, so a difference of 1 is very large.
+        """
+        return float(np.abs(np.subtract(answers, other_answers)).max())
+
+    def answers_differ(self, decided: Decided, other_decided: Decided) -> np.ndarray:
+        """Tells, for each image, whether two models' `decide` outputs give different answers."""
         return np.zeros(len(decided[self.answer_name]), bool)
 
-    def decided_from(self, marks: np.ndarray) -> dict[str, np.ndarray]:
-        """Reads LiteRT's `answer`, which has 1 for what is answered, as `decide` would give it."""
+    def decode_litert_answer(self, indicators: np.ndarray) -> dict[str, np.ndarray]:
+        """Converts a LiteRT export's `answer` output into the matching outputs of `decide`.
+
+        `indicators` is [N, width], with 1 for each predicted class or tag and 0 elsewhere.
+        """
         return {}
 
 
 def make_task(name: str, class_names: Sequence[str], **options: Any) -> Task:
+    """Imports the task called `name` and builds it. `options` are the other fields of `Task`."""
     return importlib.import_module(f"classifier.tasks.{name}").TASK(name, class_names, **options)
 
 

@@ -1,4 +1,4 @@
-"""The base class for a task's training targets and loss."""
+"""Defines `Objective`, the base class for a task's training targets and loss."""
 
 from __future__ import annotations
 
@@ -21,60 +21,84 @@ class HeadProblem(NamedTuple):
 
     loss: Literal["softmax", "sigmoids", "squared_error"]
     targets: np.ndarray
-    output_weights: np.ndarray  # the class weights, with one for each logit
-    strata: np.ndarray  # a sample of the examples takes evenly from each stratum
+    output_weights: np.ndarray  # the class weight of each logit
+    strata: np.ndarray  # each example's stratum, for stratified sampling
+
+
+class PseudoLabels(NamedTuple):
+    """Holds a teacher's predictions for a batch of unlabelled images."""
+
+    labels: tf.Tensor
+    targets: tf.Tensor
+    confidences: tf.Tensor  # used only to rank the images
 
 
 class Objective(abc.ABC):
     """Turns labels into training targets, and logits into a loss, in TensorFlow operations."""
 
-    step_metrics: ClassVar[tuple[str, ...]] = ()  # the means that training logs
-    survives_reframing: ClassVar[bool] = False  # whether crops and small turns keep a label
+    step_metrics: ClassVar[tuple[str, ...]] = ()  # the metrics that `measure` computes
+    # True if cropping or slightly rotating an image leaves its label valid.
+    survives_reframing: ClassVar[bool] = False
 
     def __init__(self, task: Task) -> None:
         self.task = task
 
     def statistics_of(self, labels: np.ndarray) -> dict[str, list[float]] | None:
-        """What has to be kept of them, as part of the model."""
+        """Returns the training labels' statistics that are stored with the model, if it needs any.
+
+        They come back as `Task.statistics`.
+        """
         return None
 
     def balanced_weights(self, labels: np.ndarray) -> Sequence[float]:
-        raise UserError(
-            f"model.loss.class_weights: task: {self.task.name} has none. Remove the key."
-        )
+        """Returns a loss weight for each logit that offsets the imbalance of these labels."""
+        raise self._unsupported("model.loss.class_weights", "class weights")
 
     def suggested_keys(self, labels: np.ndarray) -> dict[str, Any]:
-        """For `auto`, where the defaults don't suit them."""
+        """Returns the config keys that `auto` should set if the defaults don't suit the labels."""
         return {}
 
     def head_problem(self, labels: np.ndarray) -> HeadProblem:
-        """How a last layer is fitted to features."""
-        raise UserError(
-            f"model.finetune.fit_head: task: {self.task.name} has none. Remove the key."
-        )
+        """Returns the convex problem that fits the last layer to these labels on fixed features."""
+        raise self._unsupported("model.finetune.fit_head", "fitting a head to features")
 
     @abc.abstractmethod
     def targets(self, labels: tf.Tensor) -> tf.Tensor:
-        """float32, a row an example. Mixing blends rows, and a row of zeros has no loss."""
+        """Encodes a batch of labels as float32 targets, with one row for each example.
+
+        Mixup and CutMix blend the rows linearly, so a blend must be a valid target too. A row of
+        zeros must have no loss.
+        """
 
     @abc.abstractmethod
     def loss(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        """The training loss of each example."""
+        """Returns the training loss of each example, as a vector [N]."""
 
     def measure(self, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-        """Each example's value of each of the `step_metrics`."""
+        """Returns a per-example vector [N] for each of `step_metrics`. Training logs the means."""
         return []
 
     def labels_of(self, decided: Decided) -> tf.Tensor:
-        """The labels that those answers would get right."""
+        """Converts the outputs of `Task.decide` into labels, in the form that `targets` takes."""
         return decided[self.task.answer_name]
 
-    def divergence(self, logits: tf.Tensor, teachers: tf.Tensor, temperature: float) -> tf.Tensor:
-        """Each example's distillation loss: T^2 x KL(teacher || student), both at temperature T."""
-        raise UserError(f"model.distill: has no meaning for task: {self.task.name}. Remove it.")
+    def divergence(
+        self, logits: tf.Tensor, teacher_logits: tf.Tensor, temperature: float
+    ) -> tf.Tensor:
+        """Returns each example's distillation loss, T^2 x KL(teacher || student).
 
-    def pseudo_labels(self, logits: tf.Tensor, temperature: float | None) -> Sequence[tf.Tensor]:
-        """A teacher's labels, its targets, and its confidence in each."""
-        raise UserError(
-            f"unlabelled_dataset: has no meaning for task: {self.task.name}. Remove it."
+        Both distributions are softened by the temperature T.
+        """
+        raise self._unsupported("model.distill", "distillation")
+
+    def pseudo_labels(self, logits: tf.Tensor, temperature: float | None) -> PseudoLabels:
+        """Labels a batch for self-training, from a teacher's logits.
+
+        The targets are soft if there is a `temperature`, and hard otherwise.
+        """
+        raise self._unsupported("unlabelled_dataset", "self-training")
+
+    def _unsupported(self, key: str, feature: str) -> UserError:
+        return UserError(
+            f"{key}: the {self.task.name} task does not support {feature}. Remove the key."
         )

@@ -1,4 +1,4 @@
-"""The base class for a task's answers and scores as text."""
+"""Defines `Presentation`, the base class that formats a task's answers and scores as text."""
 
 from __future__ import annotations
 
@@ -11,65 +11,77 @@ from classifier.tasks.records import Decided, Scores
 if TYPE_CHECKING:
     from classifier.tasks.base import Task
 
-FEW_EXAMPLES = 100  # below this, the interval of a usual score is over ten points wide
+# With fewer examples, the 95% interval of a typical score is over ten points wide.
+MIN_RELIABLE_EXAMPLES = 100
 
 
 class Presentation(abc.ABC):
     """Formats answers and scores for people, JSON and CSV files."""
 
-    has_top_k: ClassVar[bool] = False
+    has_top_k: ClassVar[bool] = False  # True if `answer` can list several ranked classes
 
     def __init__(self, task: Task) -> None:
         self.task = task
 
     @abc.abstractmethod
     def answer(self, row: Decided, top_k: int) -> dict[str, Any]:
-        """What `predict` says of one image."""
+        """Returns the JSON-ready dict that `predict` gives for one image.
+
+        `row` holds that image's outputs from `Task.decide`, without a batch axis.
+        """
 
     def cells(self, answer: dict[str, Any]) -> dict[str, str | float]:
-        """An answer as the cells of a CSV file."""
+        """Flattens a dict from `answer` into CSV cells, keyed by column name."""
         return answer
 
     def line(self, answer: dict[str, Any]) -> str:
-        """An answer for people, before the image's path."""
+        """Formats a dict from `answer` as padded terminal text, which the image's path follows."""
         return "".join(f"{value:<12.6g} " for value in self.cells(answer).values())
 
     def show(self, value: float) -> str:
-        """A metric's value."""
+        """Formats a metric's value, by default as a percentage."""
         return f"{value:.2%}"
 
-    def describe_sample(self, scores: Scores) -> str:
-        text = f"{scores['examples']:,} examples{', partial' * ('partial' in scores)}"
-        if not (ends := self.task.scoring.interval(scores)):
-            return text
-        return "{}; 95% interval {} to {}".format(text, *map(self.show_roughly, ends))
-
     def show_roughly(self, value: float) -> str:
+        """Formats one end of a confidence interval, which needs fewer digits than `show` gives."""
         return f"{value:.1%}"
 
+    def describe_sample(self, scores: Scores) -> str:
+        """States how many examples were scored, and the main metric's 95% interval if known."""
+        text = f"{scores['examples']:,} examples"
+        if "partial" in scores:
+            text += ", partial"
+        if interval := self.task.scoring.interval(scores):
+            low, high = interval
+            text += f"; 95% interval {self.show_roughly(low)} to {self.show_roughly(high)}"
+        return text
+
     def describe_rule(self) -> Iterable[str]:
-        """States the thresholds in `rule`, for the model card."""
+        """Returns sentences for the model card that state the thresholds in `Task.rule`."""
         return ()
 
     def describe_baselines(self, scores: Scores) -> Iterable[str]:
+        """Returns sentences that state the baselines in `scores`, from `Scoring.baselines`."""
         return ()
 
-    def doubts(self, split: str, scores: Scores) -> Iterable[str]:
-        """The reasons not to rely on these scores."""
-        baseline, ends = (
-            scores.get(f"baseline_{self.task.main}"),
-            self.task.scoring.interval(scores),
-        )
-        is_less = self.task.main in self.task.scoring.minimised
-        if (
-            baseline is not None
-            and ends
-            and (ends[1] >= baseline if is_less else ends[0] <= baseline)
-        ):
+    def reliability_warnings(self, split: str, scores: Scores) -> Iterable[str]:
+        """Yields a warning for each reason not to rely on a split's scores."""
+        metric = self.task.main
+        baseline = scores.get(f"baseline_{metric}")
+        interval = self.task.scoring.interval(scores)
+        if baseline is not None and interval:
+            low, high = interval
+            lower_is_better = metric in self.task.scoring.minimised
+            may_be_no_better = high >= baseline if lower_is_better else low <= baseline
+            if may_be_no_better:
+                yield (
+                    f"the {split} {metric} of {self.show(scores[metric])} is not clearly better "
+                    f"than giving the same answer for every image ({self.show(baseline)}). "
+                    "Check the labels; then try more data, more epochs or pretrained weights."
+                )
+        count = scores["examples"]
+        if count < MIN_RELIABLE_EXAMPLES:
             yield (
-                f"the {split} {self.task.main} of {self.show(scores[self.task.main])} is not "
-                f"clearly better than that of one answer for all images ({self.show(baseline)}). "
-                "Check the labels; then try more data, more epochs or pretrained weights."
+                f"{count} {split} examples are too few to rely on. Score at least "
+                f"{MIN_RELIABLE_EXAMPLES} examples."
             )
-        if (count := scores["examples"]) < FEW_EXAMPLES:
-            yield f"{count} {split} examples are too few to rely on. Score {FEW_EXAMPLES} or more."

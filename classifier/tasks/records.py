@@ -1,4 +1,4 @@
-"""The values that pass between a network, its task and the reports."""
+"""Defines the values that pass between a network, its task and the reports."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from classifier.tasks.recall import Threshold
 
-Scores = dict[str, Any]  # by metric, as a line of `metrics.jsonl` has them
+Scores = dict[str, Any]  # keyed by metric name, as in a line of `metrics.jsonl`
 Details = dict[str, Any]  # a report's scores, figures and mistakes, as in `predictions.json`
-Decided = Mapping[str, Any]  # the export's outputs: tensors or arrays, of a batch or of one image
+Decided = Mapping[str, Any]  # the outputs of `Task.decide`, for a batch or for one image
 
 
 class Outputs(NamedTuple):
@@ -20,33 +20,42 @@ class Outputs(NamedTuple):
     labels: np.ndarray
     logits: np.ndarray
 
-    def subset(self, chosen: Any) -> Outputs:
-        return Outputs(self.labels[chosen], self.logits[chosen])
+    def subset(self, rows: Any) -> Outputs:
+        """Returns the examples that `rows` selects: a slice, a boolean mask or indices."""
+        return Outputs(self.labels[rows], self.logits[rows])
 
     def scaled(self, factor: float) -> Outputs:
+        """Returns the same examples, with the logits multiplied by `factor`."""
         return Outputs(self.labels, self.logits * factor)
 
 
 class Rule(NamedTuple):
-    """Holds what is fitted to the validation outputs, to turn logits into answers."""
+    """Holds the temperature and thresholds, fitted on validation data, that give the answers."""
 
     temperature: float = 1.0
-    thresholds: Sequence[float] | None = None  # from which each tag is answered
-    least_confidence: float | None = None  # of an answer that is not `unsure`
-    recall_thresholds: Sequence[Threshold] = ()  # for classes
-    warnings: Sequence[str] = ()  # about what could be fitted only in part
-    refusal: str | None = None  # why a target cannot be met, so that nothing is to be exported
+    thresholds: Sequence[float] | None = None  # multilabel: the threshold of each tag
+    least_confidence: float | None = None  # multiclass: a lower probability is `unsure`
+    recall_thresholds: Sequence[Threshold] = ()  # multiclass: one for each recall target
+    warnings: Sequence[str] = ()  # about the targets that are only partly met
+    refusal: str | None = None  # why a target cannot be met; if set, nothing is exported
 
     def to_dict(self) -> dict[str, Any]:
-        values = self._asdict() | {"warnings": list(self.warnings)}
-        return values | {"recall_thresholds": [x._asdict() for x in self.recall_thresholds]}
+        return self._asdict() | {
+            "warnings": list(self.warnings),
+            "recall_thresholds": [threshold._asdict() for threshold in self.recall_thresholds],
+        }
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], task: str) -> Rule:
+        """Reads a rule that `to_dict` stored for the task of that name, in any release."""
         rule = cls(**{field: values[field] for field in cls._fields if field in values})
-        if task == "multiclass" and rule.thresholds:  # as format 1 first stored them
-            each = enumerate(rule.thresholds)
-            listed = [Threshold([index], value, 1.0) for index, value in each if value <= 1]
-            return rule._replace(thresholds=None, recall_thresholds=listed)
+        if task == "multiclass" and rule.thresholds:
+            # Early files of format 1 have a threshold for each class. A value over 1 means none.
+            converted = [
+                Threshold([index], value, 1.0)
+                for index, value in enumerate(rule.thresholds)
+                if value <= 1
+            ]
+            return rule._replace(thresholds=None, recall_thresholds=converted)
         stored = values.get("recall_thresholds", ())
-        return rule._replace(recall_thresholds=[Threshold(**each) for each in stored])
+        return rule._replace(recall_thresholds=[Threshold(**fields) for fields in stored])

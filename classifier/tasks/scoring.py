@@ -1,10 +1,10 @@
-"""The base class for a task's metrics and per-example errors."""
+"""Defines `Scoring`, the base class for a task's metrics and per-example errors."""
 
 from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,64 +13,92 @@ from classifier.tasks.records import Outputs, Scores
 if TYPE_CHECKING:
     from classifier.tasks.base import Task
 
-SUSPECT = 0.9  # from this `suspicion` on, a label is likely to be wrong
+SUSPECT = 0.9  # a label whose `Scoring.suspicion` is at least this is likely to be wrong
+
+
+class Suspicion(NamedTuple):
+    """Holds, for each example, how suspect its label is and which label to suggest instead."""
+
+    scores: np.ndarray  # from 0 to 1
+    suggested_labels: np.ndarray
 
 
 class Scoring(abc.ABC):
     """Computes metrics from labels and logits, in NumPy."""
 
-    minimised: ClassVar[tuple[str, ...]] = ("loss",)  # of any other metric, more is better
+    minimised: ClassVar[tuple[str, ...]] = ("loss",)  # the metrics for which lower is better
 
     def __init__(self, task: Task) -> None:
         self.task = task
 
     @abc.abstractmethod
     def metrics(self, outputs: Outputs) -> Scores:
-        """Scores the answers under `rule`: the plain `loss`, and each metric in `TASKS`."""
+        """Scores the answers that `Task.rule` gives for these logits.
 
-    def resampled(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray | None:
-        """The main metric under each row of example weights, if its interval is a bootstrap's."""
+        The result has each of the task's metrics in `TASKS`, and `loss`, which is computed without
+        class weights or label smoothing.
+        """
+
+    def weighted_main_metric(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray | None:
+        """Returns the main metric under each row of example `weights` [draws, N], to bootstrap it.
+
+        A task whose confidence interval does not come from a bootstrap returns None.
+        """
         return None
 
     def baselines(self, outputs: Outputs) -> Scores:
-        """What is logged beside the metrics, to judge them by."""
+        """Returns reference scores to log beside the metrics, such as a constant predictor's.
+
+        The baseline of a metric has the key `baseline_<metric>`.
+        """
         return {}
 
     def breakdown(self, outputs: Outputs) -> Scores:
-        """What `evaluate` adds to the scores."""
+        """Returns the detailed scores that `evaluate` and the report add, such as per-class F1."""
         return {}
 
     def figures(self, outputs: Outputs) -> Scores:
-        """What the report draws, beside the breakdown."""
+        """Returns the JSON-ready data for the report's charts, such as curves and confusions."""
         return {}
 
     def errors(self, outputs: Outputs) -> np.ndarray:
-        """How badly each example is answered: 0 if rightly."""
+        """Returns the severity of each example's mistake, which is 0 for a correct answer."""
         return np.zeros(len(outputs.labels))
 
-    def suspicion(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-        """Given held-out logits: a score up to 1 for each label, and the one to suggest for it."""
-        return np.zeros(len(outputs.labels)), outputs.labels
+    def suspicion(self, outputs: Outputs) -> Suspicion:
+        """Rates how likely each label is to be wrong. The logits must be out-of-fold."""
+        return Suspicion(np.zeros(len(outputs.labels)), outputs.labels)
 
     def calibrated_loss(self, outputs: Outputs) -> float:
-        """The loss, less what is due to too much or too little confidence throughout."""
+        """Returns the loss without the part that is due to overall over- or underconfidence."""
         return float(self.metrics(outputs)["loss"])
 
     def survives(self, before: Outputs, after: Outputs) -> bool:
-        """Whether a model's outputs give evidence that a change of the images keeps each label."""
+        """Tells whether a transform of the images, such as a flip, appears to keep labels valid.
+
+        `before` and `after` are one model's outputs for the original and the transformed images.
+        """
         return False
 
     def skill(self, scores: Scores) -> float:
-        """1 for a perfect model."""
+        """Returns a unitless score for which higher is better, and a perfect model gets 1."""
         return float(scores[self.task.main])
 
     def bounds(self, metric: str) -> tuple[float, float]:
+        """Returns the lowest and the highest value that the metric can have."""
         return 0, 1
 
     def interval(self, scores: Scores) -> Sequence[float] | None:
-        """The 95% interval of the main metric."""
+        """Returns the ends of the main metric's 95% confidence interval, or None if unknown."""
         return scores.get(f"{self.task.main}_interval")
 
     def standard_error(self, scores: Scores, metric: str) -> float:
-        low, high = (self.interval(scores) if metric == self.task.main else None) or (0, 0)
-        return (high - low) / 3.92
+        """Estimates the standard error of a metric in `scores`. Returns 0 if it is unknown."""
+        interval = self.interval(scores) if metric == self.task.main else None
+        low, high = interval or (0, 0)
+        return (high - low) / 3.92  # a 95% interval spans 2 x 1.96 standard errors
+
+
+def none_if_nan(value: float) -> float | None:
+    """Returns a JSON-ready score: None where the score is undefined, and otherwise a float."""
+    return None if np.isnan(value) else float(value)

@@ -1,4 +1,4 @@
-"""Temperatures and thresholds, fitted to validation outputs, and the curves that they lie on."""
+"""Fits temperatures and thresholds to validation outputs, and samples the threshold curves."""
 
 import logging
 import math
@@ -8,95 +8,129 @@ import numpy as np
 
 log = logging.getLogger(__name__)
 NEVER = 2.0  # a threshold that no probability reaches
-_RISK = 0.1  # that the true share is below its bound
+_ALPHA = 0.1  # the accepted risk that the true proportion is below its lower bound
 _CURVE_POINTS = 40
 
 
 def best_temperature(loss: Callable[[float], float], errors: np.ndarray) -> float:
-    """Without a mistake, the loss would fall for ever as the temperature does."""
+    """Returns the temperature, from about 0.01 to 100, that minimises `loss(temperature)`.
+
+    Returns 1 if all of the per-example `errors` are 0, because the loss then has no minimum: it
+    keeps falling as the temperature falls.
+    """
     from scipy.optimize import minimize_scalar
 
     if not errors.any():
-        log.info("Every validation answer is right, so there is nothing to calibrate on.")
+        log.info("Every validation answer is correct, so the temperature cannot be calibrated.")
         return 1.0
     return math.exp(minimize_scalar(lambda x: loss(math.exp(x)), bounds=(-4.6, 4.6)).x)
 
 
-def lower_bound(hits: np.ndarray, tries: np.ndarray | float) -> np.ndarray:
-    """Clopper and Pearson's, one-sided, on a share."""
+def lower_bound(successes: np.ndarray, trials: np.ndarray | float) -> np.ndarray:
+    """Returns the one-sided 90% Clopper-Pearson lower confidence bound on a proportion."""
     from scipy.special import betaincinv
 
-    return np.nan_to_num(betaincinv(hits, tries - hits + 1, _RISK))
+    return np.nan_to_num(betaincinv(successes, trials - successes + 1, _ALPHA))
 
 
 class Ranking:
-    """Counts, for each threshold from the highest down, the scores that reach it and their hits."""
+    """Counts the predicted and the true positives at every threshold, from the highest down.
 
-    def __init__(self, scores: np.ndarray, is_hit: np.ndarray) -> None:
+    Each distinct score is a candidate threshold. An example is predicted positive if its score
+    reaches the threshold.
+    """
+
+    def __init__(self, scores: np.ndarray, is_positive: np.ndarray) -> None:
         order = np.argsort(-scores, kind="stable")
-        ends = np.flatnonzero(np.diff(scores[order], append=-1))
-        self.values, self.reached = scores[order][ends].astype(float), ends + 1
-        self.hits, self.all_hits = np.cumsum(is_hit[order])[ends], int(is_hit.sum())
+        last_of_ties = np.flatnonzero(np.diff(scores[order], append=-1))
+        self.scores = scores[order][last_of_ties].astype(float)
+        self.predicted = last_of_ties + 1
+        self.true_positives = np.cumsum(is_positive[order])[last_of_ties]
+        self.positives = int(is_positive.sum())
 
-    def for_f1(self) -> float:
-        return self._at(int(np.argmax(self.hits / (self.reached + self.all_hits))))
+    def threshold_for_f1(self) -> float:
+        """Returns the threshold with the highest F1."""
+        half_f1 = self.true_positives / (self.predicted + self.positives)
+        return self._threshold_at(int(np.argmax(half_f1)))
 
-    def for_precision(self, target: float) -> float:
-        """Returns the lowest threshold whose bound reaches the target, or NEVER."""
-        good = np.flatnonzero(lower_bound(self.hits, self.reached) >= target)
-        return self._at(good[-1]) if len(good) else NEVER
+    def threshold_for_precision(self, target: float) -> float:
+        """Returns the lowest threshold whose precision's lower bound meets the target, or NEVER."""
+        passing = np.flatnonzero(lower_bound(self.true_positives, self.predicted) >= target)
+        return self._threshold_at(passing[-1]) if len(passing) else NEVER
 
-    def why_no_precision(self, target: float) -> str:
-        """Says how many validation examples it would take for a threshold to reach the target."""
-        count = int(self.reached.max(initial=0))
-        more = np.geomspace(1.01, 1000, 200)
-        enough = (x for x in more if (lower_bound(x * self.hits, x * self.reached) >= target).any())
-        needed = f"It takes at least {fewest_for(target):,} confident answers that are all right."
-        if times := next(enough, None):
-            needed = f"With answers as good as these, it takes about {math.ceil(count * times):,}."
-        return f"no threshold assures {target:g} on {count:,} validation examples. {needed}"
+    def explain_unmet_precision(self, target: float) -> str:
+        """Returns a message that says how many validation examples the precision target needs."""
+        count = int(self.predicted.max(initial=0))
+        problem = (
+            f"no threshold guarantees a precision of {target:g} on {count:,} validation examples."
+        )
+        for factor in np.geomspace(1.01, 1000, 200):
+            if (lower_bound(factor * self.true_positives, factor * self.predicted) >= target).any():
+                return (
+                    f"{problem} The guarantee needs more examples: at this model's accuracy, it "
+                    f"takes about {math.ceil(count * factor):,}."
+                )
+        return (
+            f"{problem} That needs at least {min_examples_for(target):,} confident answers that "
+            "are all correct."
+        )
 
-    def for_recall(self, target: float) -> float:
-        """Returns the highest threshold whose bound reaches the target.
+    def threshold_for_recall(self, target: float) -> float:
+        """Returns the highest threshold whose lower bound on recall meets the target.
 
-        With too few positives for any bound to reach it, the threshold catches them all.
+        If there are too few positives for any bound to meet the target, the threshold catches every
+        positive. Without any positives, the result is NEVER.
         """
-        if len(good := np.flatnonzero(lower_bound(self.hits, self.all_hits) >= target)):
-            return self._at(good[0])
-        return self._at(int(np.argmax(self.hits))) if self.all_hits else NEVER
+        passing = np.flatnonzero(lower_bound(self.true_positives, self.positives) >= target)
+        if len(passing):
+            return self._threshold_at(passing[0])
+        return self._threshold_at(int(np.argmax(self.true_positives))) if self.positives else NEVER
 
     def curves(self) -> dict[str, list[list[float]]]:
-        """Some points of precision against recall, and of the ROC curve."""
-        if not 0 < self.all_hits < self.reached.max(initial=0):
+        """Returns sampled [x, y] points of the precision-recall curve and of the ROC curve."""
+        if not 0 < self.positives < self.predicted.max(initial=0):
             return {"precision_recall": [], "roc": []}
-        recall = self.hits / self.all_hits
-        alarms = (self.reached - self.hits) / (self.reached[-1] - self.all_hits)
-        marks = np.linspace(0, 1, _CURVE_POINTS // 2)
-        at = np.union1d(np.searchsorted(recall, marks), np.searchsorted(alarms, marks**2))
+        recall = self.true_positives / self.positives
+        precision = self.true_positives / self.predicted
+        negatives = self.predicted[-1] - self.positives
+        false_positive_rate = (self.predicted - self.true_positives) / negatives
+        grid = np.linspace(0, 1, _CURVE_POINTS // 2)
+        sampled = np.union1d(
+            np.searchsorted(recall, grid), np.searchsorted(false_positive_rate, grid**2)
+        )
         return {
-            "precision_recall": _points(recall[at], (self.hits / self.reached)[at]),
-            "roc": [[0, 0], *_points(alarms[at], recall[at])],
+            "precision_recall": _points(recall[sampled], precision[sampled]),
+            "roc": [[0, 0], *_points(false_positive_rate[sampled], recall[sampled])],
         }
 
     def coverage(self) -> list[list[float]]:
-        """Some points of the share of hits, against the share of scores that reach a threshold."""
-        shares = self.reached / self.reached[-1]
-        at = np.unique(np.searchsorted(shares, np.linspace(0, 1, _CURVE_POINTS + 1)[1:]))
-        return _points(shares[at], (self.hits / self.reached)[at])
+        """Returns sampled [coverage, precision] points.
 
-    def _at(self, index: int) -> float:
-        """Returns a hair less than that score, so that it still passes in another runtime."""
-        below = self.values[index + 1] if index + 1 < len(self.values) else 0
-        return float(max(self.values[index] * (1 - 5e-5), (self.values[index] + below) / 2))
+        Coverage is the fraction of the examples whose score reaches a threshold.
+        """
+        coverage = self.predicted / self.predicted[-1]
+        precision = self.true_positives / self.predicted
+        sampled = np.unique(np.searchsorted(coverage, np.linspace(0, 1, _CURVE_POINTS + 1)[1:]))
+        return _points(coverage[sampled], precision[sampled])
+
+    def _threshold_at(self, index: int) -> float:
+        """Returns a threshold just below `scores[index]`, and above the next lower score.
+
+        The margin lets that example still pass in another runtime, which rounds differently.
+        """
+        score = self.scores[index]
+        next_lower = self.scores[index + 1] if index + 1 < len(self.scores) else 0
+        return float(max(score * (1 - 5e-5), (score + next_lower) / 2))
 
 
 def share(flags: np.ndarray) -> float | None:
+    """Returns the fraction of the flags that are true, or None if there are no flags."""
     return float(flags.mean()) if flags.size else None
 
 
-def fewest_for(target: float) -> int:
-    """Returns how many examples, all of them hits, it takes for the bound to reach the target."""
-    return math.ceil(math.log(_RISK) / math.log(target))
+def min_examples_for(target: float) -> int:
+    """Returns how many examples, all of them correct, `lower_bound` needs to reach the target."""
+    return math.ceil(math.log(_ALPHA) / math.log(target))
 
 
 def _points(x: np.ndarray, y: np.ndarray) -> list[list[float]]:

@@ -1,4 +1,4 @@
-"""Scores as functions of outputs, against their definitions."""
+"""Checks the multiclass scores against scikit-learn and their definitions."""
 
 import re
 
@@ -21,7 +21,7 @@ PROBABILITIES = scipy.special.softmax(LOGITS, axis=1)
 
 @pytest.mark.filterwarnings("ignore:y_pred contains")
 def test_the_metrics_are_scikit_learns(monkeypatch):
-    monkeypatch.setattr(scoring, "_ROWS_AT_ONCE", 64)
+    monkeypatch.setattr(scoring, "_CHUNK_ROWS", 64)
     balanced = metrics.balanced_accuracy_score(LABELS, PREDICTED)
     assert TASK.scoring.metrics(OUTPUTS) == pytest.approx(
         {
@@ -82,7 +82,9 @@ def test_the_interval_is_wilsons(share):
         (500, 500, 1, ["all of one class"]),
     ],
 )
-def test_a_score_that_says_little_is_doubted(right, count, baseline, expected):
+def test_an_unreliable_score_gets_a_warning(right, count, baseline, expected):
     scores = {"accuracy": right / count, "examples": count, "baseline_accuracy": baseline}
-    for words, doubt in zip(expected, TASK.presentation.doubts("test", scores), strict=True):
+    for words, doubt in zip(
+        expected, TASK.presentation.reliability_warnings("test", scores), strict=True
+    ):
         assert words in doubt or re.search(words, doubt)

@@ -1,4 +1,4 @@
-"""`multilabel` and `regression`, against scikit-learn and NumPy."""
+"""Checks the `multilabel` and `regression` tasks against scikit-learn and NumPy."""
 
 import csv
 import dataclasses
@@ -22,7 +22,7 @@ from browsing import browser, cells
 from classifier import cli
 from classifier.config.tasks import Decision
 from classifier.errors import UserError
-from classifier.evaluation.spread import bootstrap
+from classifier.evaluation.spread import bootstrap_interval
 from classifier.inference import heads
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
@@ -108,7 +108,7 @@ def test_the_bootstrap_gives_the_interval_of_a_mean_and_draws_whole_groups(count
     errors = np.random.default_rng(0).uniform(0, 1, count // size)
     task = make_task("regression", "a", statistics={"mean": [0], "deviation": [1]})
     outputs = Outputs(errors.repeat(size)[:, None], np.zeros((count, 1), "f4"))
-    low, high = bootstrap(task, outputs, np.arange(count) // size if size > 1 else None)
+    low, high = bootstrap_interval(task, outputs, np.arange(count) // size if size > 1 else None)
     assert low < errors.mean() < high and high - low == pytest.approx(
         3.92 * stats.sem(errors), 0.15
     )

@@ -1,4 +1,4 @@
-"""One class for each image: a softmax, and cross-entropy."""
+"""Implements the multiclass task: one class for each image, by softmax and cross-entropy."""
 
 from __future__ import annotations
 
@@ -26,34 +26,35 @@ class Multiclass(Task):
         return arrays.softmax(logits / self.rule.temperature)
 
     def decide(self, answers: tf.Tensor) -> dict[str, tf.Tensor]:
-        """A class that reaches its threshold comes before any that is merely the likeliest."""
+        """Predicts the likeliest class, unless another class reaches its recall threshold."""
         if thresholds := self.rule.recall_thresholds:
             return {
                 "probabilities": answers,
-                "class_id": recall.answered_classes(answers, thresholds),
+                "class_id": recall.predicted_classes(answers, thresholds),
             }
         return {"probabilities": answers, "class_id": arrays.argmax(answers)}
 
     def is_sure(self, decided: Decided) -> tf.Tensor:
         return self.confidence(decided) >= (self.rule.least_confidence or 0.0)
 
-    def evidence(self, logits: tf.Tensor) -> tf.Tensor:
-        """The answered class's logit, less the mean one, which a softmax ignores."""
-        answered = tf.gather(logits, self.decide(self.activate(logits))["class_id"], batch_dims=1)
-        return answered - tf.reduce_mean(logits, axis=1)
+    def heatmap_target(self, logits: tf.Tensor) -> tf.Tensor:
+        """Returns the predicted class's logit minus the mean logit, which a softmax ignores."""
+        class_ids = self.decide(self.activate(logits))["class_id"]
+        return tf.gather(logits, class_ids, batch_dims=1) - tf.reduce_mean(logits, axis=1)
 
-    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
-        return decided["class_id"] != others["class_id"]
+    def answers_differ(self, decided: Decided, other_decided: Decided) -> np.ndarray:
+        return decided["class_id"] != other_decided["class_id"]
 
-    def decided_from(self, marks: np.ndarray) -> dict[str, np.ndarray]:
-        return {"class_id": marks.argmax(1)}
+    def decode_litert_answer(self, indicators: np.ndarray) -> dict[str, np.ndarray]:
+        return {"class_id": indicators.argmax(1)}
 
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(answers, 1e-30)) * self.rule.temperature
 
     def confidence(self, decided: Decided) -> tf.Tensor:
-        is_answered = decided["class_id"][:, None] == np.arange(self.width)
-        return arrays.total(decided["probabilities"] * arrays.cast(is_answered, "float32"))
+        """Returns the probability of each image's predicted class."""
+        is_predicted = decided["class_id"][:, None] == np.arange(self.width)
+        return arrays.row_sum(decided["probabilities"] * arrays.cast(is_predicted, "float32"))
 
 
 TASK = Multiclass

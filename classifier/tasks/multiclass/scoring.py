@@ -1,35 +1,42 @@
-"""The multiclass task's metrics and per-example errors."""
+"""Computes the multiclass task's metrics and per-example errors."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
-from classifier.config.tasks import TASKS
 from classifier.tasks.records import Outputs, Scores
-from classifier.tasks.scoring import Scoring
+from classifier.tasks.scoring import Scoring, Suspicion, none_if_nan
 from classifier.tasks.thresholds import Ranking
 
 if TYPE_CHECKING:
     from classifier.tasks.multiclass import Multiclass
 
-_CONFUSED = 0.3  # of one class, taken for one other
-_MOST_CURVES = 16
-_ROWS_AT_ONCE = 4096  # the logits of a large set may not fit in memory twice
+_MAX_CONFUSED_FRACTION = 0.3  # of one class's examples that are predicted as one other class
+_MAX_CURVES = 16
+_CHUNK_ROWS = 4096  # a second copy of all of a large split's logits may not fit in memory
 
 
 class ByExample(NamedTuple):
-    """Holds an array of each figure, with a value for each example."""
+    """Holds per-example statistics, each as an array [N]."""
 
-    losses: np.ndarray  # cross-entropies
-    ranks: np.ndarray  # of the label in `top_k`, from 0
-    answers: np.ndarray  # the classes that are answered
-    confidences: np.ndarray  # their probabilities
-    log_totals: np.ndarray  # the softmax's denominators
+    losses: np.ndarray  # the cross-entropies
+    ranks: np.ndarray  # the label's position in `top_k`, where 0 is a correct prediction
+    predictions: np.ndarray  # the predicted class indices
+    confidences: np.ndarray  # the probabilities of the predicted classes
+    log_totals: np.ndarray  # the logarithms of the softmax's denominators
+
+
+class ByClass(NamedTuple):
+    """Holds per-class statistics, each as an array [classes]. An undefined value is NaN."""
+
+    precision: np.ndarray
+    recall: np.ndarray
+    f1: np.ndarray
+    examples: np.ndarray
 
 
 class MulticlassScoring(Scoring):
@@ -38,136 +45,180 @@ class MulticlassScoring(Scoring):
     task: Multiclass
 
     def metrics(self, outputs: Outputs) -> Scores:
-        """Recall is averaged over the classes that are present; F1, over those predicted too."""
-        each = self.by_example(outputs)
-        _, recalls, f1, _ = self._by_class(outputs.labels, each.answers)
-        means = (
-            each.losses.mean(),
-            (each.ranks < 1).mean(),
-            (each.ranks < 5).mean(),
-            *np.nanmean([recalls, f1], 1),
-        )
-        return dict(zip(("loss", *TASKS[self.task.name].metrics), map(float, means), strict=True))
+        """Returns the loss, top-1 and top-5 accuracy, balanced accuracy and macro F1.
 
-    @np.errstate(invalid="ignore")  # a diverged model is reported by its loss
+        Balanced accuracy averages over the classes that occur in the labels. Macro F1 also
+        includes the classes that are only predicted.
+        """
+        by_example = self.by_example(outputs)
+        by_class = self._by_class(outputs.labels, by_example.predictions)
+        balanced_accuracy, macro_f1 = np.nanmean([by_class.recall, by_class.f1], 1)
+        return {
+            "loss": float(by_example.losses.mean()),
+            "accuracy": float((by_example.ranks < 1).mean()),
+            "top_5": float((by_example.ranks < 5).mean()),
+            "balanced_accuracy": float(balanced_accuracy),
+            "macro_f1": float(macro_f1),
+        }
+
     def by_example(self, outputs: Outputs) -> ByExample:
-        pieces = []
-        for start in range(0, len(outputs.labels), _ROWS_AT_ONCE):
-            labels, logits = outputs.subset(slice(start, start + _ROWS_AT_ONCE))
-            rows, answers = np.arange(len(labels)), logits.argmax(1)
-            if self.task.rule.recall_thresholds:
-                answers = self.task.decide(self.task.activate(logits.astype("f4")))["class_id"]
-            own, is_earlier = (
-                logits[rows, labels, None],
-                np.arange(self.task.width) < labels[:, None],
-            )
-            is_ahead = (logits > own) | ((logits == own) & is_earlier)
-            is_ahead[rows, answers] = True
-            ranks = is_ahead.sum(1) * (answers != labels)
-            scaled = logits.astype(float) / self.task.rule.temperature
-            totals = logsumexp(scaled, axis=1)
-            confidences = np.exp(scaled[rows, answers] - totals)
-            pieces.append((totals - scaled[rows, labels], ranks, answers, confidences, totals))
-        return ByExample(*map(np.concatenate, zip(*pieces, strict=True)))
+        """Returns each example's loss, rank, prediction and confidence under the task's rule."""
+        chunks = [
+            self._score_chunk(outputs.subset(slice(start, start + _CHUNK_ROWS)))
+            for start in range(0, len(outputs.labels), _CHUNK_ROWS)
+        ]
+        return ByExample(*map(np.concatenate, zip(*chunks, strict=True)))
 
     def baselines(self, outputs: Outputs) -> Scores:
-        """Balanced accuracy too, if one class has at least twice the examples of another."""
+        """Returns the accuracy of always predicting the commonest class.
+
+        Adds the model's balanced accuracy if one class has at least twice the examples of another.
+        """
         counts = np.unique(outputs.labels, return_counts=True)[1]
-        found = {"baseline_accuracy": float(counts.max() / counts.sum())}
+        baselines = {"baseline_accuracy": float(counts.max() / counts.sum())}
         if counts.max() >= 2 * counts.min():
-            found["balanced_accuracy"] = self.metrics(outputs)["balanced_accuracy"]
-        return found
+            baselines["balanced_accuracy"] = self.metrics(outputs)["balanced_accuracy"]
+        return baselines
 
     def breakdown(self, outputs: Outputs) -> Scores:
-        """Precision is None for a class that is never predicted, and recall for an absent one."""
-        keys, answers = ("precision", "recall", "f1"), self.by_example(outputs).answers
-        columns = self._by_class(outputs.labels, answers)
+        """Returns the accuracy's 95% interval, and each class's precision, recall and F1.
+
+        Precision is None for a class that is never predicted. Recall is None for a class that has
+        no examples.
+        """
+        predictions = self.by_example(outputs).predictions
+        by_class = self._by_class(outputs.labels, predictions)
         classes = {
-            name: {k: None if np.isnan(x) else float(x) for k, x in zip(keys, row, strict=True)}
-            | {"examples": int(count)}
-            for name, *row, count in zip(self.task.class_names, *columns, strict=True)
+            name: {
+                "precision": none_if_nan(by_class.precision[index]),
+                "recall": none_if_nan(by_class.recall[index]),
+                "f1": none_if_nan(by_class.f1[index]),
+                "examples": int(by_class.examples[index]),
+            }
+            for index, name in enumerate(self.task.class_names)
         }
-        interval = wilson_interval(float(np.mean(answers == outputs.labels)), len(answers))
+        interval = wilson_interval(float(np.mean(predictions == outputs.labels)), len(predictions))
         return {"accuracy_interval": list(interval), "classes": classes}
 
     def figures(self, outputs: Outputs) -> Scores:
-        """Of many classes, only those with the lowest F1 get curves."""
-        labels, each = outputs.labels, self.by_example(outputs)
-        present, f1 = np.unique(labels), self._by_class(labels, each.answers)[2]
-        drawn = np.sort(present[np.argsort(f1[present], kind="stable")[:_MOST_CURVES]])
+        """Returns the confusions, calibration bins, coverage curve and one-vs-rest curves.
+
+        If there are many classes, only the classes with the lowest F1 get one-vs-rest curves.
+        """
+        labels = outputs.labels
+        by_example = self.by_example(outputs)
+        present = np.unique(labels)
+        f1 = self._by_class(labels, by_example.predictions).f1
+        plotted = np.sort(present[np.argsort(f1[present], kind="stable")[:_MAX_CURVES]])
+        is_correct = by_example.ranks == 0
 
         def curves(index: int) -> Scores:
             scaled = outputs.logits[:, index] / self.task.rule.temperature
-            return Ranking(np.exp(scaled - each.log_totals), labels == index).curves()
+            return Ranking(np.exp(scaled - by_example.log_totals), labels == index).curves()
 
         return {
-            "confusions": confusions(labels, each.answers),
-            "calibration": calibration(each.confidences, each.ranks == 0),
-            "coverage": Ranking(each.confidences, each.ranks == 0).coverage(),
-            "curves": {self.task.class_names[index]: curves(index) for index in drawn},
+            "confusions": confusions(labels, by_example.predictions),
+            "calibration": calibration_bins(by_example.confidences, is_correct),
+            "coverage": Ranking(by_example.confidences, is_correct).coverage(),
+            "curves": {self.task.class_names[index]: curves(index) for index in plotted},
         }
 
     def errors(self, outputs: Outputs) -> np.ndarray:
-        each = self.by_example(outputs)
-        return np.maximum(each.confidences, 1e-30) * (each.ranks > 0)
+        """Returns the confidence of each wrong prediction, and 0 for a correct prediction."""
+        by_example = self.by_example(outputs)
+        return np.maximum(by_example.confidences, 1e-30) * (by_example.ranks > 0)
 
-    def suspicion(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-        """One less the label's probability, where another class is likelier."""
-        each = self.by_example(outputs)
-        return -np.expm1(-each.losses) * (each.ranks > 0), each.answers
+    def suspicion(self, outputs: Outputs) -> Suspicion:
+        """Scores a label as 1 minus its probability if another class is predicted, or else as 0."""
+        by_example = self.by_example(outputs)
+        scores = -np.expm1(-by_example.losses) * (by_example.ranks > 0)
+        return Suspicion(scores, by_example.predictions)
 
     def calibrated_loss(self, outputs: Outputs) -> float:
-        """At the best temperature from 1/2 to 2. Without those bounds, 100% would give 0."""
-        scaled = (outputs.scaled(x) for x in np.geomspace(0.5, 2, 21))
-        return float(min(self.by_example(each).losses.mean() for each in scaled))
+        """Returns the loss at the best temperature from 0.5 to 2.
+
+        Without those limits, every model with 100% accuracy would get a loss of 0.
+        """
+        rescaled = (outputs.scaled(factor) for factor in np.geomspace(0.5, 2, 21))
+        return float(min(self.by_example(candidate).losses.mean() for candidate in rescaled))
 
     def survives(self, before: Outputs, after: Outputs) -> bool:
-        """False if one class is often taken for one other, as `left` is for `right`."""
-        sizes = np.bincount(after.labels)
-        pairs = confusions(after.labels, after.logits.argmax(axis=1))
-        return not any(a != b and n > _CONFUSED * sizes[a] for a, b, n in pairs)
+        """Returns False if the transform often turns one class into one other class.
+
+        For example, a flip turns `left` into `right`.
+        """
+        class_sizes = np.bincount(after.labels)
+        return not any(
+            label != predicted and count > _MAX_CONFUSED_FRACTION * class_sizes[label]
+            for label, predicted, count in confusions(after.labels, after.logits.argmax(axis=1))
+        )
 
     def interval(self, scores: Scores) -> tuple[float, float]:
         return wilson_interval(scores["accuracy"], scores["examples"])
 
     def standard_error(self, scores: Scores, metric: str) -> float:
         count = scores["examples"]
-        right = (scores[metric] * count + 1) / (count + 2)  # so that 100% has an error too
-        return float(np.sqrt(right * (1 - right) / count))
+        # Laplace smoothing gives a score of 100% a non-zero error too.
+        smoothed = (scores[metric] * count + 1) / (count + 2)
+        return float(np.sqrt(smoothed * (1 - smoothed) / count))
 
-    def _by_class(self, labels: np.ndarray, answers: np.ndarray) -> Sequence[np.ndarray]:
+    @np.errstate(invalid="ignore")  # a diverged model is reported by its loss
+    def _score_chunk(self, chunk: Outputs) -> ByExample:
+        task = self.task
+        labels, logits = chunk
+        rows = np.arange(len(labels))
+        if task.rule.recall_thresholds:
+            predictions = task.decide(task.activate(logits.astype("f4")))["class_id"]
+        else:
+            predictions = logits.argmax(1)
+        label_logits = logits[rows, labels, None]
+        has_lower_index = np.arange(task.width) < labels[:, None]
+        is_ahead = (logits > label_logits) | ((logits == label_logits) & has_lower_index)
+        is_ahead[rows, predictions] = True  # `top_k` always lists the predicted class first
+        ranks = np.where(predictions == labels, 0, is_ahead.sum(1))
+        scaled = logits.astype(float) / task.rule.temperature
+        log_totals = logsumexp(scaled, axis=1)
+        confidences = np.exp(scaled[rows, predictions] - log_totals)
+        losses = log_totals - scaled[rows, labels]
+        return ByExample(losses, ranks, predictions, confidences, log_totals)
+
+    def _by_class(self, labels: np.ndarray, predictions: np.ndarray) -> ByClass:
         from sklearn.metrics import precision_recall_fscore_support  # slow to import
 
-        with warnings.catch_warnings(action="ignore"):  # that nearly every example is a class
-            return precision_recall_fscore_support(
-                labels, answers, labels=range(self.task.width), zero_division=np.nan
+        # scikit-learn warns when there are nearly as many classes as examples.
+        with warnings.catch_warnings(action="ignore"):
+            columns = precision_recall_fscore_support(
+                labels, predictions, labels=range(self.task.width), zero_division=np.nan
             )
+        return ByClass(*columns)
 
 
-def confusions(labels: np.ndarray, answers: np.ndarray) -> list[list[int]]:
-    """Returns [true class, answered class, count] for each pair that occurs."""
-    return np.vstack(np.unique([labels, answers], axis=1, return_counts=True)).T.tolist()
+def confusions(labels: np.ndarray, predictions: np.ndarray) -> list[list[int]]:
+    """Returns [true class, predicted class, count] for each pair that occurs."""
+    return np.vstack(np.unique([labels, predictions], axis=1, return_counts=True)).T.tolist()
 
 
-def calibration(confidences: np.ndarray, is_right: np.ndarray) -> list[dict[str, float]]:
-    """Returns how often the answer is right, for each tenth of confidence that occurs."""
-    bins = np.searchsorted(np.linspace(0, 1, 11)[1:-1], confidences)
+def calibration_bins(confidences: np.ndarray, is_correct: np.ndarray) -> list[dict[str, float]]:
+    """Returns the mean confidence, accuracy and size of each non-empty bin, out of ten."""
+    bin_ids = np.searchsorted(np.linspace(0, 1, 11)[1:-1], confidences)
     return [
         {
-            "confidence": float(confidences[bins == each].mean()),
-            "accuracy": float(is_right[bins == each].mean()),
-            "examples": int((bins == each).sum()),
+            "confidence": float(confidences[bin_ids == bin_id].mean()),
+            "accuracy": float(is_correct[bin_ids == bin_id].mean()),
+            "examples": int((bin_ids == bin_id).sum()),
         }
-        for each in np.unique(bins)
+        for bin_id in np.unique(bin_ids)
     ]
 
 
 def calibration_error(bins: list[dict[str, float]]) -> float:
-    gaps = [abs(each["accuracy"] - each["confidence"]) for each in bins]
-    return float(np.average(gaps, weights=[each["examples"] for each in bins]))
+    """Returns the expected calibration error (ECE) of the bins from `calibration_bins`."""
+    gaps = [abs(row["accuracy"] - row["confidence"]) for row in bins]
+    return float(np.average(gaps, weights=[row["examples"] for row in bins]))
 
 
 def wilson_interval(accuracy: float, examples: int) -> tuple[float, float]:
+    """Returns the ends of the 95% Wilson score interval for an accuracy."""
     from scipy.stats import binomtest  # slow to import
 
     low, high = binomtest(round(accuracy * examples), examples).proportion_ci(method="wilson")

@@ -1,4 +1,4 @@
-"""Any number of tags for each image: a sigmoid and binary cross-entropy for each."""
+"""Implements the multilabel task: any number of tags for each image, each with its own sigmoid."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class Multilabel(Task):
 
     @property
     def thresholds(self) -> Sequence[float]:
+        """Returns each tag's probability threshold, which is 0.5 until a rule is fitted."""
         return self.rule.thresholds or [0.5] * self.width
 
     def activate(self, logits: tf.Tensor) -> tf.Tensor:
@@ -38,11 +39,11 @@ class Multilabel(Task):
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
         return logit(np.clip(answers.astype(float), 1e-30, 1 - 1e-9)) * self.rule.temperature
 
-    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
-        return (decided["is_present"] != others["is_present"]).any(1)
+    def answers_differ(self, decided: Decided, other_decided: Decided) -> np.ndarray:
+        return (decided["is_present"] != other_decided["is_present"]).any(1)
 
-    def decided_from(self, marks: np.ndarray) -> dict[str, np.ndarray]:
-        return {"is_present": marks > 0.5}
+    def decode_litert_answer(self, indicators: np.ndarray) -> dict[str, np.ndarray]:
+        return {"is_present": indicators > 0.5}
 
 
 TASK = Multilabel

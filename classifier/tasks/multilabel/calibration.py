@@ -1,4 +1,4 @@
-"""The multilabel task's temperature and thresholds, fitted to validation outputs."""
+"""Fits the multilabel task's temperature and thresholds to validation outputs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from classifier.tasks.thresholds import NEVER, best_temperature, share
 if TYPE_CHECKING:
     from classifier.tasks.multilabel import Multilabel
 
-FEWEST_POSITIVES = 10  # of a tag in the validation data, for a threshold of its own
+_MIN_POSITIVES = 10  # a tag with fewer validation positives keeps the threshold of 0.5
 
 
 class MultilabelCalibration(Calibration):
@@ -26,61 +26,77 @@ class MultilabelCalibration(Calibration):
     task: Multilabel
     needs_rule = True
 
-    def is_positive(self, labels: np.ndarray, target: recall.Target) -> np.ndarray:
+    def is_positive(self, labels: np.ndarray, target: recall.RecallTarget) -> np.ndarray:
         if len(target.classes) > 1:
             raise UserError(
-                f"decision.recall: {target.name} names several tags, and each tag has a threshold "
-                "of its own. Give each its own target."
+                f"decision.recall: {target.name} names several tags, but each tag has its own "
+                "threshold. Give each tag a separate target."
             )
         return labels[:, target.classes[0]] > 0
 
     def fit_rule(self, outputs: Outputs, options: Decision) -> Rule:
+        """Fits a threshold for each tag.
+
+        A tag's recall target comes first, then the precision target, and otherwise the best F1.
+        """
+        scoring = MultilabelScoring(self.task)
+
         def loss(temperature: float) -> float:
             return tag_losses(outputs.scaled(1 / temperature)).sum()
 
-        temperature = (
-            best_temperature(loss, self.task.scoring.errors(outputs)) if options.calibrate else 1.0
-        )
-        targets = {
-            each.name: each for each in recall.targets_of(options.recall, self.task.class_names)
-        }
-        rankings = MultilabelScoring(self.task).rankings(outputs.scaled(1 / temperature))
-        thresholds, warnings, unreached = [], list[str](), dict[str, str]()
+        temperature = best_temperature(loss, scoring.errors(outputs)) if options.calibrate else 1.0
+        recall_targets = self._recall_targets(options)
+        rankings = scoring.rankings(outputs.scaled(1 / temperature))
+        thresholds = []
+        warnings: list[str] = []
+        unmet: dict[str, str] = {}  # why each tag misses the precision target
         for name, ranking in zip(self.task.class_names, rankings, strict=True):
-            if name in targets:
-                thresholds.append(ranking.for_recall(targets[name].recall))
-                warnings += recall.too_few(targets[name], ranking.all_hits)
+            if name in recall_targets:
+                threshold = ranking.threshold_for_recall(recall_targets[name].recall)
+                warnings += recall.sample_size_warnings(recall_targets[name], ranking.positives)
             elif options.precision:
-                thresholds.append(ranking.for_precision(options.precision))
-                if thresholds[-1] == NEVER:
-                    unreached[name] = ranking.why_no_precision(options.precision)
+                threshold = ranking.threshold_for_precision(options.precision)
+                if threshold == NEVER:
+                    unmet[name] = ranking.explain_unmet_precision(options.precision)
+            elif ranking.positives >= _MIN_POSITIVES:
+                threshold = ranking.threshold_for_f1()
             else:
-                thresholds.append(ranking.for_f1() if ranking.all_hits >= FEWEST_POSITIVES else 0.5)
+                threshold = 0.5
+            thresholds.append(threshold)
         rule = Rule(temperature, thresholds, warnings=warnings)
-        if not unreached:
+        if not unmet:
             return rule
-        first, why = next(iter(unreached.items()))
-        reason = f"For {first}, {why} Add validation data, or lower the target."
-        if len(unreached) + len(targets) == self.task.width:
-            return rule._replace(refusal=f"decision.precision: no tag reaches it. {reason}")
-        warning = f"decision.precision: these tags are never answered: {listing(unreached)}."
-        return rule._replace(warnings=[*warnings, f"{warning} {reason}"])
+        first_tag, explanation = next(iter(unmet.items()))
+        advice = f"For {first_tag}, {explanation} Add validation data, or lower the target."
+        if len(unmet) + len(recall_targets) == self.task.width:
+            return rule._replace(refusal=f"decision.precision: no tag reaches the target. {advice}")
+        warning = (
+            "decision.precision: these tags miss the target, so they are never answered: "
+            f"{listing(unmet)}. {advice}"
+        )
+        return rule._replace(warnings=[*warnings, warning])
 
     def judge(self, labels: np.ndarray, decided: Decided, options: Decision) -> Scores:
-        said, is_accepted, targets = decided["is_present"], decided["is_accepted"], {}
-        recalls = {
-            each.name: each for each in recall.targets_of(options.recall, self.task.class_names)
-        }
-        for name, is_answered, marks in zip(self.task.class_names, said.T, labels.T, strict=True):
-            is_known = marks >= 0
-            if name in recalls:
-                pair = (is_answered[is_known], marks[is_known] > 0)
-                targets[f"recall/{name}"] = recall.outcome(recalls[name], *pair)
+        task = self.task
+        is_accepted = decided["is_accepted"]
+        recall_targets = self._recall_targets(options)
+        outcomes = {}
+        columns = zip(task.class_names, decided["is_present"].T, labels.T, strict=True)
+        for name, is_predicted, tag_labels in columns:
+            is_known = tag_labels >= 0
+            if name in recall_targets:
+                outcomes[f"recall/{name}"] = recall.outcome(
+                    recall_targets[name], is_predicted[is_known], tag_labels[is_known] > 0
+                )
             elif options.precision:
-                value = share(marks[is_answered & is_accepted & is_known])
-                targets[f"precision/{name}"] = {"value": value, "target": options.precision}
-        accepted = Outputs(labels, self.task.logits_of(decided["probabilities"])).subset(
-            is_accepted
-        )
-        score = self.task.scoring.metrics(accepted)[self.task.main] if is_accepted.any() else None
-        return {self.task.main: score, "targets": targets}
+                precision = share(tag_labels[is_predicted & is_accepted & is_known])
+                outcomes[f"precision/{name}"] = {"value": precision, "target": options.precision}
+        logits = task.logits_of(decided["probabilities"])
+        accepted = Outputs(labels, logits).subset(is_accepted)
+        score = task.scoring.metrics(accepted)[task.main] if is_accepted.any() else None
+        return {task.main: score, "targets": outcomes}
+
+    def _recall_targets(self, options: Decision) -> dict[str, recall.RecallTarget]:
+        """Returns the recall targets, keyed by tag name."""
+        targets = recall.targets_of(options.recall, self.task.class_names)
+        return {target.name: target for target in targets}

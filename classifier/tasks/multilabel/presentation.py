@@ -1,4 +1,4 @@
-"""The multilabel task's answers and scores as text."""
+"""Formats the multilabel task's answers and scores as text."""
 
 from __future__ import annotations
 
@@ -21,28 +21,30 @@ class MultilabelPresentation(Presentation):
     task: Multilabel
 
     def answer(self, row: Decided, top_k: int) -> dict[str, Any]:
+        names = self.task.class_names
         return {
-            "class_names": [
-                self.task.class_names[at] for at in np.flatnonzero(row["is_present"]).tolist()
-            ],
-            "probabilities": dict(
-                zip(self.task.class_names, row["probabilities"].tolist(), strict=True)
-            ),
+            "class_names": [names[index] for index in np.flatnonzero(row["is_present"]).tolist()],
+            "probabilities": dict(zip(names, row["probabilities"].tolist(), strict=True)),
         }
 
     def cells(self, answer: dict[str, Any]) -> dict[str, str | float]:
-        each = {f"probability_{name}": x for name, x in answer["probabilities"].items()}
-        return {"class_names": ";".join(answer["class_names"])} | each
+        columns = {f"probability_{name}": value for name, value in answer["probabilities"].items()}
+        return {"class_names": ";".join(answer["class_names"])} | columns
 
     def line(self, answer: dict[str, Any]) -> str:
         tags = [f"{name} {answer['probabilities'][name]:.0%}" for name in answer["class_names"]]
         return f"{', '.join(tags) or '(no tag)':40}   "
 
     def describe_rule(self) -> Iterator[str]:
-        pairs = zip(self.task.class_names, self.task.thresholds, strict=True)
-        each = (f"{name} {'never' if value > 1 else f'{value:.4g}'}" for name, value in pairs)
-        yield f"A tag is answered where its probability reaches its threshold: {listing(each, 30)}."
+        thresholds = [
+            f"{name} never" if value > 1 else f"{name} {value:.4g}"
+            for name, value in zip(self.task.class_names, self.task.thresholds, strict=True)
+        ]
+        yield (
+            "A tag is predicted when its probability reaches its threshold: "
+            f"{listing(thresholds, 30)}."
+        )
 
     def describe_baselines(self, scores: Scores) -> Iterator[str]:
         if (baseline := scores.get(f"baseline_{self.task.main}")) is not None:
-            yield f"One answer for all images scores {baseline:.2%}."
+            yield f"Giving the same answer for every image scores {baseline:.2%}."

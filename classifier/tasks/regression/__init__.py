@@ -1,4 +1,7 @@
-"""Numbers for each image. The network learns them standardised, by their squared error."""
+"""Implements the regression task: one or more numbers for each image.
+
+The network predicts standardised values, and is trained on their squared error.
+"""
 
 from __future__ import annotations
 
@@ -25,24 +28,25 @@ class Regression(Task):
     def activate(self, logits: tf.Tensor) -> tf.Tensor:
         return logits * self.float32_statistic("deviation") + self.float32_statistic("mean")
 
-    def evidence(self, logits: tf.Tensor) -> tf.Tensor:
-        """The distance from the mean, of the target that is farthest from it."""
+    def heatmap_target(self, logits: tf.Tensor) -> tf.Tensor:
+        """Returns how far the most extreme prediction is from its mean, in standard deviations."""
         return tf.reduce_max(tf.abs(logits), axis=1)
 
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
         return (answers - self.statistic("mean")) / self.statistic("deviation")
 
-    def distance(self, answers: np.ndarray, others: np.ndarray) -> float:
-        """In deviations, beyond the last digit of float32."""
-        gaps = np.abs(np.subtract(answers, others)) - np.abs(np.spacing(others))
+    def max_difference(self, answers: np.ndarray, other_answers: np.ndarray) -> float:
+        """Returns the largest difference in standard deviations, ignoring float32's last digit."""
+        gaps = np.abs(np.subtract(answers, other_answers)) - np.abs(np.spacing(other_answers))
         return float(np.maximum(gaps / self.statistic("deviation"), 0).max())
 
-    def differs(self, decided: Decided, others: Decided) -> np.ndarray:
-        """Numbers count as different if they are a tenth of the labels' deviation apart."""
-        gaps = np.abs(decided["value"] - others["value"]) / self.statistic("deviation")
+    def answers_differ(self, decided: Decided, other_decided: Decided) -> np.ndarray:
+        """Counts values as different if they are over a tenth of a standard deviation apart."""
+        gaps = np.abs(decided["value"] - other_decided["value"]) / self.statistic("deviation")
         return gaps.max(1) > 0.1
 
     def statistic(self, name: str) -> np.ndarray:
+        """Returns the training labels' `mean`, `deviation` or `median`, for each target."""
         assert self.statistics
         return np.array(self.statistics[name])
 

@@ -1,8 +1,6 @@
-"""The regression task's temperature and thresholds, fitted to validation outputs."""
+"""Scores the accepted answers of the regression task, which has no thresholds to fit."""
 
 from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,14 +8,9 @@ from classifier.config.tasks import Decision
 from classifier.tasks.calibration import Calibration
 from classifier.tasks.records import Decided, Scores
 
-if TYPE_CHECKING:
-    from classifier.tasks.regression import Regression
-
 
 class RegressionCalibration(Calibration):
-    """Fits and checks the regression decision rule."""
-
-    task: Regression
+    """Measures the mean absolute error on the images that are not `unfamiliar`."""
 
     def judge(self, labels: np.ndarray, decided: Decided, options: Decision) -> Scores:
         errors = np.abs(decided["value"] - labels)[decided["is_accepted"]]

@@ -1,4 +1,4 @@
-"""The regression task's training targets and loss."""
+"""Defines the regression task's training targets and loss."""
 
 from __future__ import annotations
 
@@ -15,38 +15,53 @@ if TYPE_CHECKING:
 
 
 class RegressionObjective(Objective):
-    """A target has each standardised number times its mass, and then the masses."""
+    """Computes the squared error of standardised values.
+
+    A target row has every standardised value multiplied by its weight, followed by the weights.
+    Before mixing, a weight is 1 for a known value and 0 for a missing value.
+    """
 
     task: Regression
     step_metrics = ("mean_absolute_error",)
 
     def statistics_of(self, labels: np.ndarray) -> dict[str, list[float]]:
         deviations = np.where(np.ptp(labels, axis=0) > 0, labels.std(0), 1)
-        found = {"mean": labels.mean(0), "deviation": deviations, "median": np.median(labels, 0)}
-        return {name: values.tolist() for name, values in found.items()}
+        statistics = {
+            "mean": labels.mean(0),
+            "deviation": deviations,
+            "median": np.median(labels, 0),
+        }
+        return {name: values.tolist() for name, values in statistics.items()}
 
     def suggested_keys(self, labels: np.ndarray) -> dict[str, Any]:
-        """Of errors in different units, the largest would decide alone."""
+        """Suggests monitoring r2 if there are several targets.
+
+        The targets may have different units, and the largest would dominate the absolute error.
+        """
         return {"evaluation.monitor": "r2"} if self.task.width > 1 else {}
 
     def head_problem(self, labels: np.ndarray) -> HeadProblem:
-        y, strata = self.task.logits_of(labels).astype("f4"), NUMBERS.strata(labels)
-        return HeadProblem("squared_error", y, np.ones(self.task.width), strata)
+        targets = self.task.logits_of(labels).astype("f4")
+        weights = np.ones(self.task.width)
+        return HeadProblem("squared_error", targets, weights, NUMBERS.strata(labels))
 
     def targets(self, labels: tf.Tensor) -> tf.Tensor:
         is_known = tf.math.is_finite(labels)
-        values = (labels - self.task.float32_statistic("mean")) / self.task.float32_statistic(
-            "deviation"
-        )
+        mean = self.task.float32_statistic("mean")
+        deviation = self.task.float32_statistic("deviation")
+        values = (labels - mean) / deviation
         return tf.concat([tf.where(is_known, values, 0.0), tf.cast(is_known, tf.float32)], 1)
 
     def loss(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        values, masses = tf.split(targets, 2, axis=1)
-        return tf.reduce_mean(masses * tf.square(logits - values / tf.maximum(masses, 1e-12)), 1)
+        weighted_values, weights = tf.split(targets, 2, axis=1)
+        values = weighted_values / tf.maximum(weights, 1e-12)
+        return tf.reduce_mean(weights * tf.square(logits - values), 1)
 
     def measure(self, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
         return [tf.reduce_mean(tf.abs(self.task.activate(logits) - labels), 1)]
 
-    def divergence(self, logits: tf.Tensor, teachers: tf.Tensor, temperature: float) -> tf.Tensor:
-        """The squared difference, which is that of two normal distributions of variance 1/2."""
-        return tf.reduce_mean(tf.square(logits - teachers), axis=1)
+    def divergence(
+        self, logits: tf.Tensor, teacher_logits: tf.Tensor, temperature: float
+    ) -> tf.Tensor:
+        """Returns the squared difference: the KL divergence of two Gaussians of variance 1/2."""
+        return tf.reduce_mean(tf.square(logits - teacher_logits), axis=1)
