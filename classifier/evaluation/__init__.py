@@ -1,1 +1,1 @@
-"""Each example's outputs, and the scores that follow from them."""
+"""Computes a model's outputs for each example, and the scores that follow from those outputs."""

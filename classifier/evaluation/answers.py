@@ -1,4 +1,4 @@
-"""Each image's answer, as `predict` gives it and as a run's `answers.csv` lists it."""
+"""Formats each image's answer, for `predict` and for a run's `answers.csv`."""
 
 import csv
 import io
@@ -20,6 +20,7 @@ _FIRST_COLUMNS = ("split", "path", "label")
 
 
 def answers_of(task: Task, decided: Decided, top_k: int = 1) -> Iterator[dict[str, Any]]:
+    """Splits a batch of outputs into one `predict` result for each image."""
     for values in zip(*decided.values(), strict=True):
         row = dict(zip(decided, values, strict=True))
         verdict = {"decision": VERDICTS[row["decision_id"]]} if "decision_id" in row else {}
@@ -27,30 +28,36 @@ def answers_of(task: Task, decided: Decided, top_k: int = 1) -> Iterator[dict[st
 
 
 def cells_of(task: Task, answer: dict[str, Any]) -> dict[str, str]:
-    """For a CSV file."""
-
-    def text(name: str, value: str | float) -> str:
-        if isinstance(value, str):
-            return as_cell(value)
-        return f"{value:.6f}" if name.startswith("probability") else f"{value:.8g}"
-
-    cells = task.presentation.cells(answer) | {
-        key: answer[key] for key in answer.keys() & {"decision"}
-    }
-    return {name: text(name, value) for name, value in cells.items()}
+    """Formats one image's answer as CSV cells, keyed by column name."""
+    cells = dict(task.presentation.cells(answer))
+    if "decision" in answer:
+        cells["decision"] = answer["decision"]
+    return {column: _format_cell(column, value) for column, value in cells.items()}
 
 
 def write_answers(run: RunDirectory, task: Task, splits: Iterable[AnsweredSplit]) -> None:
+    """Writes the run's `answers.csv`, unless another program's file already has that name."""
     path = run / _FILE
     if not ownership.is_replaceable(path, ownership.starts_with(",".join(_FIRST_COLUMNS))):
-        log.warning(f"{path} was not written by classifier, so the answers are not saved. Move it.")
+        log.warning(
+            f"{path} was not written by classifier, so it is left alone and the answers are not "
+            "saved. Move that file to get them."
+        )
         return
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
     for split, examples, _, decided in splits:
         for index, answer in enumerate(answers_of(task, decided)):
             cells = cells_of(task, answer)
-            if not text.tell():
+            if buffer.tell() == 0:
                 writer.writerow([*_FIRST_COLUMNS, *cells])
-            own = (examples.path(index), examples.label_text(index))
-            writer.writerow([split, *map(as_cell, own), *cells.values()])
-    run.files.write(path, text.getvalue().encode(errors="backslashreplace"))
+            image_path = as_cell(examples.path(index))
+            label = as_cell(examples.label_text(index))
+            writer.writerow([split, image_path, label, *cells.values()])
+    run.files.write(path, buffer.getvalue().encode(errors="backslashreplace"))
+
+
+def _format_cell(column: str, value: str | float) -> str:
+    if isinstance(value, str):
+        return as_cell(value)
+    return f"{value:.6f}" if column.startswith("probability") else f"{value:.8g}"

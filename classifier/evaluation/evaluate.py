@@ -1,4 +1,4 @@
-"""`classifier.evaluate`: scores the answers of a run, an export or a published model."""
+"""Implements `classifier.evaluate`, which scores a run, an export or a published model."""
 
 import logging
 import os
@@ -34,26 +34,36 @@ def evaluate(
     """Scores a model on its run's validation data, or on all of `data_dir` or `data`, in float32.
 
     `run_dir` is a run, an export or a published model. If `data_dir` or `data` is the run's own
-    data, only the validation split is scored. `image_dir` is where a table's paths start.
-    `checkpoint` is `best`, `latest` or a path, and defaults to the run's `export.checkpoint`. Each
-    override is `train_dataset.key=value`, and says how to read `data_dir` or `data`.
+    data, only the validation split is scored. `image_dir` is the folder that a table's image paths
+    are relative to. `checkpoint` is `best`, `latest` or a path, and defaults to the run's
+    `export.checkpoint`. Each of the `overrides` has the form `train_dataset.key=value`, and says
+    how to read `data_dir` or `data`.
     """
     show_logs()
     model = open_model(run_dir, checkpoint)
     model.require_classes()
     run = run_around(model)
     spec = run.spec() if run and not model.source.run else model.spec
-    path, images = _absolute(data_dir), _absolute(image_dir)
+    data_path = _absolute(data_dir)
+    image_path = _absolute(image_dir)
     keys = run_data.reading_keys([overrides] if isinstance(overrides, str) else overrides, spec)
-    if path is not None or data is not None:
-        split, examples = run_data.named_data(run, spec, path, images, data, keys)
+    if data_path is not None or data is not None:
+        split, examples = run_data.named_data(run, spec, data_path, image_path, data, keys)
     elif run and not keys:
-        split, examples = run_data.scored_data(run, run_data.moved(spec, None, images))
+        split, examples = run_data.scored_data(run, run_data.moved(spec, None, image_path))
     else:
-        why = "the keys say how to read other data" if run else "has no data of its own"
-        raise UserError(f"{os.fspath(run_dir)}: {why}. Name some with {argument('data_dir')}.")
+        if run:
+            problem = "the train_dataset overrides apply only to new data, and none was given"
+        else:
+            problem = "has no data of its own"
+        raise UserError(
+            f"{os.fspath(run_dir)}: {problem}. Name the data to score with {argument('data_dir')}."
+        )
     if not run:
-        log.info("Without its run, it is not known whether the model was trained on these images.")
+        log.info(
+            "The model's run is not available, so it is not known whether the model was trained "
+            "on these images."
+        )
     seen = Seen.by(run) if run else Seen()
     return score_model(model, split, examples, seen, spec.config.logged_metrics)
 
@@ -61,7 +71,7 @@ def evaluate(
 def score_model(
     model: Model, split: str, examples: Examples, seen: Seen, metrics: Sequence[str]
 ) -> Scores:
-    """Returns what `evaluate` returns, and logs its warnings."""
+    """Scores a model on `examples`, logs any warnings, and returns the same dict as `evaluate`."""
     answered = answer_split(model, split, examples)
     scores = shipped_scores(model.spec, model.decisions, answered, seen, metrics)
     for warning in scores["warnings"]:
@@ -73,35 +83,50 @@ def score_model(
 
 
 def answer_split(model: Model, split: str, examples: Examples) -> AnsweredSplit:
+    """Logs what is being scored, and returns the model's answers for `examples`."""
     step = model.source.step
-    which = model.source.path if step is None else f"step {step}"
-    log.info(f"Scoring {which} on {len(examples):,} examples of {examples.origin}.")
+    model_name = model.source.path if step is None else f"step {step}"
+    log.info(f"Scoring {model_name} on {len(examples):,} examples of {examples.origin}.")
     return model.answer_split(split, examples)
 
 
 def scores_to_export(run: RunDirectory, checkpoint: Checkpoint, model: Model) -> dict[str, Scores]:
-    """Returns the checkpoint's recorded scores by split, as the model's decisions make them."""
+    """Returns the scores that the run recorded for this checkpoint, by split.
+
+    If the model has decisions, scores that were recorded without them are computed again. Such a
+    split is left out if its data is gone.
+    """
     summary = run.summary() if checkpoint.path.startswith(run.checkpoints.folder) else {}
     logged = [line for line in checkpoint.metadata.progress.lines if line["split"] == "validation"]
     recorded = {
         "validation": [summary.get("best"), summary.get("validation"), *logged],
         "test": [summary.get("test")],
     }
-    spec, by_split = model.spec, {}
+    spec = model.spec
+    by_split = {}
     for split, entries in recorded.items():
-        own = (x for x in entries if x and x.get("checkpoint_step", x["step"]) == checkpoint.step)
-        if not (scores := next(own, None)):
+        scores = _first_at_step(entries, checkpoint.step)
+        if not scores:
             continue
-        is_from_before_decisions = "warnings" not in scores
-        if model.decisions.options.is_stated and is_from_before_decisions:
+        predates_decisions = "warnings" not in scores
+        if model.decisions.options.is_stated and predates_decisions:
             try:
                 examples = run_data.own_data(run, spec, split)
             except UserError:
                 continue
-            answered, metrics = answer_split(model, split, examples), spec.config.logged_metrics
+            answered = answer_split(model, split, examples)
+            metrics = spec.config.logged_metrics
             scores = shipped_scores(spec, model.decisions, answered, Seen.by(run), metrics)
         by_split[split] = scores | {"warnings": warnings_of(spec, model.task, split, scores)}
     return by_split
+
+
+def _first_at_step(entries: Iterable[Scores | None], step: int) -> Scores | None:
+    """Returns the first entry that was scored on the checkpoint of that step."""
+    for entry in entries:
+        if entry and entry.get("checkpoint_step", entry["step"]) == step:
+            return entry
+    return None
 
 
 def _absolute(path: PathLike | None) -> str | None:

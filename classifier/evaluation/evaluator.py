@@ -1,7 +1,7 @@
-"""Exact evaluation: every example once, whatever the batch and the number of replicas.
+"""Evaluates during training. Each example counts once, for any batch size or number of replicas.
 
-It has a float32 copy of the model of its own. So training's weights are never touched, and the
-score is that of the model which is exported.
+The evaluator has its own float32 copy of the model. So it never touches the weights that are being
+trained, and its scores are those of the model that will be exported.
 """
 
 import functools
@@ -33,51 +33,63 @@ class Evaluator:
     def __init__(
         self, strategy: tf.distribute.Strategy, spec: RunSpec, pipelines: dict[str, Pipeline]
     ) -> None:
-        self.strategy, self.spec, self.pipelines = strategy, spec, pipelines
+        self.strategy = strategy
+        self.spec = spec
+        self.pipelines = pipelines
         self.preprocessing = in_tensorflow(spec.config.train_dataset)
         self._datasets: dict[str, tf.distribute.DistributedDataset] = {}
-        self._logits = self._on_replicas(self.replica_logits)
+        self._gathered_logits = self._on_replicas(self.replica_logits)
 
     @functools.cached_property
     def network(self) -> Network:
+        """Returns the float32 copy of the network, which is built on the strategy's replicas."""
         with self.strategy.scope():
             return network_of(self.spec)
 
     @functools.cached_property
     def local_network(self) -> Network:
-        """One that this process can run by itself."""
+        """Returns a copy of the network that this process can run without the other workers."""
         return self.network if private.is_default_strategy(self.strategy) else network_of(self.spec)
 
     @property
     def can_score_features(self) -> bool:
-        """Whether an example's logits follow from its features. A TPU is quicker without."""
+        """Tells whether logits can be computed from stored features instead of from images.
+
+        It is False on a TPU, where running the whole network is faster.
+        """
         if self.spec.config.model.average_flips or device_type(self.strategy) == "TPU":
             return False
         return self.network.features is not None
 
     def can_keep_features(self) -> bool:
-        """Whether each example's features stay the same throughout."""
-        model, augmenter = self.spec.config.model, self.spec.config.train_dataset.augmenter
-        is_fixed = model.finetune.freeze_backbone and augmenter.name == "none"
+        """Tells whether each example's features stay the same throughout training."""
+        config = self.spec.config
+        is_fixed = (
+            config.model.finetune.freeze_backbone and config.train_dataset.augmenter.name == "none"
+        )
         return is_fixed and self.can_score_features
 
     def keep_features(self, weights: Tensors, splits: Iterable[str]) -> None:
-        """From here on, those splits' batches hold features in place of images."""
+        """Computes the splits' features, so that their batches now hold features, not images."""
         network = self._for_encoding(weights)
         for split in splits:
             pipeline = self.pipelines[split]
-            chosen = recorded_precision(self.spec) if split == "train" else "float32"
-            pipeline.features = Encoder(network, chosen).encode(pipeline.examples, split)
+            precision = recorded_precision(self.spec) if split == "train" else "float32"
+            pipeline.features = Encoder(network, precision).encode(pipeline.examples, split)
             self._datasets.pop(split, None)
 
     def features(self, split: str, weights: Tensors) -> np.ndarray:
-        """Pooled. Those that are kept have to be of these weights."""
+        """Returns a split's pooled features under `weights`.
+
+        Features from `keep_features` are reused, so they must come from the same weights.
+        """
         pipeline = self.pipelines[split]
         if pipeline.features is not None:
             return pooled(pipeline.features)
         return pooled(Encoder(self._for_encoding(weights)).encode(pipeline.examples, split))
 
     def decisions(self, weights: Tensors, validation: Outputs) -> Decisions:
+        """Fits the config's decisions to the validation outputs that `weights` gave."""
         return fit_decisions(
             self.spec,
             self._for_encoding(weights),
@@ -87,6 +99,7 @@ class Evaluator:
         )
 
     def forget_features(self, splits: Iterable[str]) -> None:
+        """Undoes `keep_features`, so that the splits' batches hold images again."""
         for split in splits:
             if self.pipelines[split].features is not None:
                 self.pipelines[split].features = None
@@ -99,57 +112,71 @@ class Evaluator:
         source: str = "the checkpoint",
         before_batch: Callable[[int], None] = lambda done: None,
     ) -> Outputs:
+        """Runs `weights` over a split, and returns each example's label and logits.
+
+        `source` names the weights in an error message. `before_batch` is called with the number of
+        examples done so far. `evaluation.steps` may limit how much validation data is used.
+        """
         load_weights(self.network, weights, source)
-        config, pipeline = self.spec.config, self.pipelines[split]
+        config = self.spec.config
+        pipeline = self.pipelines[split]
         section = config.test_dataset if split == "test" else config.validation_dataset
-        batch = evaluation_batch(self.spec, section, self.strategy.num_replicas_in_sync)
+        batch_size = evaluation_batch(self.spec, section, self.strategy.num_replicas_in_sync)
         if split not in self._datasets:
-            self._datasets[split] = self._distributed(pipeline, batch)
+            self._datasets[split] = self._distributed(pipeline, batch_size)
         count = len(pipeline.examples)
         if split == "validation" and (steps := config.evaluation.steps):
-            # Counted in the run's own batches, so that other devices score the same.
-            count = min(count, steps * (batch if section.batch_size else self.spec.global_batch))
-        logits = _rows(self._logits, self._datasets[split], batch, count, before_batch)
+            # Steps are counted in the run's own batch size, so every device scores the same data.
+            count = min(
+                count, steps * (batch_size if section.batch_size else self.spec.global_batch)
+            )
+        dataset = self._datasets[split]
+        logits = _collect_logits(self._gathered_logits, dataset, batch_size, count, before_batch)
         return Outputs(pipeline.examples.labels[:count], logits)
 
     def replica_logits(self, batch: Batch) -> tf.Tensor:
+        """Returns the float32 logits for one replica's batch of images or of features."""
         if "features" in batch:
             return tf.cast(self.network.halves[1](batch["features"], training=False), tf.float32)
         images = self.preprocessing.normalize(batch["images"])
         return self.network.infer(images, self.spec.config.model.average_flips)
 
     def loaded(self, weights: Tensors) -> Network:
+        """Loads `weights` into `local_network`, and returns that network."""
         load_weights(self.local_network, weights, "the backbone")
         return self.local_network
 
     def _for_encoding(self, weights: Tensors) -> LazyNetwork:
         return LazyNetwork.of_keras(self.spec.config, self.loaded(weights))
 
-    def _distributed(self, pipeline: Pipeline, batch: int) -> tf.distribute.DistributedDataset:
-        make = functools.partial(pipeline.for_evaluation, batch=batch)
-        return self.strategy.distribute_datasets_from_function(make)
+    def _distributed(self, pipeline: Pipeline, batch_size: int) -> tf.distribute.DistributedDataset:
+        make_dataset = functools.partial(pipeline.for_evaluation, batch=batch_size)
+        return self.strategy.distribute_datasets_from_function(make_dataset)
 
     def _on_replicas(self, function: Callable[[Batch], tf.Tensor]) -> Callable[[Batch], tf.Tensor]:
+        """Compiles `function` to run on every replica and concatenate the replicas' results."""
+
         def gathered(batch: Batch) -> tf.Tensor:
             return self.strategy.gather(self.strategy.run(function, (batch,)), axis=0)
 
-        # Only a user's layer may use `if` on a tensor.
+        # AutoGraph is needed only for a user's own model, which may use `if` on a tensor.
         return tf.function(gathered, autograph=bool(self.spec.config.model.import_path))
 
 
-def _rows(
+def _collect_logits(
     compute: Callable[[Batch], tf.Tensor],
     dataset: tf.distribute.DistributedDataset,
-    batch: int,
+    batch_size: int,
     count: int,
     before_batch: Callable[[int], None],
 ) -> np.ndarray:
+    """Returns the logits of the first `count` examples, without the last batch's padding."""
     with private.parallel_iterators():
         batches = iter(dataset)
-    for done in range(0, count, batch):
+    for done in range(0, count, batch_size):
         before_batch(done)
-        found = compute(next(batches)).numpy()
-        if not done:
-            rows = allocate_rows(count, found.shape[1:])
-        rows[done : done + batch] = found[: count - done]
-    return rows
+        batch_logits = compute(next(batches)).numpy()
+        if done == 0:
+            logits = allocate_rows(count, batch_logits.shape[1:])
+        logits[done : done + batch_size] = batch_logits[: count - done]
+    return logits

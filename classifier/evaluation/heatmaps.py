@@ -1,4 +1,4 @@
-"""Where in an image a network finds the evidence for its answer."""
+"""Computes heatmaps, which show where in an image a network finds evidence for its answer."""
 
 import numpy as np
 import tensorflow as tf
@@ -9,62 +9,79 @@ from classifier.data.images.tf_preprocessing import TfPreprocessing
 from classifier.models.network import Network
 from classifier.tasks.base import Task
 
-_BATCH = 4
+_BATCH_SIZE = 4
 _COLOURS = np.array([(0, 0, 90), (120, 20, 130), (240, 70, 20), (255, 240, 60)])  # cold to hot
 
 
 class Heatmaps:
-    """Makes Grad-CAM's maps (Selvaraju et al. 2017), or for a transformer, maps of its patches."""
+    """Computes Grad-CAM heatmaps (Selvaraju et al. 2017), or per-patch maps for a transformer."""
 
     def __init__(self, network: Network, task: Task, preprocessing: TfPreprocessing) -> None:
-        self.network, self.task, self.preprocessing = network, task, preprocessing
+        self.network = network
+        self.task = task
+        self.preprocessing = preprocessing
         with tf.init_scope():
             maps = list(network.token_maps[-2:]) or [network.feature_map]
             self._model = tf_keras.Model(network.model.input, [network.model.output, *maps])
 
     @staticmethod
     def can_explain(network: Network) -> bool:
-        found = network.feature_map
-        return bool(network.token_maps) or not (found is None or found is network.model.input)
+        """Tells whether the network has the patch tokens or feature map that a heatmap needs."""
+        if network.token_maps:
+            return True
+        return network.feature_map is not None and network.feature_map is not network.model.input
 
-    def of(self, images: np.ndarray) -> np.ndarray:
-        """Of resized images: [N, rows, columns], from 0 to 1, as coarse as the network's map."""
-        starts = range(0, len(images), _BATCH)
-        heat = np.concatenate([self._heat(images[start : start + _BATCH]) for start in starts])
-        heat = np.maximum(heat - np.maximum(heat.min((1, 2), keepdims=True), 0), 0)
-        return heat / np.maximum(heat.max((1, 2), keepdims=True), 1e-30)
+    def compute(self, images: np.ndarray) -> np.ndarray:
+        """Returns heatmaps [N, rows, columns], from 0 to 1, for images that are already resized.
 
-    def over_photo(self, heat: np.ndarray, height: int, width: int) -> np.ndarray:
-        """Through the inverse of the crop or padding. What the model never saw is 0."""
+        A heatmap has the resolution of the network's feature map.
+        """
+        starts = range(0, len(images), _BATCH_SIZE)
+        maps = np.concatenate([self._raw_maps(images[i : i + _BATCH_SIZE]) for i in starts])
+        maps = np.maximum(maps - np.maximum(maps.min((1, 2), keepdims=True), 0), 0)
+        return maps / np.maximum(maps.max((1, 2), keepdims=True), 1e-30)
+
+    def over_photo(self, heatmap: np.ndarray, height: int, width: int) -> np.ndarray:
+        """Maps a heatmap onto the original photo of that size, by undoing the crop or padding.
+
+        The parts of the photo that were cropped away get 0.
+        """
         top, left, rows, columns = self.preprocessing.window(height, width)
-        y, x = max(round(top), 0), max(round(left), 0)
-        bottom, right = min(round(top + rows), height), min(round(left + columns), width)
-        box = np.array([x - left, y - top, right - left, bottom - top]) / ([columns, rows] * 2)
-        seen = Image.fromarray(heat).resize(
-            (right - x, bottom - y),
+        # These are the edges of the part of the model's window that lies inside the photo.
+        y0 = max(round(top), 0)
+        x0 = max(round(left), 0)
+        y1 = min(round(top + rows), height)
+        x1 = min(round(left + columns), width)
+        box = np.array([x0 - left, y0 - top, x1 - left, y1 - top]) / [columns, rows, columns, rows]
+        map_height, map_width = heatmap.shape
+        visible = Image.fromarray(heatmap).resize(
+            (x1 - x0, y1 - y0),
             Image.Resampling.BILINEAR,
-            tuple(box.clip(0, 1) * (heat.shape[::-1] * 2)),
+            tuple(box.clip(0, 1) * (map_width, map_height, map_width, map_height)),
         )
-        return np.pad(np.asarray(seen), [(y, height - bottom), (x, width - right)])
+        return np.pad(np.asarray(visible), [(y0, height - y1), (x0, width - x1)])
 
-    def _heat(self, images: np.ndarray) -> np.ndarray:
+    def _raw_maps(self, images: np.ndarray) -> np.ndarray:
+        """Returns the unnormalised heatmaps of one batch."""
         normalised = self.preprocessing.normalize(images)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(normalised)
-            logits, *maps = self._model(normalised, training=False)
-            evidence = self.task.evidence(logits)
-        pairs = list(zip(maps, tape.gradient(evidence, maps), strict=True))
+            logits, *activations = self._model(normalised, training=False)
+            target = self.task.heatmap_target(logits)
+        pairs = list(zip(activations, tape.gradient(target, activations), strict=True))
         if not self.network.token_maps:
-            ((values, slopes),) = pairs
-            return tf.reduce_sum(values * tf.reduce_mean(slopes, (1, 2), keepdims=True), 3).numpy()
-        # Each patch's own product: as the class token reads it, and as the head's mean does.
-        heat = sum(tf.reduce_sum(values * slopes, 2)[:, 1:] for values, slopes in pairs)
+            ((feature_map, gradients),) = pairs
+            channel_weights = tf.reduce_mean(gradients, (1, 2), keepdims=True)
+            return tf.reduce_sum(feature_map * channel_weights, 3).numpy()
+        # Each patch scores its activation x gradient, summed over two token maps: the map that the
+        # class token attends to, and the map that the head averages.
+        scores = sum(tf.reduce_sum(tokens * gradients, 2)[:, 1:] for tokens, gradients in pairs)
         (grid,) = self.network.position_grids
-        return tf.reshape(heat, [-1, *self.network.weights[grid].shape[:2]]).numpy()
+        return tf.reshape(scores, [-1, *self.network.weights[grid].shape[:2]]).numpy()
 
 
-def painted(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
-    """An image, with its heatmap of the same size over it."""
+def overlay_heatmap(pixels: np.ndarray, heatmap: np.ndarray) -> Image.Image:
+    """Blends a colour-mapped heatmap over an image of the same size."""
     stops = np.linspace(0, 1, len(_COLOURS))
-    colours = np.stack([np.interp(heat, stops, channel) for channel in _COLOURS.T], axis=2)
+    colours = np.stack([np.interp(heatmap, stops, channel) for channel in _COLOURS.T], axis=2)
     return Image.fromarray((0.55 * pixels + 0.45 * colours).astype(np.uint8))

@@ -1,4 +1,4 @@
-"""A split's scores, as a function of its outputs."""
+"""Computes a split's scores from its labels and logits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,31 +6,39 @@ from typing import Any
 import numpy as np
 
 from classifier.data.examples import Examples
-from classifier.evaluation.spread import bootstrap
+from classifier.evaluation.spread import bootstrap_interval
 from classifier.tasks.base import Task
 from classifier.tasks.records import Outputs, Scores
 
 
 def score(task: Task, outputs: Outputs, examples: Examples, metrics: Sequence[str]) -> Scores:
-    """Those metrics: of all, of each environment as `name/metric`, and as `worst/metric`."""
+    """Returns the named metrics, their baselines, and the main metric's bootstrap interval if any.
 
-    def of(chosen: Any) -> Scores:
-        found = task.scoring.metrics(outputs.subset(chosen))
-        return {name: found[name] for name in metrics}
+    If the examples have environments, each metric is also given for each environment as
+    `<environment>/<metric>`, and for the worst environment as `worst/<metric>`.
+    """
+
+    def metrics_of(rows: Any) -> Scores:
+        all_metrics = task.scoring.metrics(outputs.subset(rows))
+        return {name: all_metrics[name] for name in metrics}
 
     count = len(outputs.labels)
-    scores = of(slice(None)) | {"examples": count} | task.scoring.baselines(outputs)
+    scores = metrics_of(slice(None)) | {"examples": count} | task.scoring.baselines(outputs)
     groups = None if examples.groups is None else examples.groups[:count]
-    if np.isfinite(scores["loss"]) and (interval := bootstrap(task, outputs, groups)):
+    if np.isfinite(scores["loss"]) and (interval := bootstrap_interval(task, outputs, groups)):
         scores[f"{task.main}_interval"] = interval
     if examples.environments is not None:
         ids = examples.environments[:count]
-        named = {examples.environment_names[index]: of(ids == index) for index in np.unique(ids)}
-        named["worst"] = {
-            name: (max if name in task.scoring.minimised else min)(
-                each[name] for each in named.values()
-            )
-            for name in metrics
+        by_environment = {
+            examples.environment_names[index]: metrics_of(ids == index) for index in np.unique(ids)
         }
-        scores |= {f"{place}/{k}": x for place, each in named.items() for k, x in each.items()}
-    return scores | ({"partial": True} if count < len(examples) else {})
+        worst = {}
+        for name in metrics:
+            values = [environment_scores[name] for environment_scores in by_environment.values()]
+            worst[name] = max(values) if name in task.scoring.minimised else min(values)
+        by_environment["worst"] = worst
+        for environment, environment_scores in by_environment.items():
+            scores |= {f"{environment}/{name}": value for name, value in environment_scores.items()}
+    if count < len(examples):
+        scores["partial"] = True
+    return scores

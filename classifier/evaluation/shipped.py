@@ -1,4 +1,4 @@
-"""The scores of the model that ships: of its answers after the decisions, with their caveats.
+"""Scores the model as it is exported, with its decisions applied, and lists the caveats.
 
 `evaluate`, the report, the model card and `summary.json` all take their figures from here.
 """
@@ -17,18 +17,19 @@ from classifier.runs.spec import RunSpec
 from classifier.tasks.base import Task
 from classifier.tasks.records import Scores
 
-_NONE = np.zeros(0, np.uint64)
+_NO_DIGESTS = np.zeros(0, np.uint64)
 
 
 class Seen(NamedTuple):
-    """Holds the digests of the images that played a part in making a model."""
+    """Holds the digests of the images that a model was trained or validated on."""
 
-    trained: np.ndarray = _NONE
-    near_copies: np.ndarray = _NONE  # other images, which an audit linked to those
-    validated: np.ndarray = _NONE
+    trained: np.ndarray = _NO_DIGESTS
+    near_copies: np.ndarray = _NO_DIGESTS  # other images that an audit linked to training images
+    validated: np.ndarray = _NO_DIGESTS
 
     @classmethod
     def by(cls, run: RunDirectory) -> "Seen":
+        """Reads the digests from a run's manifests and its record of leaks."""
         trained, validated = (
             manifest.known_facts([run.manifest(split)])["digest"]
             for split in ("train", "validation")
@@ -39,8 +40,13 @@ class Seen(NamedTuple):
 def shipped_scores(
     spec: RunSpec, decisions: Decisions, answered: AnsweredSplit, seen: Seen, metrics: Sequence[str]
 ) -> Scores:
-    """Returns those metrics, the decisions' outcome, any leaks, and a list of `warnings`."""
-    task, (split, examples, outputs, decided) = decisions.task, answered
+    """Returns the named metrics, the outcome of the decisions, and a list of `warnings`.
+
+    If some examples leak from the training data, the scores of the other examples are given under
+    `without_leaks`.
+    """
+    task = decisions.task
+    split, examples, outputs, decided = answered
     count = len(outputs.labels)
     digests = examples.facts["digest"][:count]
     is_trained = np.isin(digests, seen.trained)
@@ -50,54 +56,64 @@ def shipped_scores(
     are_mostly_seen = 2 * (validated + is_trained.sum()) > count
     scores |= decisions.scores(outputs.labels, decided, was_fitted_to_these=bool(are_mostly_seen))
     if is_leak.any():
-        clean, rest = np.flatnonzero(~is_leak), {"examples": 0}
+        clean = np.flatnonzero(~is_leak)
+        clean_scores = {"examples": 0}
         if len(clean):
-            rest = score(task, outputs.subset(clean), examples.subset(clean), metrics)
-        scores |= {"trained_on": int(is_trained.sum()), "without_leaks": rest}
+            clean_scores = score(task, outputs.subset(clean), examples.subset(clean), metrics)
+        scores |= {"trained_on": int(is_trained.sum()), "without_leaks": clean_scores}
     warnings = [*model_warnings(spec, task), *_leak_warnings(task, split, scores)]
     if validated and split != "validation":
         warnings.append(
-            f"{validated:,} of these {count:,} images are in the run's validation data, by which "
-            "the model was chosen and its decisions were fitted. That flatters the score."
+            f"{validated:,} of these {count:,} images are in the run's validation data, which was "
+            "used to select the model and to fit its decisions. So the score is optimistic."
         )
-    if examples.is_corrected is not None and (changed := int(examples.is_corrected[:count].sum())):
-        scores["corrected_labels"] = changed
+    corrected = 0 if examples.is_corrected is None else int(examples.is_corrected[:count].sum())
+    if corrected:
+        scores["corrected_labels"] = corrected
     if split == "test":
-        warnings += _correction_warnings(scores.get("corrected_labels", 0), examples.left_out)
-    return scores | {"warnings": [*warnings, *task.presentation.doubts(split, scores)]}
+        warnings += _correction_warnings(corrected, examples.left_out)
+    warnings += task.presentation.reliability_warnings(split, scores)
+    return scores | {"warnings": warnings}
 
 
 def warnings_of(spec: RunSpec, task: Task, split: str, scores: Scores) -> list[str]:
-    """Returns the warnings about any scores, including those that were stored without them."""
+    """Returns the warnings in `scores`, or derives them if the scores were stored without any."""
     if "warnings" in scores:
         return list(scores["warnings"])
-    return [*model_warnings(spec, task), *task.presentation.doubts(split, scores)]
+    return [*model_warnings(spec, task), *task.presentation.reliability_warnings(split, scores)]
 
 
 def describe_scores(task: Task, scores: Scores) -> Iterator[str]:
-    """Puts the score without leaks, and the decisions' outcome, into sentences."""
-    if (rest := scores.get("without_leaks")) and rest["examples"]:
-        leaks = scores["examples"] - rest["examples"]
+    """Yields sentences that state the score without leaks, and the outcome of the decisions."""
+    presentation = task.presentation
+    clean_scores = scores.get("without_leaks")
+    if clean_scores and clean_scores["examples"]:
+        leaks = scores["examples"] - clean_scores["examples"]
         yield (
-            f"Without the {leaks:,} that leak from the training data, the {task.main} is "
-            f"{task.presentation.show(rest[task.main])} "
-            f"({task.presentation.describe_sample(rest)})."
+            f"Without the {leaks:,} images that leak from the training data, the {task.main} is "
+            f"{presentation.show(clean_scores[task.main])} "
+            f"({presentation.describe_sample(clean_scores)})."
         )
-    if not (found := scores.get("decision")):
+    decision = scores.get("decision")
+    if not decision:
         return
-    text = f"It answers {found['answered']:.1%} of them"
-    if (accepted := found.get(task.main)) is not None:
-        text += f", with {task.main} {task.presentation.show(accepted)}"
-    yield f"{text}; {found['unsure']:.1%} are unsure, and {found['unfamiliar']:.1%} unfamiliar."
-    for name, each in found["targets"].items():
-        if each["value"] is not None:
-            yield _describe_target(name, each)
+    text = f"The model answers {decision['answered']:.1%} of the images"
+    if (accepted_score := decision.get(task.main)) is not None:
+        text += f", with {task.main} {presentation.show(accepted_score)}"
+    yield (
+        f"{text}; {decision['unsure']:.1%} are unsure, and {decision['unfamiliar']:.1%} unfamiliar."
+    )
+    for name, outcome in decision["targets"].items():
+        if outcome["value"] is not None:
+            yield _describe_target(name, outcome)
 
 
 def _describe_target(name: str, outcome: Scores) -> str:
-    text, value = f"The target of {outcome['target']:g} for {name}", f"{outcome['value']:.2%}"
+    """States whether one precision or recall target held, and what it cost in false positives."""
+    text = f"The target of {outcome['target']:g} for {name}"
+    value = f"{outcome['value']:.2%}"
     if outcome["held"] is None:
-        text += f" was fitted with these images' help, so its {value} here is no test of it."
+        text += f" was fitted using these images, so the {value} here is not an independent test."
     else:
         text += f" {'held' if outcome['held'] else 'did not hold'}: {value}."
     if (rate := outcome.get("false_positive_rate")) is None:
@@ -109,29 +125,38 @@ def _describe_target(name: str, outcome: Scores) -> str:
 
 
 def _leak_warnings(task: Task, split: str, scores: Scores) -> Iterator[str]:
-    if not (rest := scores.get("without_leaks")):
+    """Yields a warning if some of the scored images leak from the training data."""
+    clean_scores = scores.get("without_leaks")
+    if not clean_scores:
         return
-    count, trained = scores["examples"], scores["trained_on"]
-    kinds = [f"{trained:,} of these {count:,} were trained on"] if trained else []
-    if near := count - rest["examples"] - trained:
-        kinds.append(
-            f"{near:,} of these {count:,} {split} images are near-duplicates of training images, "
-            "or share a group with them"
+    count = scores["examples"]
+    trained = scores["trained_on"]
+    clean = clean_scores["examples"]
+    near_duplicates = count - clean - trained
+    leaks = []
+    if trained:
+        leaks.append(f"{trained:,} of these {count:,} images were trained on")
+    if near_duplicates:
+        leaks.append(
+            f"{near_duplicates:,} of these {count:,} {split} images are near-duplicates of "
+            "training images, or share a group with them"
         )
-    text = f"{', and '.join(kinds)}, which flatters the score."
-    if rest["examples"]:
-        text += (
-            f" On the other {rest['examples']:,}, it is {task.presentation.show(rest[task.main])}."
-        )
+    text = f"{', and '.join(leaks)}, so the score is optimistic."
+    if clean:
+        clean_score = task.presentation.show(clean_scores[task.main])
+        text += f" On the other {clean:,}, the {task.main} is {clean_score}."
     yield text
 
 
-def _correction_warnings(changed: int, left_out: int) -> Iterator[str]:
-    effects = [f"changed the labels of {changed:,} of these test images"] if changed else []
+def _correction_warnings(relabelled: int, left_out: int) -> Iterator[str]:
+    """Yields a warning if `train_dataset.corrections` changed the test data."""
+    effects = []
+    if relabelled:
+        effects.append(f"changed the labels of {relabelled:,} of these test images")
     if left_out:
         effects.append(f"left out {left_out:,} of the test images")
     if effects:
         yield (
-            f"train_dataset.corrections {', and '.join(effects)}. The score cannot be compared "
-            "with one on the original test data."
+            f"train_dataset.corrections {', and '.join(effects)}. This score cannot be compared "
+            "with a score on the original test data."
         )

@@ -180,7 +180,7 @@ def assert_agree(found, expected, place=""):
 def assert_says(text, figures, is_validation):
     """The words that the report and the card share."""
     outcome = figures["decision"]
-    assert f"It answers {outcome['answered']:.1%} of them" in text
+    assert f"The model answers {outcome['answered']:.1%} of the images" in text
     assert f"{outcome['unsure']:.1%} are unsure, and {outcome['unfamiliar']:.1%} unfamiliar" in text
     for name, target in outcome.get("targets", {}).items():
         said = re.search(rf"for {re.escape(name)} (held|did not hold|was fitted)\D*([\d.]+%)", text)
@@ -257,5 +257,6 @@ def test_leaks_and_corrected_labels_are_stated_beside_the_test_score():
     for page in ("run/report.html", "run/export/model_card.md", "run/summary.json"):
         text = Path(page).read_text()
         assert (
-            f"On the other 12, it is {accuracy:.2%}" in text and "changed the labels of 1" in text
+            f"On the other 12, the accuracy is {accuracy:.2%}" in text
+            and "changed the labels of 1" in text
         )
