@@ -1,1 +1,1 @@
-"""What becomes of a trained model: its exports, `Predictor` and the server."""
+"""Puts a trained model to use: the exports, `Predictor` and the HTTP server."""

@@ -1,4 +1,4 @@
-"""The model card's lines that turn a medical or multi-band file into an export's input."""
+"""Generates model card code that turns a medical or multi-band file into an export's input."""
 
 from classifier.data.examples import Trait
 from classifier.data.images.rasters import PixelOptions
@@ -32,23 +32,28 @@ from PIL import Image, ImageOps
 values = np.atleast_3d(imagecodecs.imread("image.png")){bands}
 {range}"""
 _SCALING = """
-shares = np.nan_to_num((values.astype(float) - black) / (white - black)).clip(0, 1)
-pixels = np.rint(255 * shares).astype(np.uint8)
+scaled = np.nan_to_num((values.astype(float) - black) / (white - black)).clip(0, 1)
+pixels = np.rint(255 * scaled).astype(np.uint8)
 image = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))"""
 
 
 def decoding_lines(traits: Trait, options: PixelOptions) -> str | None:
-    """Returns lines that end with an RGB `image`, or None for a model of ordinary pictures."""
+    """Returns Python code that decodes a file into an RGB `image`, as training did.
+
+    Returns None if the model was trained on ordinary 8-bit images, which need no special code.
+    """
     if not traits & (Trait.SCALED | Trait.SEVERAL_BANDS):
         return None
     bands = options.chosen_bands
-    picked = f"[..., {[band - 1 for band in bands]}]" if bands else "[..., :3]"
+    band_selection = f"[..., {[band - 1 for band in bands]}]" if bands else "[..., :3]"
     black, white = options.value_range or (0, 2 ** (options.bit_depth or 8) - 1)
-    stated = f"black, white = {black!r}, {white!r}"
+    range_code = f"black, white = {black!r}, {white!r}"
     if Trait.DICOM in traits:
-        lines = _DICOM.format(range=stated if options.value_range else _WINDOW, bands=picked)
+        template = _DICOM
+        if not options.value_range:
+            range_code = _WINDOW
+    elif Trait.TIFF_VALUES in traits:
+        template = _TIFF
     else:
-        lines = (_TIFF if Trait.TIFF_VALUES in traits else _PICTURE).format(
-            range=stated, bands=picked
-        )
-    return lines + _SCALING
+        template = _PICTURE
+    return template.format(range=range_code, bands=band_selection) + _SCALING

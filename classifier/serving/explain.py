@@ -1,8 +1,8 @@
-"""Why a model has answered as it has: a heatmap, and the nearest training images."""
+"""Explains a model's answer with a heatmap and the nearest training images."""
 
 import functools
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,7 +14,7 @@ from classifier.data.images.preprocessing import FULL_SIZE
 from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.errors import UserError
 from classifier.evaluation import pictures
-from classifier.evaluation.heatmaps import Heatmaps, painted
+from classifier.evaluation.heatmaps import Heatmaps, overlay_heatmap
 from classifier.inference import neighbours
 from classifier.inference.decisions import balanced_sample
 from classifier.inference.encoder import Encoder, pooled
@@ -23,74 +23,98 @@ from classifier.inference.rounding import recorded_precision
 from classifier.runtime.settings import exact_float32
 
 log = logging.getLogger(__name__)
-NEAREST = 5
-_MOST_SEARCHED = 5000
-_LARGEST_PICTURE = 1024
+_NUM_NEIGHBOURS = 5
+_MAX_SEARCHED_IMAGES = 5000
+_MAX_PICTURE_SIDE = 1024
+
+
+class _SearchIndex(NamedTuple):
+    """Holds a sample of the training examples, and their features."""
+
+    examples: Examples
+    features: np.ndarray
 
 
 class Explainer:
-    """Explains a model's answers. It knows the training images only if the model is a run."""
+    """Explains a model's answers. Only a run, not an export, has nearest training images."""
 
     def __init__(self, model: Model) -> None:
         network = model.network.keras()
         if not Heatmaps.can_explain(network):
             raise UserError(
-                f"model.name: {model.spec.config.model.name} has no feature map, and so no "
-                "heatmaps. Use a convolutional network or a transformer."
+                f"model.name: {model.spec.config.model.name} has no feature map, so heatmaps "
+                "cannot be computed. Use a convolutional network or a transformer."
             )
-        self.model, self.preprocessing = model, in_tensorflow(model.preprocessing)
+        self.model = model
+        self.preprocessing = in_tensorflow(model.preprocessing)
         self.heatmaps = Heatmaps(network, model.task, self.preprocessing)
 
     def heatmap(self, file: bytes) -> dict[str, Any]:
-        """`heatmap`, of the photo's size, and `picture`, which has it over a smaller copy."""
-        heat, photo = self._heat(file), self._photo(file, max(FULL_SIZE))
-        whole = self.heatmaps.over_photo(heat, photo.height, photo.width)
-        return {"heatmap": whole, "picture": self._painted(heat, photo)}
+        """Returns a dict with an encoded image's `heatmap` and `picture`.
+
+        `heatmap` is an array of the photo's size. `picture` is the heatmap over a shrunk photo.
+        """
+        coarse = self._coarse_heatmap(file)
+        photo = self._decode(file, max(FULL_SIZE))
+        full_size = self.heatmaps.over_photo(coarse, photo.height, photo.width)
+        return {"heatmap": full_size, "picture": self._overlay(coarse, photo)}
 
     def picture(self, file: bytes) -> Image.Image:
-        return self._painted(self._heat(file), self._photo(file, _LARGEST_PICTURE // 2))
+        """Returns only the heatmap over a shrunk photo, which avoids decoding it at full size."""
+        return self._overlay(self._coarse_heatmap(file), self._decode(file, _MAX_PICTURE_SIDE // 2))
 
     @exact_float32()
-    def _heat(self, file: bytes) -> np.ndarray:
-        return self.heatmaps.of(self.preprocessing.from_bytes(file).numpy()[None])[0]
+    def _coarse_heatmap(self, file: bytes) -> np.ndarray:
+        return self.heatmaps.compute(self.preprocessing.from_bytes(file).numpy()[None])[0]
 
-    def _photo(self, file: bytes, needed_side: int) -> Image.Image:
+    def _decode(self, file: bytes, needed_side: int) -> Image.Image:
         return Image.fromarray(resizer.decode(file, needed_side, self.preprocessing.bit_depth))
 
-    def _painted(self, heat: np.ndarray, photo: Image.Image) -> Image.Image:
-        photo.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
-        return painted(np.asarray(photo), self.heatmaps.over_photo(heat, photo.height, photo.width))
+    def _overlay(self, coarse_heatmap: np.ndarray, photo: Image.Image) -> Image.Image:
+        """Shrinks the photo in place, and returns a copy with the heatmap blended over it."""
+        photo.thumbnail((_MAX_PICTURE_SIDE, _MAX_PICTURE_SIDE))
+        heatmap = self.heatmaps.over_photo(coarse_heatmap, photo.height, photo.width)
+        return overlay_heatmap(np.asarray(photo), heatmap)
 
     @exact_float32()
     def nearest(self, file: bytes) -> dict[str, Any]:
-        """`nearest`, and `nearest_picture`, which shows them."""
-        if not self._known:
+        """Finds the training images whose features are nearest to those of an encoded image.
+
+        The result lists them under `nearest`, and shows them in `nearest_picture`. If the training
+        data is not available, the list is empty and there is no picture.
+        """
+        if not self._search_index:
             return {"nearest": []}
-        train, known = self._known
-        (ids,), (distances,) = neighbours.nearest(known, NEAREST, self.model.embed([file]))
-        found = [
+        train, features = self._search_index
+        query = self.model.embed([file])
+        (indices,), (distances,) = neighbours.nearest(features, _NUM_NEIGHBOURS, query)
+        matches = [
             {
-                "path": train.path(at),
-                "label": train.label_text(at),
+                "path": train.path(index),
+                "label": train.label_text(index),
                 "distance": max(float(distance), 0),
             }
-            for at, distance in zip(ids, distances, strict=True)
+            for index, distance in zip(indices, distances, strict=True)
         ]
-        photos = [pictures.photo_of(train, at, 128, self.preprocessing.bit_depth) for at in ids]
-        sheet = pictures.contact_sheet(photos, [str(each["label"]) for each in found], NEAREST)
-        return {"nearest": found, "nearest_picture": sheet}
+        bit_depth = self.preprocessing.bit_depth
+        photos = [pictures.photo_of(train, index, 128, bit_depth) for index in indices]
+        captions = [str(match["label"]) for match in matches]
+        sheet = pictures.contact_sheet(photos, captions, _NUM_NEIGHBOURS)
+        return {"nearest": matches, "nearest_picture": sheet}
 
     @functools.cached_property
-    def _known(self) -> tuple[Examples, np.ndarray] | None:
-        spec, run = self.model.spec, self.model.source.run
+    def _search_index(self) -> _SearchIndex | None:
+        """Encodes a class-balanced sample of the training data, if that data is available."""
+        spec = self.model.spec
+        run = self.model.source.run
         if not run:
-            log.info("For the nearest training images too, name the run.")
+            log.info("To see the nearest training images too, give the run's folder as the model.")
             return None
         try:
             train = run_data.own_data(run, spec, "train")
         except UserError as error:
             log.warning(f"the nearest training images are not shown: {error}")
             return None
-        train = train.subset(balanced_sample(train, _MOST_SEARCHED))
+        train = train.subset(balanced_sample(train, _MAX_SEARCHED_IMAGES))
         encoder = Encoder(self.model.network, recorded_precision(spec))
-        return train, pooled(encoder.encode(train, "train"))
+        return _SearchIndex(train, pooled(encoder.encode(train, "train")))

@@ -1,4 +1,7 @@
-"""`classifier.export`. An export replaces the one before only once it has been loaded and tried."""
+"""Implements `classifier.export`.
+
+A new export replaces the previous export only after it has been loaded and verified.
+"""
 
 import dataclasses
 import importlib
@@ -14,7 +17,7 @@ from classifier.config.dataset import PIXEL_KEYS, PREPROCESSING_KEYS
 from classifier.data import run_data, samples
 from classifier.data.examples import Examples
 from classifier.data.sources import embedded
-from classifier.errors import UserError, listing
+from classifier.errors import UserError, argument, listing
 from classifier.evaluation.evaluate import scores_to_export
 from classifier.inference.decisions import Decisions, model_warnings
 from classifier.inference.model import Model
@@ -39,25 +42,32 @@ from classifier.runtime.files import absolute
 from classifier.runtime.settings import exact_float32
 from classifier.serving.card import model_card
 from classifier.serving.exporters import saved_model
-from classifier.serving.exporters.verification import Converted, Verifier
+from classifier.serving.exporters.verification import Converted, Verified, Verifier
 from classifier.serving.served import ServedModel
 from classifier.tasks.records import Scores
 
 log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
-_CHECKED_IMAGES = 16
-_SCORED_IMAGES = 5000
-_COMPARED_IMAGES = 500  # training images make up this number, for a precision that loses
+_CHECKED_IMAGES = 16  # for an export whose outputs are only compared with the model's
+_MAX_SCORED_IMAGES = 5000  # for an export that is also scored against the labels
+_MIN_COMPARED_IMAGES = 500  # for a lossy precision; training images make up any shortfall
 
 
 class Format(NamedTuple):
-    """Describes a kind of export."""
+    """Describes an export format."""
 
     title: str
-    folder: str  # in the run
+    folder: str  # the default destination, inside the run
     layout: ExportFiles
     precisions: tuple[str, ...]
-    module: str = ""  # of `exporters`, which has `conversions`
+    module: str = ""  # the module in `exporters` that has this format's `conversions`
+
+
+class _CheckData(NamedTuple):
+    """Holds the examples that an export is verified on. Both fields are None if they are gone."""
+
+    split: str | None
+    examples: Examples | None
 
 
 FORMATS = {
@@ -75,73 +85,55 @@ def export(
     *,
     format: str = "saved_model",
     precision: str = "float32",
-    _most_bytes: float = math.inf,  # for `auto`
+    _most_bytes: float = math.inf,  # `auto`'s limit on the size of the model
 ) -> str:
-    """Writes a `saved_model`, `tflite` or `onnx` folder, by default into the run.
+    """Exports a run as a `saved_model`, `tflite` or `onnx` folder, by default inside the run.
 
-    Returns the folder's path; of `onnx`, that of the model's file. `checkpoint` is `best`, `latest`
-    or a path; by default, the run's `export.checkpoint`. `precision` may be `int8` for `tflite` and
-    `onnx`, and `float16` for `tflite`.
+    Returns the path of the folder, or for `onnx` the path of the model's file. `checkpoint` is
+    `best`, `latest` or a path, and defaults to the run's `export.checkpoint`. `precision` may be
+    `int8` for `tflite` and `onnx`, and `float16` for `tflite`.
     """
     show_logs()
-    kind = _checked(format, precision)
+    export_format = _find_format(format, precision)
     one_device()
     run = RunDirectory(run_dir)
-    spec, chosen = open_saved(run, checkpoint)
-    target = absolute(os.path.expanduser(destination)) if destination else run / kind.folder
-    if format == "onnx" and target.endswith(".onnx"):
+    spec, saved = open_saved(run, checkpoint)
+    path = absolute(os.path.expanduser(destination)) if destination else run / export_format.folder
+    if format == "onnx" and path.endswith(".onnx"):
         raise UserError(
-            f"--destination: names a folder, which gets {ONNX.marker}. Leave out .onnx."
+            f"{argument('destination')}: must name a folder, in which {ONNX.marker} is written. "
+            "Leave out the .onnx ending."
         )
-    (place := ExportFolder(target, kind.layout)).check()
-    split: str | None = next(name for name in ("validation", "test", "train") if name in spec.data)
-    try:
-        examples = run_data.own_data(run, spec, str(split))
-    except UserError as error:
-        log.warning(f"the export is tried on generated images, since the data is gone: {error}")
-        examples, split = None, None
-    model = open_checkpoint(run, spec, chosen)
+    folder = ExportFolder(path, export_format.layout)
+    folder.check()
+    data = _check_data(run, spec)
+    model = open_checkpoint(run, spec, saved)
     model.decisions.require_targets()
-    scores = scores_to_export(run, chosen, model)
+    scores = scores_to_export(run, saved, model)
     for warning in model.warnings:
         log.warning(warning)
     if format == "saved_model":
-        write_export(spec, chosen, model.decisions, target, examples, scores)
-        return target
-    served, train, extra = ServedModel(model), None, None
-    if precision != "float32":
-        train = _training_data(run, spec, precision)
-        if (missing := _COMPARED_IMAGES - len(examples or ())) > 0 and train and split != "train":
-            extra = train.subset(samples.spread(train, missing))
-    calibrates = (
-        precision == "int8" and (family_of(spec.config.model.name) or Family).has_int8_activations
-    )
-    exporter = importlib.import_module(f"classifier.serving.exporters.{kind.module}")
-    most = _CHECKED_IMAGES if (format, precision) == ("onnx", "float32") else _SCORED_IMAGES
-    scored = split if most == _SCORED_IMAGES else None
-    conversions = exporter.conversions(served, precision, train if calibrates else None)
-    converted, check = Verifier(served, examples or _stand_ins(), scored, most, extra).best_of(
-        f"{kind.title}, {precision}", _within(_most_bytes, conversions)
-    )
-    about = _about(spec, chosen, served, scores)
-    about |= {
-        "precision": precision,
-        "check": check
-        | {
-            "bytes": converted.size,
-            "quantised": converted.how.strip() or None,
-            "is_real_data": bool(split),
-        },
+        write_export(spec, saved, model.decisions, path, data.examples, scores)
+        return path
+    served = ServedModel(model)
+    converted, check = _convert(run, served, format, precision, data, _most_bytes)
+    about = _about(spec, saved, served, scores)
+    about["precision"] = precision
+    about["check"] = check | {
+        "bytes": converted.size,
+        "quantised": converted.quantization or None,
+        "is_real_data": bool(data.split),
     }
-    files = {name: labels_file(spec.class_names) for name in kind.layout.usual} | converted.files
-    other = place.about().get("precision", precision)
-    place.write(files | {CARD: model_card(format, served, about)}, about)
-    if other != precision:
+    files = {name: labels_file(spec.class_names) for name in export_format.layout.usual}
+    files |= converted.files
+    previous_precision = folder.about().get("precision", precision)
+    folder.write(files | {CARD: model_card(format, served, about)}, about)
+    if previous_precision != precision:
         log.warning(
-            f"this has replaced the {other} model in {target}. To keep both, export that again "
-            "with another --destination."
+            f"this export has replaced the {previous_precision} model in {path}. To keep both, "
+            f"export the {previous_precision} model again with another {argument('destination')}."
         )
-    return f"{target}/{ONNX.marker}" if format == "onnx" else target
+    return f"{path}/{ONNX.marker}" if format == "onnx" else path
 
 
 @exact_float32()
@@ -153,59 +145,122 @@ def write_export(
     examples: Examples | None,
     scores: Mapping[str, Scores],
 ) -> None:
-    """Writes the SavedModel. `scores` are those of its answers, by split."""
+    """Builds a checkpoint's SavedModel, verifies it on `examples`, and writes it to `folder`.
+
+    `scores` are the model's scores by split, which are recorded in the export. Without `examples`,
+    the SavedModel is verified on generated images.
+    """
     with tf.device(hardware.local_cpu()):
         served = ServedModel(Model.of_checkpoint(spec, checkpoint, decisions))
-        trial = Verifier(served, examples or _stand_ins(), None, _CHECKED_IMAGES)
-        converted, check = trial.best_of("SavedModel", [saved_model.conversion(served)])
-    about = _about(spec, checkpoint, served, scores) | {
-        "check": check | {"is_real_data": bool(examples)}
-    }
+        verifier = Verifier(served, examples or _generated_examples(), None, _CHECKED_IMAGES)
+        converted, check = verifier.best_of("SavedModel", [saved_model.conversion(served)])
+    about = _about(spec, checkpoint, served, scores)
+    about["check"] = check | {"is_real_data": bool(examples)}
     card = model_card("saved_model", served, about)
     ExportFolder(folder, SAVED_MODEL).write(converted.files | {CARD: card}, about)
 
 
-def _within(most_bytes: float, conversions: Iterator[Converted]) -> Iterator[Converted]:
-    """Yields those that fit, or else the smallest."""
-    too_large, has_fitted = [], False
+def _find_format(format: str, precision: str) -> Format:
+    """Returns the format of that name. Raises a UserError unless it supports the precision."""
+    if format not in FORMATS:
+        raise UserError(
+            f"{argument('format')}: should be one of {listing(FORMATS)}, not {format!r}."
+        )
+    export_format = FORMATS[format]
+    if precision in export_format.precisions:
+        return export_format
+    message = (
+        f"{argument('precision')}: {export_format.title} supports only "
+        f"{listing(export_format.precisions)}."
+    )
+    alternatives = [
+        argument("format", name) for name, other in FORMATS.items() if precision in other.precisions
+    ]
+    if alternatives:
+        message += f" For {precision}, use {' or '.join(alternatives)}."
+    raise UserError(message)
+
+
+def _check_data(run: RunDirectory, spec: RunSpec) -> _CheckData:
+    """Loads the run's validation split, or else its test split, or else its training split."""
+    split = next(name for name in ("validation", "test", "train") if name in spec.data)
+    try:
+        return _CheckData(split, run_data.own_data(run, spec, split))
+    except UserError as error:
+        log.warning(
+            "the export is verified on generated images, because the run's data cannot be read: "
+            f"{error}"
+        )
+        return _CheckData(None, None)
+
+
+def _convert(
+    run: RunDirectory,
+    served: ServedModel,
+    format: str,
+    precision: str,
+    data: _CheckData,
+    max_bytes: float,
+) -> Verified:
+    """Converts the model to LiteRT or ONNX, and returns the conversion that the verifier picks."""
+    train = None if precision == "float32" else _training_data(run, served.spec, precision)
+    shortfall = _MIN_COMPARED_IMAGES - len(data.examples or ())
+    extra = None
+    if train and shortfall > 0 and data.split != "train":
+        extra = train.subset(samples.spread(train, shortfall))
+
+    calibration = None
+    if precision == "int8":
+        family = family_of(served.spec.config.model.name) or Family
+        calibration = train if family.has_int8_activations else None
+    export_format = FORMATS[format]
+    exporter = importlib.import_module(f"classifier.serving.exporters.{export_format.module}")
+    conversions = exporter.conversions(served, precision, calibration)
+
+    examples = data.examples or _generated_examples()
+    if format == "onnx" and precision == "float32":
+        verifier = Verifier(served, examples, None, _CHECKED_IMAGES, extra)
+    else:
+        verifier = Verifier(served, examples, data.split, _MAX_SCORED_IMAGES, extra)
+    title = f"{export_format.title}, {precision}"
+    return verifier.best_of(title, _within_size(max_bytes, conversions))
+
+
+def _within_size(max_bytes: float, conversions: Iterator[Converted]) -> Iterator[Converted]:
+    """Yields the conversions of at most `max_bytes`, or the smallest conversion if none fits."""
+    too_large = []
+    any_fits = False
     for converted in conversions:
-        if converted.size <= most_bytes:
-            has_fitted = True
+        if converted.size <= max_bytes:
+            any_fits = True
             yield converted
         else:
             too_large.append(converted)
-    if not has_fitted:
-        yield min(too_large, key=lambda each: each.size)
-
-
-def _checked(format: str, precision: str) -> Format:
-    if format not in FORMATS:
-        raise UserError(f"format: should be one of {listing(FORMATS)}, not {format!r}.")
-    if precision not in (kind := FORMATS[format]).precisions:
-        others = [
-            f"--format {name}" for name, each in FORMATS.items() if precision in each.precisions
-        ]
-        fix = f" For {precision}, use {' or '.join(others)}." * bool(others)
-        raise UserError(f"--precision: {kind.title} takes {listing(kind.precisions)}.{fix}")
-    return kind
+    if not any_fits:
+        yield min(too_large, key=lambda converted: converted.size)
 
 
 def _training_data(run: RunDirectory, spec: RunSpec, precision: str) -> Examples | None:
-    """A precision that loses has to be checked on real images. float16 loses next to nothing."""
+    """Loads the training data, because a lossy precision has to be verified on real images.
+
+    float16 loses almost nothing, so for float16 missing data gives None and is not an error.
+    """
     try:
         return run_data.own_data(run, spec, "train")
     except UserError as error:
         if precision == "float16":
             return None
         raise UserError(
-            f"--precision: {precision} is checked on the run's own images. Put the data back, or "
-            f"use float32: {error}"
+            f"{argument('precision')}: {precision} has to be verified on the run's own images, "
+            f"which cannot be read. Restore the data, or use {argument('precision', 'float32')}. "
+            f"The reason is: {error}"
         ) from None
 
 
 def _about(
     spec: RunSpec, checkpoint: Checkpoint, served: ServedModel, scores: Mapping[str, Scores]
 ) -> dict[str, Any]:
+    """Returns the fields of `classifier.json` that every export format has."""
     validation = scores.get("validation")
     return {
         "format": FORMAT,
@@ -233,5 +288,6 @@ def _about(
     }
 
 
-def _stand_ins() -> Examples:
+def _generated_examples() -> Examples:
+    """Returns synthetic images, to verify an export on when the run's data is gone."""
     return embedded.synthetic("export", _CHECKED_IMAGES, 2, 3)

@@ -1,4 +1,4 @@
-"""Whatever `predict` is given, as encoded files that the model can decode."""
+"""Turns every kind of input that `predict` accepts into encoded images the model can decode."""
 
 import functools
 import glob
@@ -29,25 +29,28 @@ class Input(NamedTuple):
 
     path: str | None
     read: Callable[[], bytes]
-    may_be_litter: bool = False  # found in a folder, and not named as an image
-    id: str | None = None  # in its table
-    is_decoded: bool = False  # whether it holds the pixels that the model is to see
+    # True for a file that a folder or pattern turned up, and that has no image extension. If it is
+    # not an image, it is skipped without an error.
+    is_optional: bool = False
+    id: str | None = None  # the id of the image's row, if it comes from a table
+    is_decoded: bool = False  # True if given as pixels, so that the pixel options do not apply
 
 
 class Loaded(NamedTuple):
-    """Holds one image's encoded bytes, or why it has none."""
+    """Holds one image's encoded bytes, or the error that prevented reading them."""
 
     path: str | None
     data: bytes | None
-    error: str | None  # with no data either, it was litter
+    error: str | None  # if `data` is None too, the file was an optional non-image
     id: str | None = None
 
 
 def expand(inputs: Any, image_dir: str | None, options: PixelOptions) -> Iterator[Input]:
+    """Yields an `Input` for each image in `inputs`, which is anything that `predict` accepts."""
     if isinstance(inputs, str | os.PathLike):
-        yield from _at_path(os.fsdecode(inputs), image_dir)
+        yield from _expand_path(os.fsdecode(inputs), image_dir)
     elif given.is_frame(inputs):
-        yield from _of_table([given.grid_of(inputs)], os.getcwd(), image_dir)
+        yield from _expand_table([given.grid_of(inputs)], os.getcwd(), image_dir)
     elif isinstance(inputs, bytes | bytearray | memoryview):
         yield Input(None, lambda: bytes(inputs))
     elif isinstance(inputs, Image.Image):
@@ -60,74 +63,97 @@ def expand(inputs: Any, image_dir: str | None, options: PixelOptions) -> Iterato
             yield from expand(item, image_dir, options)
     else:
         kind = type(inputs).__name__
-        raise UserError(f"predict takes paths, bytes and uint8 arrays [H, W, C], not {kind}.")
+        raise UserError(
+            "an image should be a path, bytes, a Pillow image or a uint8 array [H, W, C], "
+            f"not {kind}."
+        )
 
 
 def load(item: Input, options: PixelOptions) -> Loaded:
-    """Call it under `formats.decoders_prepared`."""
+    """Reads and checks one image, and converts it if the model cannot decode its format.
+
+    A failure is returned as `error`, not raised. Call this inside `formats.decoders_prepared`.
+    """
     try:
         data = item.read()
         options = PixelOptions() if item.is_decoded else options
-        converted = formats.check(data, options, item.may_be_litter).converted
+        converted = formats.check(data, options, item.is_optional).converted
         return Loaded(item.path, converted or data, None, item.id)
     except Exception as error:  # Pillow's readers raise errors of many kinds
-        if item.may_be_litter and isinstance(error, formats.NoImage | FileNotFoundError):
+        if item.is_optional and isinstance(error, formats.NoImage | FileNotFoundError):
             return Loaded(item.path, None, None)
         return Loaded(item.path, None, str(getattr(error, "strerror", None) or error), item.id)
 
 
 def has_ids(path: str) -> bool:
-    """Whether it is a table or holds shards, whose rows have ids."""
-    whole = archives.unpacked(absolute(os.path.expanduser(path)), cache.folder())
-    is_folder = files_at(whole).is_folder(whole)
-    return bool(parquet.shards_in(Tree(), whole)) if is_folder else is_table_name(whole)
+    """Tells whether a path is a table or a folder of Parquet shards, whose rows have ids."""
+    unpacked = archives.unpacked(absolute(os.path.expanduser(path)), cache.folder())
+    if files_at(unpacked).is_folder(unpacked):
+        return bool(parquet.shards_in(Tree(), unpacked))
+    return is_table_name(unpacked)
 
 
-def _at_path(path: str, image_dir: str | None) -> Iterator[Input]:
-    whole = os.path.expanduser(path)
-    files = files_at(whole)
-    if (inner := archives.unpacked(absolute(whole), cache.folder())) != absolute(whole):
-        found = _at_path(inner, image_dir)
-        yield from (
-            each._replace(path=whole + str(each.path).removeprefix(inner)) for each in found
-        )
-    elif files.is_folder(whole):
-        tree, folder = Tree(), whole.rstrip("/") or "/"
-        shards = set(parquet.shards_in(tree, folder))
-        for name in sorted(tree.files(folder), key=lambda name: name.split("/")):
-            yield from _of_shard(name) if name in shards else [_file(name, is_found=True)]
-    elif is_table_name(whole) and files.exists(whole):
-        if parquet.shards_in(Tree(), whole):
-            yield from _of_shard(whole)
+def _expand_path(path: str, image_dir: str | None) -> Iterator[Input]:
+    """Yields the images of an archive, folder, table, single file or glob pattern."""
+    path = os.path.expanduser(path)
+    files = files_at(path)
+    unpacked = archives.unpacked(absolute(path), cache.folder())
+    if unpacked != absolute(path):
+        # Results name the place in the archive, not the unpacked copy in the cache.
+        for item in _expand_path(unpacked, image_dir):
+            yield item._replace(path=path + str(item.path).removeprefix(unpacked))
+    elif files.is_folder(path):
+        yield from _expand_folder(path.rstrip("/") or "/")
+    elif is_table_name(path) and files.exists(path):
+        if parquet.shards_in(Tree(), path):
+            yield from _expand_shard(path)
         else:
-            yield from _of_table(
-                tables.read(whole, None), os.path.dirname(absolute(whole)), image_dir
-            )
-    elif files.exists(whole) or glob.escape(whole) == whole:
-        yield _file(whole, is_found=False)
-    elif not (matches := sorted(glob.glob(whole, recursive=True))):
-        yield Input(whole, _no_match)
+            table_dir = os.path.dirname(absolute(path))
+            yield from _expand_table(tables.read(path, None), table_dir, image_dir)
+    elif files.exists(path) or glob.escape(path) == path:
+        yield _file_input(path, is_discovered=False)
     else:
-        folders = tuple(f"{match.rstrip('/')}/" for match in matches if os.path.isdir(match))
-        for match in matches:
-            if match.rstrip("/").startswith(folders):
-                continue  # `**` matches a folder, and then all that is in it
-            is_whole = os.path.isdir(match) or match.lower().endswith(tables.PARQUET)
-            yield from _at_path(match, image_dir) if is_whole else [_file(match, is_found=True)]
+        yield from _expand_pattern(path, image_dir)
 
 
-def _of_table(grids: list[Grid], home: str, image_dir: str | None) -> Iterator[Input]:
-    """A row for each of its rows, in its order."""
-    tree, image_dir = Tree(), image_dir and archives.unpacked(absolute(image_dir), cache.folder())
-    place = listed.place_of(tree, home, Endings(tree, image_dir or home), image_dir)
+def _expand_folder(folder: str) -> Iterator[Input]:
+    tree = Tree()
+    shards = set(parquet.shards_in(tree, folder))
+    for path in sorted(tree.files(folder), key=lambda path: path.split("/")):
+        if path in shards:
+            yield from _expand_shard(path)
+        else:
+            yield _file_input(path, is_discovered=True)
+
+
+def _expand_pattern(pattern: str, image_dir: str | None) -> Iterator[Input]:
+    matches = sorted(glob.glob(pattern, recursive=True))
+    if not matches:
+        yield Input(pattern, _raise_no_match)
+    folders = tuple(f"{match.rstrip('/')}/" for match in matches if os.path.isdir(match))
+    for match in matches:
+        if match.rstrip("/").startswith(folders):
+            continue  # `**` matches both a folder and its contents, which must not come twice
+        if os.path.isdir(match) or match.lower().endswith(tables.PARQUET):
+            yield from _expand_path(match, image_dir)
+        else:
+            yield _file_input(match, is_discovered=True)
+
+
+def _expand_table(grids: list[Grid], table_dir: str, image_dir: str | None) -> Iterator[Input]:
+    """Yields an input for each row of a table of image paths, in the table's order."""
+    tree = Tree()
+    if image_dir:
+        image_dir = archives.unpacked(absolute(image_dir), cache.folder())
+    place = listed.place_of(tree, table_dir, Endings(tree, image_dir or table_dir), image_dir)
     split = listed.split_of_table(grids[0].path)
     for item in listed.items_of(grids, Source(), place, split, needs_labels=False):
-        yield _file(item.path, is_found=False)._replace(
-            id=item.table.id_of(item.row) if item.table else None
-        )
+        row_id = item.table.id_of(item.row) if item.table else None
+        yield _file_input(item.path, is_discovered=False)._replace(id=row_id)
 
 
-def _of_shard(path: str) -> Iterator[Input]:
+def _expand_shard(path: str) -> Iterator[Input]:
+    """Yields an input for each image that is embedded in a Parquet file."""
     table = parquet.table_of(path, Source(), needs_labels=False)
     images = parquet.images_at(path, str(table.grid.image_column), range(len(table.rows)))
     for row, data in enumerate(images):
@@ -136,16 +162,18 @@ def _of_shard(path: str) -> Iterator[Input]:
         )
 
 
-def _no_match() -> bytes:
+def _raise_no_match() -> bytes:
     raise ValueError("matches no file")
 
 
-def _file(path: str, is_found: bool) -> Input:
+def _file_input(path: str, is_discovered: bool) -> Input:
+    """Returns a file's input. `is_discovered` is False if the user named that very file."""
     read = functools.partial(probe.read_limited, path)
-    return Input(path, read, is_found and not formats.is_image_name(path))
+    return Input(path, read, is_optional=is_discovered and not formats.is_image_name(path))
 
 
 def _checked_pixels(pixels: np.ndarray) -> np.ndarray:
+    """Checks an array's type and shape, and drops its channel axis if it has only one channel."""
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
         raise UserError(
             "an image should be a uint8 array [H, W], or [H, W, C] with 1, 3 or 4 channels, not "

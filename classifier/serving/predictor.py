@@ -1,4 +1,4 @@
-"""`classifier.Predictor`."""
+"""Implements `classifier.Predictor`, which classifies, embeds and explains images."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 explain = LazyModule("classifier.serving.explain")
 PathLike = str | os.PathLike[str]
 Result = dict[str, Any]
-Work = Callable[[list[bytes]], list[Result]]
-_BATCH_BYTES = 256 * 2**20
+BatchFunction = Callable[[list[bytes]], list[Result]]  # gives a result for each encoded image
+_MAX_BATCH_BYTES = 256 * 2**20
 
 
 class Predictor:
@@ -51,23 +51,28 @@ class Predictor:
         """Returns a dict for each image, in order, with `path` and an answer such as `class_name`.
 
         `images` is a file, folder, pattern, archive, table or DataFrame, a file's bytes, a Pillow
-        image, a uint8 array [H, W, C], or any iterable of those. An unreadable one has `error` in
-        place of an answer. A table's row has its `id` too, and its paths may start at `image_dir`.
+        image, a uint8 array [H, W, C], or any iterable of those. An unreadable image has `error`
+        in place of an answer. The result for a table's row also has the row's `id`. `image_dir` is
+        the folder that a table's image paths are relative to.
         """
         return list(self.stream(images, top_k, image_dir=image_dir))
 
     def stream(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
     ) -> Iterator[Result]:
-        """Yields what `predict` returns, and holds only a batch of images at a time."""
+        """Yields the results of `predict` one by one, without keeping all the images in memory."""
         self.check_top_k(top_k)
-        return self._each(images, image_dir, functools.partial(self._answers, top_k))
+        return self._map_batches(images, image_dir, functools.partial(self._answers, top_k))
 
     def embed(self, images: Any, *, image_dir: PathLike | None = None) -> np.ndarray:
-        """Returns the features [N, width], in the order of `predict`. All must be readable."""
+        """Returns the images' embeddings [N, width], in the same order as `predict`.
+
+        Raises a ValueError if any image cannot be read.
+        """
         results = list(self.stream_embeddings(images, image_dir=image_dir))
-        for failed in (result for result in results if "error" in result):
-            raise UserError(f"{failed['path'] or 'an image'}: {failed['error']}")
+        for result in results:
+            if "error" in result:
+                raise UserError(f"{result['path'] or 'an image'}: {result['error']}")
         return np.array([result["embedding"] for result in results], np.float32)
 
     def stream_embeddings(
@@ -75,46 +80,50 @@ class Predictor:
     ) -> Iterator[Result]:
         """Yields a dict for each image, with `path`, and either `embedding` or `error`."""
         self.model.require_features()
-        return self._each(images, image_dir, self._embeddings)
+        return self._map_batches(images, image_dir, self._embeddings)
 
     def explain(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
     ) -> list[Result]:
-        """Returns what `predict` does, with a heatmap and the nearest training images in each dict.
+        """Returns the results of `predict`, each with a heatmap and the nearest training images.
 
-        `heatmap` is an array from 0 to 1, of the photo's size, and `picture` a Pillow image of it.
-        `nearest` has the `path`, `label` and `distance` of the nearest training images, if the
-        model is a run, and `nearest_picture` then shows them.
+        `heatmap` is an array of the photo's size, with values from 0 to 1. `picture` is a Pillow
+        image of the heatmap over the photo. If the model is a run, `nearest` lists the `path`,
+        `label` and `distance` of the nearest training images, and `nearest_picture` shows them.
         """
         return list(self.stream_explanations(images, top_k, image_dir=image_dir))
 
     def stream_explanations(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
     ) -> Iterator[Result]:
-        """Yields what `explain` returns, and holds only a batch of images at a time."""
+        """Yields the results of `explain` one by one, without keeping all the images in memory."""
         self.check_top_k(top_k)
         explainer = self.explainer
 
-        def explained(files: list[bytes]) -> list[Result]:
+        def explain_batch(files: list[bytes]) -> list[Result]:
             pairs = zip(self._answers(top_k, files), files, strict=True)
             return [
                 answer | explainer.heatmap(file) | explainer.nearest(file) for answer, file in pairs
             ]
 
-        return self._each(images, image_dir, explained)
+        return self._map_batches(images, image_dir, explain_batch)
 
     def check_top_k(self, top_k: int) -> None:
-        """Raises a ValueError unless the model can give that many classes for each image."""
+        """Raises a ValueError unless the model can give `top_k` classes for each image."""
         self.model.require_classes()
-        task, name = self.model.task, argument("top_k")
+        task = self.model.task
+        name = argument("top_k")
         if top_k < 1:
             raise UserError(f"{name}: should be 1 or more, not {top_k}.")
         if top_k > 1 and not task.presentation.has_top_k:
-            raise UserError(f"{name}: has no meaning for task: {task.name}. Remove it.")
+            raise UserError(
+                f"{name}: has no meaning for the {task.name} task, which does not rank classes. "
+                "Leave it out."
+            )
 
     @functools.cached_property
     def explainer(self) -> Explainer:
-        """Returns the maker of heatmaps. It needs gradients, and so imports TensorFlow."""
+        """Returns the model's `Explainer`. Heatmaps need gradients, so this imports TensorFlow."""
         explainer: Explainer = explain.Explainer(self.model)
         return explainer
 
@@ -124,53 +133,62 @@ class Predictor:
     def _embeddings(self, files: list[bytes]) -> list[Result]:
         return [{"embedding": row} for row in self.model.embed(files)]
 
-    def _each(self, images: Any, image_dir: PathLike | None, work: Work) -> Iterator[Result]:
+    def _map_batches(
+        self, images: Any, image_dir: PathLike | None, process: BatchFunction
+    ) -> Iterator[Result]:
+        """Yields a result for each image: the output of `process`, or why it could not be read."""
         options = self.model.preprocessing.pixel_options
-        found = inputs.expand(images, os.path.expanduser(image_dir) if image_dir else None, options)
-        for batch in _read_ahead(found, options):
-            results = iter(isolate_failures(work, [item.data for item in batch if item.data]))
+        items = inputs.expand(images, os.path.expanduser(image_dir) if image_dir else None, options)
+        for batch in _prefetch_batches(items, options):
+            results = iter(isolate_failures(process, [item.data for item in batch if item.data]))
             for item in batch:
-                which = {"path": item.path} | ({} if item.id is None else {"id": item.id})
-                if item.data or item.error:
-                    yield which | (next(results) if item.data else {"error": item.error})
+                identity = {"path": item.path}
+                if item.id is not None:
+                    identity["id"] = item.id
+                if item.data:
+                    yield identity | next(results)
+                elif item.error:
+                    yield identity | {"error": item.error}
 
 
-def isolate_failures(work: Work, files: list[bytes]) -> list[Result]:
-    """Runs `work`, and lets a file that Pillow has read but TensorFlow cannot decode fail alone.
+def isolate_failures(process: BatchFunction, files: list[bytes]) -> list[Result]:
+    """Runs `process` on a batch, in which a file that TensorFlow cannot decode fails alone.
 
-    Any other failure is the model's, and is raised.
+    Pillow has already accepted such a file. Its result has an `error`, and the other files are
+    processed again. Any other failure is the model's own, and is raised.
     """
     try:
-        return work(files) if files else []
+        return process(files) if files else []
     except Exception as error:
-        # Naming TensorFlow's class would import it.
+        # The class is matched by name, because referring to it would import TensorFlow.
         if type(error).__name__ != "InvalidArgumentError":
             raise
-        is_good = list(map(formats.tensorflow_decodes, files))
-        if all(is_good):
+        is_decodable = list(map(formats.tensorflow_decodes, files))
+        if all(is_decodable):
             raise
-    results = iter(isolate_failures(work, list(itertools.compress(files, is_good))))
-    return [next(results) if each else {"error": "cannot be decoded"} for each in is_good]
+    results = iter(isolate_failures(process, list(itertools.compress(files, is_decodable))))
+    return [next(results) if ok else {"error": "cannot be decoded"} for ok in is_decodable]
 
 
-def _read_ahead(
+def _prefetch_batches(
     items: Iterator[inputs.Input], options: PixelOptions
 ) -> Iterator[list[inputs.Loaded]]:
-    """One batch is read while the one before is classified."""
+    """Yields batches of loaded images. A thread reads the next batch while the caller works."""
 
-    def read() -> list[inputs.Loaded]:
-        batch, size = [], 0
+    def read_batch() -> list[inputs.Loaded]:
+        batch = []
+        total_bytes = 0
         with formats.decoders_prepared():
-            for item in (
-                inputs.load(each, options) for each in itertools.islice(items, BATCH_SIZE)
-            ):
-                batch.append(item)
-                if (size := size + len(item.data or b"")) > _BATCH_BYTES:
+            for item in itertools.islice(items, BATCH_SIZE):
+                loaded = inputs.load(item, options)
+                batch.append(loaded)
+                total_bytes += len(loaded.data or b"")
+                if total_bytes > _MAX_BATCH_BYTES:
                     break
         return batch
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(read)
-        while batch := coming.result():
-            coming = pool.submit(read)
+        next_batch = pool.submit(read_batch)
+        while batch := next_batch.result():
+            next_batch = pool.submit(read_batch)
             yield batch

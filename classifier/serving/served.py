@@ -1,4 +1,4 @@
-"""`ServedModel`: a whole `Model` in TensorFlow operations, from which every export is made."""
+"""Defines `ServedModel`: a whole `Model` as TensorFlow operations, the source of every export."""
 
 import tensorflow as tf
 
@@ -9,53 +9,66 @@ from classifier.models.network import Network
 
 
 class ServedModel:
-    """Puts a model's Keras network between its preprocessing and its decisions."""
+    """Chains a model's preprocessing, Keras network and decisions into TensorFlow functions."""
 
     def __init__(self, model: Model) -> None:
-        self.spec, self.decisions, self.task = model.spec, model.decisions, model.task
+        self.spec = model.spec
+        self.decisions = model.decisions
+        self.task = model.task
         self.network: Network = model.network.keras()
         self.preprocessing = in_tensorflow(model.preprocessing)
         self._options = model.spec.config.model
         files = tf.TensorSpec([None], tf.string, "image_bytes")
         pixels = tf.TensorSpec([None] * 4, tf.uint8, "images")
-        is_users = bool(self._options.import_path)  # only then may a layer use `if` on a tensor
-        self.serve_bytes = tf.function(self._serve_bytes, [files], autograph=is_users)
-        self.serve_pixels = tf.function(self._serve_pixels, [pixels], autograph=is_users)
+        # AutoGraph is needed only for a user's own model, which may use `if` on a tensor.
+        self.needs_autograph = bool(self._options.import_path)
+        self.serve_bytes = tf.function(self._serve_bytes, [files], autograph=self.needs_autograph)
+        self.serve_pixels = tf.function(
+            self._serve_pixels, [pixels], autograph=self.needs_autograph
+        )
 
     def module(self) -> tf.Module:
-        """With the variables, but not the Keras model around them, which loading would need."""
+        """Returns the module to save, which has the variables and the two serving functions.
+
+        The Keras model itself is left out, so that loading the export does not need it.
+        """
         module = tf.Module()
         module.weights = dict(self.network.weights)
-        module.serve_bytes, module.serve_pixels = self.serve_bytes, self.serve_pixels
+        module.serve_bytes = self.serve_bytes
+        module.serve_pixels = self.serve_pixels
         return module
 
     def outputs(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Those that are numbers, of images that have been resized."""
-        images, flips = self.preprocessing.normalize(images), self._options.average_flips
+        """Returns the numeric outputs for a batch of images that are already resized."""
+        images = self.preprocessing.normalize(images)
+        flips = self._options.average_flips
         if self.decisions.bank is None:
             return self.decisions.outputs(self.network.infer(images, flips), None)
         return self.decisions.outputs(*self.network.infer_with_features(images, flips))
 
     def _signature(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """oneDNN's convolution with batch norm is far quicker on two images than on one."""
+        """Returns all of the outputs, including the text outputs, for resized images."""
         count = tf.shape(images)[0]
         if self.network.batch_norms:
+            # oneDNN's convolution with batch norm is far faster on two images than on one, so a
+            # single image is duplicated.
             images = tf.concat([images, images[: tf.cast(tf.equal(count, 1), tf.int32)]], 0)
         outputs = {name: values[:count] for name, values in self.outputs(images).items()}
-        named = {
+        text_outputs = {
             name: tf.gather([text.encode(errors="replace") for text in texts], outputs[key])
             for key, (name, texts) in self.decisions.texts.items()
             if key in outputs
         }
-        return outputs | named
+        return outputs | text_outputs
 
     def _resized(self, image_bytes: tf.Tensor) -> tf.Tensor:
         def resized(file: tf.Tensor) -> tf.Tensor:
-            is_scaled_before = bool(self.preprocessing.value_range)
-            return self.preprocessing.from_bytes(only_8_bits(file) if is_scaled_before else file)
+            if self.preprocessing.value_range:  # the caller must have scaled the values to 8 bits
+                file = only_8_bits(file)
+            return self.preprocessing.from_bytes(file)
 
-        image = tf.TensorSpec(self.preprocessing.shape, self.preprocessing.dtype)
-        return tf.map_fn(resized, image_bytes, fn_output_signature=image)
+        image_spec = tf.TensorSpec(self.preprocessing.shape, self.preprocessing.dtype)
+        return tf.map_fn(resized, image_bytes, fn_output_signature=image_spec)
 
     def _serve_bytes(self, image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
         return self._signature(self._resized(image_bytes))

@@ -11,6 +11,7 @@ from PIL import Image
 
 import classifier
 import support
+from classifier import cli
 from classifier.data.sources import embedded
 from classifier.data.sources.labels import READERS
 from classifier.errors import RunError, UserError
@@ -60,8 +61,25 @@ def test_litert_gives_the_probabilities_of_the_saved_model(copy, precision, tole
 
 
 def test_a_saved_model_has_no_other_precision():
-    with pytest.raises(UserError, match="--format tflite"):
+    with pytest.raises(UserError, match=r'^precision: .* use format="tflite"'):
         classifier.export("run", precision="int8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ({"format": "zip"}, "format"),
+        ({"format": "onnx", "precision": "float16"}, "precision"),
+        ({"format": "onnx", "destination": "model.onnx"}, "destination"),
+    ],
+)
+def test_a_wrong_argument_is_named_as_the_caller_spells_it(trained, arguments, name, capsys):
+    with pytest.raises(UserError, match=f"^{name}: "):
+        classifier.export(trained, **arguments)
+    flags = [f"--{key}={value}" for key, value in arguments.items()]
+    if name != "format":  # the parser itself refuses an unknown format
+        assert cli.execute(cli.parse(["export", str(trained), *flags])) == 2
+        assert f"--{name}: " in capsys.readouterr().err
 
 
 def test_a_signature_that_is_wrong_for_every_batch_is_caught_too(copy, monkeypatch):
@@ -95,14 +113,14 @@ def test_a_conversion_is_judged_by_its_answers_on_the_training_images_too(task, 
             found = model.answer([file])
             return found | {output: change(found[output])} if next(count) > 100 - changed else found
 
-        return Converted({}, lambda file: file, run, how=f" {changed}")
+        return Converted({}, lambda file: file, run, quantization=str(changed))
 
     held, extra = examples.subset(np.arange(14)), examples.subset(np.arange(14, 100))
-    trial = Verifier(served, held, "validation", 5000, extra)
-    kept, figures = trial.best_of("int8", map(conversion, (8, 2, 0)))
-    assert (kept.how, figures["changed_answers"], figures["compared"]) == (" 2", 0.02, 100)
+    verifier = Verifier(served, held, "validation", 5000, extra)
+    kept, figures = verifier.best_of("int8", map(conversion, (8, 2, 0)))
+    assert (kept.quantization, figures["changed_answers"], figures["compared"]) == ("2", 0.02, 100)
     with pytest.raises(UserError, match=r"8\.0% of 100 images"):
-        trial.best_of("int8", map(conversion, (20, 8)))
+        verifier.best_of("int8", map(conversion, (20, 8)))
 
 
 @pytest.mark.slow
@@ -121,7 +139,7 @@ def test_int8_kernels_in_litert_are_the_large_ones_and_compute_in_float32():
         [tf_keras.layers.Conv2D(64, 3, input_shape=(6, 6, 3)), tf_keras.layers.Conv2D(32, 3)]
     )
     plain = tf.lite.TFLiteConverter.from_keras_model(model).convert()
-    interpreter = Interpreter(model_content=(small := int8_weights.in_litert(plain, 2**12)))
+    interpreter = Interpreter(model_content=(small := int8_weights.quantize_litert(plain, 2**12)))
     image = np.random.default_rng(0).normal(size=(1, 6, 6, 3)).astype("f4")
     (found,) = interpreter.get_signature_runner()(**{model.input_names[0]: image}).values()
     kernel = model.layers[1].kernel

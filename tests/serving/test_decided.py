@@ -164,7 +164,7 @@ def test_the_cards_crop_is_that_of_training(framing):
     preprocessing = TfPreprocessing((48, 64, 3), (0,), (1,), **framing)
     noise = np.random.default_rng(0).integers(0, 256, (200, 150, 3), np.uint8)
     names = {"np": np, "Image": Image, "image": Image.fromarray(noise)}
-    exec(card._resizing(preprocessing), names)
+    exec(card._resizing_code(preprocessing), names)
     expected = preprocessing.from_pixels(tf.constant(noise[None]))[0].numpy()
     assert np.abs(np.asarray(names["image"], int) - expected).max() <= 1
 

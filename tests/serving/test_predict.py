@@ -91,7 +91,9 @@ def test_data_that_has_moved_is_scored_as_before_and_training_images_are_owned_u
     assert classifier.evaluate(trained, data_dir=shutil.copytree(photos, "moved")) == expected
     assert "only its validation split" in capsys.readouterr().err
     assert classifier.evaluate(trained, data_dir=photos)["examples"] == 32
-    assert f"{32 - expected['examples']} of these 32 were trained on" in capsys.readouterr().err
+    assert (
+        f"{32 - expected['examples']} of these 32 images were trained on" in capsys.readouterr().err
+    )
     shutil.rmtree("moved/green")
     part = classifier.evaluate(trained, data_dir="moved")
     held_out = expected["examples"] - expected["classes"]["green"]["examples"]

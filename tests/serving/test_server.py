@@ -63,7 +63,7 @@ def test_requests_are_batched_and_a_failure_or_a_full_queue_hurts_no_other():
             asyncio.create_task(one.results(work, [b"x" * n])) for n in [1] * 239 + [2] * 16 + [0]
         ]
         await asyncio.sleep(0)
-        with pytest.raises(batcher.Full):
+        with pytest.raises(batcher.ServerBusy):
             await one.results(work, [b"x"] * 17)
         release.set()
         return [found for (found,) in await asyncio.gather(*asked)]

@@ -1,1 +1,1 @@
-"""A module for each format. Each converts a `ServedModel`, and runs what it has made."""
+"""Has a module for each export format, which converts a `ServedModel` and can run the result."""

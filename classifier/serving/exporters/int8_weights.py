@@ -1,40 +1,51 @@
-"""Stores a model's larger kernels in int8, while all its arithmetic stays in float32.
+"""Stores a model's larger kernels as int8, while all of its arithmetic stays in float32.
 
-A network's small kernels, such as the first and the depthwise ones, lose the most to rounding and
-take the least room. So they stay in float32, and more of them do if the answers still change.
+Small kernels, such as the first layer's and the depthwise kernels, suffer most from quantization
+and save the least space. So they stay in float32. If the answers still change, the exporters try
+again with a higher minimum kernel size.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
 
-SMALLEST_KERNELS = (2**10, 2**12, 2**14)  # the values that a kernel needs, in the order of trial
+MIN_KERNEL_SIZES = (2**10, 2**12, 2**14)  # in elements, in the order in which they are tried
 
 
-def described(smallest: int) -> str:
-    return " weights" if smallest == SMALLEST_KERNELS[0] else f" kernels of {smallest:,}+ values"
+def describe(min_size: int) -> str:
+    """Names what is quantized at this minimum kernel size, for `Converted.quantization`."""
+    return "weights" if min_size == MIN_KERNEL_SIZES[0] else f"kernels of {min_size:,}+ values"
 
 
-def quantized(kernel: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the kernel in int8, and a scale for each output along `axis`."""
-    others = tuple(np.delete(np.arange(kernel.ndim), axis))
-    scales = np.maximum(np.abs(kernel).max(others, keepdims=True), 1e-30) / 127
-    return (kernel / scales).round().astype(np.int8), scales
+class QuantizedKernel(NamedTuple):
+    """Holds a kernel as int8 `values`, which give the original when multiplied by `scales`."""
+
+    values: np.ndarray
+    scales: np.ndarray
 
 
-def in_litert(float_model: bytes, smallest: int) -> bytes:
-    """Puts a DEQUANTIZE before each large kernel, which the runtime folds when it loads.
+def quantize(kernel: np.ndarray, axis: int) -> QuantizedKernel:
+    """Quantizes a kernel symmetrically, with one scale for each output channel along `axis`."""
+    other_axes = tuple(np.delete(np.arange(kernel.ndim), axis))
+    scales = np.maximum(np.abs(kernel).max(other_axes, keepdims=True), 1e-30) / 127
+    return QuantizedKernel((kernel / scales).round().astype(np.int8), scales)
 
-    The converter's own int8 weights would quantize each layer's input too.
+
+def quantize_litert(float_model: bytes, min_size: int) -> bytes:
+    """Returns a LiteRT model whose kernels of at least `min_size` elements are stored as int8.
+
+    Each such kernel gets a DEQUANTIZE operator, which the runtime folds when it loads the model.
+    The converter's own int8 mode is not used, because it also quantizes each layer's input.
     """
     from ai_edge_litert import schema_py_generated as schema
 
-    model, kinds = schema.ModelT.InitFromPackedBuf(float_model), schema.BuiltinOperator
-    output_axes = {kinds.CONV_2D: 0, kinds.DEPTHWISE_CONV_2D: 3, kinds.FULLY_CONNECTED: 0}
+    model = schema.ModelT.InitFromPackedBuf(float_model)
+    builtins = schema.BuiltinOperator
+    output_axes = {builtins.CONV_2D: 0, builtins.DEPTHWISE_CONV_2D: 3, builtins.FULLY_CONNECTED: 0}
     code = schema.OperatorCodeT()
-    code.builtinCode = code.deprecatedBuiltinCode = kinds.DEQUANTIZE
-    code.version = 5  # the first with a scale for each channel
+    code.builtinCode = code.deprecatedBuiltinCode = builtins.DEQUANTIZE
+    code.version = 5  # the first version that supports per-channel scales
     model.operatorCodes.append(code)
     graph = model.subgraphs[0]
     for operator in list(graph.operators):
@@ -43,13 +54,14 @@ def in_litert(float_model: bytes, smallest: int) -> bytes:
         if kernel is None or kernel.type != schema.TensorType.FLOAT32:
             continue
         data = model.buffers[kernel.buffer].data
-        if data is not None and len(data) >= 4 * smallest:
-            step = schema.OperatorT()
-            step.opcodeIndex = len(model.operatorCodes) - 1
-            step.inputs, step.outputs = [len(graph.tensors)], [operator.inputs[1]]
+        if data is not None and len(data) >= 4 * min_size:
+            dequantize = schema.OperatorT()
+            dequantize.opcodeIndex = len(model.operatorCodes) - 1
+            dequantize.inputs = [len(graph.tensors)]
+            dequantize.outputs = [operator.inputs[1]]
             graph.tensors.append(_move_to_int8(schema, model, kernel, axis or 0))
-            graph.operators.insert(0, step)
-    in_use = {tensor.buffer for each in model.subgraphs for tensor in each.tensors}
+            graph.operators.insert(0, dequantize)
+    in_use = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors}
     in_use |= {entry.buffer for entry in model.metadata or ()}
     for index in set(range(len(model.buffers))) - in_use:
         model.buffers[index].data = None
@@ -59,15 +71,20 @@ def in_litert(float_model: bytes, smallest: int) -> bytes:
 
 
 def _move_to_int8(schema: Any, model: Any, kernel: Any, axis: int) -> Any:
-    """Returns a new tensor with the kernel's values in int8, and leaves the kernel without any."""
+    """Returns a new tensor with the kernel's values in int8, and detaches `kernel`'s data."""
     values = np.frombuffer(model.buffers[kernel.buffer].data, "<f4").reshape(kernel.shape)
-    rounded, scales = quantized(values, axis)
-    buffer, tensor = schema.BufferT(), schema.TensorT()
+    rounded, scales = quantize(values, axis)
+    buffer = schema.BufferT()
     buffer.data = rounded.view(np.uint8).ravel()
-    tensor.shape, tensor.type, tensor.name = kernel.shape, schema.TensorType.INT8, b"int8 kernel"
+    tensor = schema.TensorT()
+    tensor.shape = kernel.shape
+    tensor.type = schema.TensorType.INT8
+    tensor.name = b"int8 kernel"
     tensor.quantization = schema.QuantizationParametersT()
-    tensor.quantization.scale, tensor.quantization.quantizedDimension = scales.ravel(), axis
+    tensor.quantization.scale = scales.ravel()
+    tensor.quantization.quantizedDimension = axis
     tensor.quantization.zeroPoint = np.zeros(scales.size, np.int64)
-    tensor.buffer, kernel.buffer = len(model.buffers), 0  # buffer 0 is always empty
+    tensor.buffer = len(model.buffers)
+    kernel.buffer = 0  # buffer 0 is always empty
     model.buffers.append(buffer)
     return tensor

@@ -1,4 +1,4 @@
-"""The LiteRT export: one resized uint8 image in, and its answers out, all as floats."""
+"""Exports to LiteRT. The model takes one resized uint8 image, and all its outputs are floats."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import LUMA
-from classifier.errors import UserError
+from classifier.errors import UserError, argument
 from classifier.inference.decisions import VERDICTS
 from classifier.runs.export_folder import LITERT
 from classifier.runtime.hardware import usable_cpus
@@ -18,84 +18,95 @@ from classifier.serving.served import ServedModel
 from classifier.tasks.base import Task
 
 
-def conversions(served: ServedModel, precision: str, train: Examples | None) -> Iterator[Converted]:
-    """Yields the most quantized first. With `train`, that one has int8 activations too."""
-    task, resize = served.task, tf.function(served.preprocessing.from_bytes)
-    labels = {task.answer_name: task.class_names}
-    labels |= (
-        {"answer": task.class_names}
-        if task.calibration.needs_rule or task.rule.recall_thresholds
-        else {}
-    )
-    labels |= {"decision": VERDICTS} if served.decisions.options.is_stated else {}
+def conversions(
+    served: ServedModel, precision: str, calibration_data: Examples | None
+) -> Iterator[Converted]:
+    """Yields the candidate conversions at a precision, with the most quantized first.
 
+    With `calibration_data`, the first int8 candidate also has int8 activations.
+    """
+    task = served.task
+    resize = tf.function(served.preprocessing.from_bytes)
+    output_labels = {task.answer_name: task.class_names}
+    if task.calibration.needs_rule or task.rule.recall_thresholds:
+        output_labels["answer"] = task.class_names
+    if served.decisions.options.is_stated:
+        output_labels["decision"] = VERDICTS
     height, width, channels = served.preprocessing.shape
 
     @tf.function(input_signature=[tf.TensorSpec([1, height, width, 3], tf.uint8)])
     def classify(image: tf.Tensor) -> dict[str, tf.Tensor]:
-        """MediaPipe takes only an RGB input, and outputs that have a score for each label."""
+        """Runs the model in the form that MediaPipe needs: RGB in, a score for each label out."""
         if channels == 1:
             image = tf.reduce_sum(tf.cast(image, tf.float32) * LUMA, axis=3, keepdims=True)
-        found = served.outputs(image)
-        found["answer"] = task.objective.targets(task.objective.labels_of(found))[:, : task.width]
-        found["decision"] = tf.one_hot(found.get("decision_id", [0]), len(VERDICTS))
-        return {name: found[name] for name in labels}
+        outputs = served.outputs(image)
+        predicted_labels = task.objective.labels_of(outputs)
+        outputs["answer"] = task.objective.targets(predicted_labels)[:, : task.width]
+        outputs["decision"] = tf.one_hot(outputs.get("decision_id", [0]), len(VERDICTS))
+        return {name: outputs[name] for name in output_labels}
 
     def prepare(file: bytes) -> np.ndarray:
         pixels = np.round(resize(tf.constant(file)).numpy()).astype(np.uint8)
         return np.broadcast_to(pixels, (1, height, width, 3)).copy()
 
-    holder = tf.Module()
-    holder.weights, holder.classify = served.network.model.weights, classify
+    module = tf.Module()
+    module.weights = served.network.model.weights
+    module.classify = classify
 
     def convert(precision: str, calibration: Examples | None = None) -> bytes:
         converter = tf.lite.TFLiteConverter.from_concrete_functions(
-            [classify.get_concrete_function()], holder
+            [classify.get_concrete_function()], module
         )
         if precision != "float32":
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
         if precision == "float16":
             converter.target_spec.supported_types = [tf.float16]
         if calibration:
-            files = verification.files_of(calibration, verification.CALIBRATION_IMAGES)
-            converter.representative_dataset = [
-                [prepare(x)] for batch in files for x in batch
-            ].__iter__
+            batches = verification.file_batches(calibration, verification.CALIBRATION_IMAGES)
+            model_inputs = [[prepare(file)] for batch in batches for file in batch]
+            converter.representative_dataset = lambda: iter(model_inputs)
         try:
             with verification.quietly():
                 return converter.convert()
-        except Exception as error:  # the converter's own kind is private
+        except Exception as error:  # the converter's exception class is private
             reason = " ".join(str(error).split())[-300:]
-            raise UserError(f"model.name: LiteRT cannot express this model: {reason}") from None
+            raise UserError(
+                "model.name: LiteRT cannot express this model. Change the model, or choose another "
+                f"{argument('format')}. The converter reported: {reason}"
+            ) from None
 
-    def converted(model: bytes, how: str = "") -> Converted:
-        model, tolerance = with_metadata(model, labels), 1e-3 if precision == "float32" else None
-        return Converted({LITERT.marker: model}, prepare, _runner(model, task), tolerance, how)
+    def candidate(model: bytes, quantization: str = "") -> Converted:
+        model = with_metadata(model, output_labels)
+        tolerance = 1e-3 if precision == "float32" else None
+        run = _make_runner(model, task)
+        return Converted({LITERT.marker: model}, prepare, run, tolerance, quantization)
 
     if precision != "int8":
-        yield converted(convert(precision))
+        yield candidate(convert(precision))
         return
-    if train:
-        yield converted(convert("int8", train), " weights and activations")
-    yield converted(convert("int8"), " weights and products")
-    in_float32 = convert("float32")
-    for smallest in int8_weights.SMALLEST_KERNELS:
-        model = int8_weights.in_litert(in_float32, smallest)
-        yield converted(model, int8_weights.described(smallest))
+    if calibration_data:
+        yield candidate(convert("int8", calibration_data), "weights and activations")
+    yield candidate(convert("int8"), "weights and products")  # dynamic-range quantization
+    float_model = convert("float32")
+    for min_size in int8_weights.MIN_KERNEL_SIZES:
+        model = int8_weights.quantize_litert(float_model, min_size)
+        yield candidate(model, int8_weights.describe(min_size))
 
 
-def _runner(model: bytes, task: Task) -> Callable[[np.ndarray], Answers]:
+def _make_runner(model: bytes, task: Task) -> Callable[[np.ndarray], Answers]:
+    """Returns a function that runs a LiteRT model, with its outputs decoded for `Verifier`."""
     from ai_edge_litert.interpreter import Interpreter
 
     with verification.quietly():
-        signature = Interpreter(
-            model_content=model, num_threads=usable_cpus()
-        ).get_signature_runner()
+        interpreter = Interpreter(model_content=model, num_threads=usable_cpus())
+        signature = interpreter.get_signature_runner()
 
     def run(image: np.ndarray) -> Answers:
-        found = signature(image=image)
-        if "answer" in found:
-            found |= task.decided_from(found["answer"])
-        return found | ({"decision_id": found["decision"].argmax(1)} if "decision" in found else {})
+        outputs = signature(image=image)
+        if "answer" in outputs:
+            outputs |= task.decode_litert_answer(outputs["answer"])
+        if "decision" in outputs:
+            outputs["decision_id"] = outputs["decision"].argmax(1)
+        return outputs
 
     return run

@@ -1,6 +1,7 @@
-"""The SavedModel: encoded files or pixels in, and every output."""
+"""Exports a SavedModel, which takes encoded image files or pixels and gives every output."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import tensorflow as tf
@@ -17,7 +18,11 @@ from classifier.serving.served import ServedModel
 
 
 def conversion(served: ServedModel) -> Converted:
-    """What is run has been loaded from the files."""
+    """Builds the SavedModel's files, and loads them back so that the files are what is verified.
+
+    If the network has a direct ONNX conversion, that graph is added, so that `predict` can run
+    without TensorFlow. The graph is verified too.
+    """
     device = {"experimental_io_device": hardware.local_cpu()}
     with tempfile.TemporaryDirectory() as scratch:
         signatures = {"serving_default": served.serve_bytes, "serve_pixels": served.serve_pixels}
@@ -32,17 +37,16 @@ def conversion(served: ServedModel) -> Converted:
         contents = {file.relative_to(scratch).as_posix(): file.read_bytes() for file in paths}
 
     def run(files: list[bytes]) -> Answers:
-        found = loaded.signatures["serving_default"](image_bytes=tf.constant(files))
-        return {name: values.numpy() for name, values in found.items()}
+        outputs = loaded.signatures["serving_default"](image_bytes=tf.constant(files))
+        return {name: values.numpy() for name, values in outputs.items()}
 
-    others = []
+    batch_runners: list[Callable[[list[bytes]], Answers]] = [run]
     if to_onnx.can_convert(served.network):
         graph = to_onnx.convert(served.network, served.preprocessing)
         exported = ExportedGraph(graph, facts_of(served.network), served.decisions)
         contents[GRAPH] = exported.encode(contents[VARIABLES])
-        model = ExportedGraph.decode(contents, served.task).as_model(
-            served.spec, ModelSource("export")
-        )
-        model.engine = OnnxEngine(model.network)  # also beside a GPU
-        others = [model.answer]
-    return Converted(contents, lambda file: [file], run, 1e-3, run_files=(run, *others))
+        reloaded = ExportedGraph.decode(contents, served.task)
+        model = reloaded.as_model(served.spec, ModelSource("export"))
+        model.engine = OnnxEngine(model.network)  # verifies the graph even if there is a GPU
+        batch_runners.append(model.answer)
+    return Converted(contents, lambda file: [file], run, 1e-3, batch_runners=batch_runners)

@@ -1,1 +1,1 @@
-"""`classifier serve`: a model over HTTP."""
+"""Implements `classifier serve`, which serves a model over HTTP."""

@@ -3,54 +3,75 @@
 import asyncio
 import collections
 import concurrent.futures
-import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from classifier.inference.model import BATCH_SIZE
-from classifier.serving.predictor import Result, Work, isolate_failures
+from classifier.serving.predictor import BatchFunction, Result, isolate_failures
 
-MOST_WAITING = 256  # images
+MAX_QUEUED_IMAGES = 256
 
 
-class Full(Exception):
-    """Too many images are waiting."""
+class ServerBusy(Exception):
+    """Signals that too many requests or images are already waiting."""
+
+
+class _QueuedImage(NamedTuple):
+    """Holds an encoded image, the function to run on it, and the future for its result."""
+
+    process: BatchFunction
+    file: bytes
+    future: asyncio.Future[Result]
 
 
 class Batcher:
-    """Starts a batch whenever the model is free, with whatever has come meanwhile."""
+    """Starts a batch whenever the model is free, from the images that have queued up meanwhile."""
 
     def __init__(self) -> None:
-        self._waiting = collections.deque[tuple[Work, bytes, asyncio.Future[Result]]]()
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "model")
-        self._running: asyncio.Task[None] | None = None
+        self._queue = collections.deque[_QueuedImage]()
+        self._model_thread = concurrent.futures.ThreadPoolExecutor(1, "model")
+        self._drain_task: asyncio.Task[None] | None = None
 
-    async def results(self, work: Work, files: Sequence[bytes]) -> list[Result]:
-        if len(self._waiting) + len(files) > MOST_WAITING:
-            raise Full
-        futures = [asyncio.get_running_loop().create_future() for _ in files]
-        self._waiting.extend(zip(itertools.repeat(work), files, futures))
-        if self._running is None or self._running.done():
-            self._running = asyncio.create_task(self._run())
-        return await asyncio.gather(*futures)
+    async def results(self, process: BatchFunction, files: Sequence[bytes]) -> list[Result]:
+        """Queues encoded images for `process`, and returns their results in order.
 
-    async def _run(self) -> None:
-        while self._waiting:
-            work, batch = self._waiting[0][0], list[tuple[bytes, asyncio.Future[Result]]]()
-            while self._waiting and self._waiting[0][0] == work and len(batch) < BATCH_SIZE:
-                batch.append(self._waiting.popleft()[1:])
-            await self._answer(work, batch)
+        Raises `ServerBusy` if the queue has no room for all of them.
+        """
+        if len(self._queue) + len(files) > MAX_QUEUED_IMAGES:
+            raise ServerBusy
+        loop = asyncio.get_running_loop()
+        images = [_QueuedImage(process, file, loop.create_future()) for file in files]
+        self._queue.extend(images)
+        if self._drain_task is None or self._drain_task.done():
+            self._drain_task = asyncio.create_task(self._drain())
+        return await asyncio.gather(*(image.future for image in images))
 
-    async def _answer(self, work: Work, batch: list[tuple[bytes, asyncio.Future[Result]]]) -> None:
-        """An image on which the model fails gets the exception as `failure`, and harms no other."""
-        files, loop = [file for file, _ in batch], asyncio.get_running_loop()
+    async def _drain(self) -> None:
+        """Empties the queue, in batches of consecutive images that need the same function."""
+        while self._queue:
+            process = self._queue[0].process
+            batch: list[_QueuedImage] = []
+            while self._queue and self._queue[0].process == process and len(batch) < BATCH_SIZE:
+                batch.append(self._queue.popleft())
+            await self._run_batch(process, batch)
+
+    async def _run_batch(self, process: BatchFunction, batch: list[_QueuedImage]) -> None:
+        """Runs a batch and resolves its futures. If the batch fails, each image is retried alone.
+
+        An image that still fails gets the exception as its result's `failure`.
+        """
+        files = [image.file for image in batch]
+        loop = asyncio.get_running_loop()
         try:
-            results = await loop.run_in_executor(self._thread, isolate_failures, work, files)
+            results = await loop.run_in_executor(
+                self._model_thread, isolate_failures, process, files
+            )
         except Exception as error:
             if len(batch) > 1:
-                for each in batch:
-                    await self._answer(work, [each])
+                for image in batch:
+                    await self._run_batch(process, [image])
                 return
             results = [{"failure": error}]
-        for (_, future), result in zip(batch, results, strict=True):
-            if not future.done():
-                future.set_result(result)
+        for image, result in zip(batch, results, strict=True):
+            if not image.future.done():
+                image.future.set_result(result)

@@ -1,4 +1,4 @@
-"""The images in a request, within its limits. Nothing in one is ever taken for a path."""
+"""Reads the images from a request, within size limits. No part of a request is used as a path."""
 
 import asyncio
 import base64
@@ -17,10 +17,11 @@ from classifier.data.images import formats
 from classifier.data.images.rasters import PixelOptions, TooLarge
 from classifier.serving import inputs
 
-MOST_BYTES = 32 * 2**20
-MOST_PIXELS = 64_000_000
-MOST_FILES = 64
-_BODY_SECONDS = 60
+MAX_BODY_BYTES = 32 * 2**20
+MAX_PIXELS = 64_000_000
+MAX_IMAGES = 64
+_BODY_TIMEOUT_SECONDS = 60
+_INPUT_NAMES = {"serving_default": "image_bytes", "serve_pixels": "images"}  # by signature
 
 
 class Upload(NamedTuple):
@@ -28,22 +29,32 @@ class Upload(NamedTuple):
 
     name: str | None
     data: bytes
-    is_decoded: bool = False  # whether it was sent as the pixels that the model is to see
+    is_decoded: bool = False  # True if sent as pixels, so that the pixel options do not apply
+
+
+class Instances(NamedTuple):
+    """Holds the images of a TensorFlow Serving request, and which format the request used."""
+
+    uploads: list[Upload]
+    is_row_format: bool  # True for `instances`, and False for the columnar `inputs`
 
 
 async def body_of(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body is over the limit of {MOST_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
+    """Reads a request's body within the size and time limits, and decompresses it if gzipped."""
+    too_large = HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MOST_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
-        raise HTTPException(408, f"the body took over {_BODY_SECONDS} seconds.") from None
+        raise HTTPException(
+            408, f"the body took over {_BODY_TIMEOUT_SECONDS} seconds to arrive."
+        ) from None
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding == "identity":
         return bytes(body)
@@ -51,76 +62,84 @@ async def body_of(request: Request) -> bytes:
         raise HTTPException(415, f"Content-Encoding: {encoding[:40]} is not supported. Use gzip.")
     try:
         with gzip.open(io.BytesIO(body)) as file:
-            unpacked = await asyncio.to_thread(file.read, MOST_BYTES + 1)
+            unpacked = await asyncio.to_thread(file.read, MAX_BODY_BYTES + 1)
     except (OSError, EOFError, zlib.error):
-        raise HTTPException(400, "the body is not whole gzip data.") from None
-    if len(unpacked) > MOST_BYTES:
+        raise HTTPException(400, "the body is not valid gzip data, or is truncated.") from None
+    if len(unpacked) > MAX_BODY_BYTES:
         raise too_large
     return unpacked
 
 
 async def uploads_of(request: Request) -> list[Upload]:
-    """The files of a form, or else the body itself."""
+    """Returns the files of a multipart form, or else the whole body as one image."""
     body = await body_of(request)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return [Upload(None, body)]
 
-    async def again() -> Message:
+    async def replay_body() -> Message:
         return {"type": "http.request", "body": body}
 
     try:
-        async with Request(request.scope, again).form(max_files=MOST_FILES) as form:
-            files = (each for _, each in form.multi_items() if not isinstance(each, str))
-            found = [Upload(file.filename, await file.read()) for file in files]
+        async with Request(request.scope, replay_body).form(max_files=MAX_IMAGES) as form:
+            files = (field for _, field in form.multi_items() if not isinstance(field, str))
+            uploads = [Upload(file.filename, await file.read()) for file in files]
     except AnyHTTPException as error:
-        raise (_too_many() if "Too many files" in error.detail else error) from None
-    if not found:
+        raise (_too_many_images() if "Too many files" in error.detail else error) from None
+    if not uploads:
         raise HTTPException(400, "the form has no files. With curl, use -F image=@photo.jpg.")
-    return found
+    return uploads
 
 
-def instances_of(body: bytes) -> tuple[list[Upload], bool]:
-    """Of TensorFlow Serving's JSON; and whether it is in rows, and not in columns."""
+def instances_of(body: bytes) -> Instances:
+    """Parses the JSON body of a TensorFlow Serving predict request."""
     try:
-        asked = dict(json.loads(body))
-        (key,) = asked.keys() & {"instances", "inputs"}
-        name = _INPUTS[asked.get("signature_name") or "serving_default"]
-        values = list(_named(asked[key], name))
-        if len(values) > MOST_FILES:
-            raise _too_many()
-        files = [_upload(f"instance {n}", _named(x, name), name) for n, x in enumerate(values)]
+        payload = dict(json.loads(body))
+        (key,) = payload.keys() & {"instances", "inputs"}
+        input_name = _INPUT_NAMES[payload.get("signature_name") or "serving_default"]
+        values = list(_unwrap(payload[key], input_name))
+        if len(values) > MAX_IMAGES:
+            raise _too_many_images()
+        uploads = [
+            _parse_instance(f"instance {index}", _unwrap(value, input_name), input_name)
+            for index, value in enumerate(values)
+        ]
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
-        files = []
-    if not files:
-        raise HTTPException(400, f"the body should be {_FORMS}.")
-    return files, key == "instances"
+        uploads = []
+    if not uploads:
+        raise HTTPException(
+            400,
+            'the body should be JSON of the form {"instances": [{"b64": "..."}]}. To send arrays '
+            'of pixels as the instances, add "signature_name": "serve_pixels".',
+        )
+    return Instances(uploads, is_row_format=key == "instances")
 
 
-_FORMS = '{"instances": [{"b64": "..."}]}, or have pixels and "signature_name": "serve_pixels"'
-_INPUTS = {"serving_default": "image_bytes", "serve_pixels": "images"}
+def _unwrap(value: Any, input_name: str) -> Any:
+    """Returns `x` from `{input_name: x}` or from a bare `x`. TensorFlow Serving accepts both."""
+    return value[input_name] if isinstance(value, dict) and input_name in value else value
 
 
-def _named(value: Any, name: str) -> Any:
-    return value[name] if isinstance(value, dict) and name in value else value
-
-
-def _upload(name: str, value: Any, input_name: str) -> Upload:
+def _parse_instance(name: str, value: Any, input_name: str) -> Upload:
+    """Converts one instance, which is a base64 file or nested lists of pixels, to an `Upload`."""
     if input_name == "image_bytes":
         return Upload(name, base64.b64decode(value["b64"], "-_"))
     pixels = np.array(value)
     if pixels.ndim != 3 or pixels.dtype.kind != "i" or not 0 <= pixels.min() <= pixels.max() < 256:
-        raise HTTPException(400, "an image should be [H, W, C] of whole numbers from 0 to 255.")
+        raise HTTPException(400, "an image should be an [H, W, C] array of integers from 0 to 255.")
     image = next(inputs.expand(pixels.astype(np.uint8), None, PixelOptions()))
     return Upload(name, image.read(), image.is_decoded)
 
 
 def checked(uploads: list[Upload], options: PixelOptions) -> list[bytes]:
-    """As the model can decode them. Call it under `formats.decoders_prepared`."""
+    """Checks each upload, and returns the images in an encoding that the model can decode.
+
+    A bad image raises an HTTP error. Call this inside `formats.decoders_prepared`.
+    """
     files = []
     for name, data, is_decoded in uploads:
-        its_options = PixelOptions() if is_decoded else options
+        upload_options = PixelOptions() if is_decoded else options
         try:
-            converted = formats.check(data, its_options, most_pixels=MOST_PIXELS).converted
+            converted = formats.check(data, upload_options, most_pixels=MAX_PIXELS).converted
         except Exception as error:  # the decoders raise errors of many kinds
             status = 413 if isinstance(error, TooLarge) else 400
             raise HTTPException(status, f"{name or 'the body'}: {error}") from None
@@ -128,5 +147,5 @@ def checked(uploads: list[Upload], options: PixelOptions) -> list[bytes]:
     return files
 
 
-def _too_many() -> HTTPException:
-    return HTTPException(413, f"a request has at most {MOST_FILES} images.")
+def _too_many_images() -> HTTPException:
+    return HTTPException(413, f"a request may have at most {MAX_IMAGES} images. Split it up.")
