@@ -63,7 +63,7 @@ class ServedModel:
 
     def _resized(self, image_bytes: tf.Tensor) -> tf.Tensor:
         def resized(file: tf.Tensor) -> tf.Tensor:
-            if self.preprocessing.value_range:  # the caller must have scaled the values to 8 bits
+            if self.preprocessing.value_range:  # the graph would scale a 16-bit PNG differently
                 file = only_8_bits(file)
             return self.preprocessing.from_bytes(file)
 
