@@ -125,7 +125,7 @@ def test_a_tables_images_may_have_moved_too(capsys):
     )
     expected = classifier.evaluate("run")
     Path("a").rename("c")
-    with pytest.raises(UserError, match="--image_dir"):
+    with pytest.raises(UserError, match=r"(?s)moved.* image_dir"):
         classifier.evaluate("run")
     assert cli.execute(cli.parse(["evaluate", "run", "--image_dir=c/b"])) == 0
     assert json.loads(capsys.readouterr().out) == expected
