@@ -1,6 +1,7 @@
-"""One set of photos, written in each form that people bring.
+"""Writes one set of photos in each form that people bring, such as class folders or a COCO file.
 
-A form writes under the working folder, and returns the `train_dataset` keys that name it.
+A form is a function that writes under the working folder. It returns the `data_dir` that names the
+result, or a dict of `train_dataset` keys.
 """
 
 import csv
@@ -44,13 +45,15 @@ def png(seed):
 
 
 def photos(labels=("ant", "bee", "fly"), stems=None):
-    """Of each class, three to train on and one for each other split."""
+    """Returns five photos of each class: three for training, and one for each other split."""
     cells = [(label, split) for split in ("train",) * 2 + SPLITS for label in labels]
     stems = stems or [f"p{number:03}" for number in range(len(cells))]
     return [Photo(stems[n], *cell, png(n)) for n, cell in enumerate(cells)]
 
 
 def form(*splits):
+    """Registers a form that can hold these splits, or by default only the training split."""
+
     def register(function):
         FORMS[function.__name__] = (function, splits or ("train",))
         return function
@@ -59,20 +62,24 @@ def form(*splits):
 
 
 def write(name, photos):
-    """Returns the form's keys, and the photos that it holds."""
+    """Writes the named form, and returns its `train_dataset` keys and the photos that it holds."""
     function, splits = FORMS[name]
     held = [photo for photo in photos if photo.split in splits]
-    found = function(held)
-    return {"data_dir": found} if isinstance(found, str) else found, held
+    keys = function(held)
+    if isinstance(keys, str):
+        keys = {"data_dir": keys}
+    return keys, held
 
 
 def put(path, data):
+    """Writes bytes or text to a file, making its folders, and returns the path."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(data if isinstance(data, bytes) else data.encode())
     return str(path)
 
 
 def save(photos, place):
+    """Writes each photo to the path that `place(photo)` returns."""
     for photo in photos:
         put(place(photo), photo.data)
 
@@ -83,6 +90,7 @@ def table(path, header, rows):
 
 
 def of(photos, split):
+    """Returns the photos of one split."""
     return [photo for photo in photos if photo.split == split]
 
 
@@ -91,10 +99,12 @@ def labels_of(photos):
 
 
 def flat(photos, folder="images"):
+    """Writes all the photos into one folder."""
     save(photos, lambda p: f"{folder}/{p.name}")
 
 
 def unlabelled(folder):
+    """Writes nine further images, which no table or class folder labels."""
     for number in range(9):
         put(f"{folder}/{number}.png", png(1000 + number))
 
@@ -130,7 +140,8 @@ def splits_within_classes(photos):
 
 @form("train", "test")
 def test_folder_among_the_classes(photos):
-    save(photos, lambda p: f"data/{'test/' * (p.split == 'test')}{p.label}/{p.name}")
+    save(of(photos, "train"), lambda p: f"data/{p.label}/{p.name}")
+    save(of(photos, "test"), lambda p: f"data/test/{p.label}/{p.name}")
     return "data"
 
 
@@ -302,7 +313,7 @@ def workbook(photos):
         ]:
             sheet.append(row)
         for cell in (cell for row in sheet for cell in row if cell.value):
-            cell.data_type = "s"  # or `=x` would be a formula
+            cell.data_type = "s"  # Otherwise `=x` would be a formula.
     book.save("labels.xlsx")
     return "labels.xlsx"
 

@@ -1,4 +1,4 @@
-"""What became of every image under the paths that were read."""
+"""Records which images under the data's paths are used, and why each other image is not."""
 
 import collections
 import dataclasses
@@ -8,19 +8,20 @@ from typing import NamedTuple
 from classifier.config.tasks import LabelKind, task_for
 from classifier.errors import UserError, listing
 
+# Reasons why an image is unused, as the summary prints them.
 UNLABELLED_TEST = "test images without labels"
 IGNORED = "in ignore_labels"
-EXCLUDED = "in exclude"  # or in corrections
+EXCLUDED = "in exclude"  # also for images that `corrections` leaves out
 UNREADABLE = "unreadable"
 MASKS = "masks of other images"
 THUMBNAILS = "thumbnails of other images"
 MARKED_UNLABELLED = "marked as unlabelled"
-# These need no warning of their own.
+# Images that are unused for one of these reasons get no warning.
 EXPECTED = (UNLABELLED_TEST, IGNORED, EXCLUDED, UNREADABLE, MASKS, THUMBNAILS, MARKED_UNLABELLED)
 
 
 class Hint(NamedTuple):
-    """Says that labels which are read as classes look like another kind."""
+    """Says that labels which are being read as classes look like tags or numbers."""
 
     kind: LabelKind
     why: str
@@ -33,7 +34,7 @@ class Hint(NamedTuple):
 
 
 class OtherKind(UserError):
-    """The labels cannot be read as classes, and look like another kind."""
+    """Reports labels that cannot be read as classes, and that look like tags or numbers."""
 
     def __init__(self, problem: str, hint: Hint) -> None:
         super().__init__(f"{problem} But {hint}")
@@ -47,29 +48,35 @@ class OtherKind(UserError):
 class Account:
     """Collects, while sources are read, which images there are and which are used."""
 
-    layouts: dict[str, str] = dataclasses.field(default_factory=dict)  # each path's, in words
-    tables: set[str] = dataclasses.field(default_factory=set)  # that were found, not named
-    reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # should an image go unused
-    others: set[str] = dataclasses.field(default_factory=set)  # hidden, or not named as images
+    # The description of each path's layout.
+    layouts: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The tables that were found in a folder, as opposed to being named in the config.
+    tables: set[str] = dataclasses.field(default_factory=set)
+    # For each image, the reason to give if it goes unused.
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The files that are hidden, or have no image's extension.
+    others: set[str] = dataclasses.field(default_factory=set)
     used: set[str] = dataclasses.field(default_factory=set)
-    notes: list[str] = dataclasses.field(default_factory=list)  # on how labels were read
+    # Sentences for the summary, about how the labels and groups were read.
+    notes: list[str] = dataclasses.field(default_factory=list)
     hint: Hint | None = None
 
     def leave_out(self, images: Iterable[str], reason: str) -> None:
         self.reasons.update(dict.fromkeys(images, reason))
 
     def close(self) -> None:
-        """Forgets the images that are used, which may be millions."""
+        """Keeps only the unused files once reading is done, since the used may be millions."""
         self.reasons = {path: why for path, why in self.reasons.items() if path not in self.used}
         self.others -= self.used | self.tables | set(self.reasons)
         self.used = set()
 
     @property
     def unused(self) -> dict[str, list[str]]:
-        """By reason, the commonest first."""
+        """Returns the unused images by reason, the commonest reason first."""
         return by_reason(self.reasons.items())
 
     def lines(self) -> Iterator[str]:
+        """Yields the summary: each path's layout, the notes, and the counts of unused images."""
         yield from (f"Layout of {path}: {how}." for path, how in self.layouts.items())
         yield from dict.fromkeys(self.notes)
         if unused := self.unused:
@@ -80,11 +87,12 @@ class Account:
             yield f"each label is taken for one class, but {self.hint}"
         for why, paths in self.unused.items():
             if why not in EXPECTED:
-                yield f"{len(paths):,} of the images are not used, as {why}: {listing(paths, 3)}."
+                yield f"{len(paths):,} of the images are not used ({why}): {listing(paths, 3)}."
 
 
 def by_reason(reasons: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    found = collections.defaultdict(list)
+    """Groups (path, reason) pairs by reason, the commonest reason first."""
+    groups = collections.defaultdict(list)
     for path, why in reasons:
-        found[why].append(path)
-    return dict(sorted(found.items(), key=lambda pair: -len(pair[1])))
+        groups[why].append(path)
+    return dict(sorted(groups.items(), key=lambda pair: -len(pair[1])))

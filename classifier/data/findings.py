@@ -1,4 +1,4 @@
-"""What is wrong with data that can still be trained on."""
+"""Warns of problems in the data that do not prevent training, such as leaks between splits."""
 
 import itertools
 import re
@@ -13,37 +13,27 @@ from classifier.errors import listing
 
 
 def findings(splits: Splits, bit_depth: int | None = None) -> Iterator[str]:
+    """Yields every warning about the data. `bit_depth` is the value in the config."""
     yield from splits.account.warnings()
     train = splits["train"]
     yield from train.kind.findings(train.labels, train.class_names)
-    for (name, one), (other_name, other) in itertools.combinations(splits.items(), 2):
-        _, here, there = np.intersect1d(
-            one.facts["digest"], other.facts["digest"], return_indices=True
-        )
-        if len(here) and (name, other_name) != ("train", "unlabelled"):
-            pairs = [f"{one.names[a]} = {other.names[b]}" for a, b in zip(here, there, strict=True)]
-            yield (
-                f"the same images are in the {name} and {other_name} data, which flatters the "
-                f"score: {listing(pairs, 3)}."
-            )
-    if validation := splits.get("validation"):
-        members = zip(validation.environment_names, validation.members(), strict=False)
-        if unscored := [name for name, ids in members if not len(ids)]:
-            yield f"these environments have no validation examples: {listing(unscored)}."
-        later = splits.get("unlabelled")
-        if later and later.origin == validation.origin and set(later.names) & set(validation.names):
-            yield "the unlabelled data includes validation images, which flatters the score."
+    yield from _of_shared_images(splits)
+    yield from _of_validation(splits)
     for name, examples in splits.items():
-        if pairs := _under_two_labels(examples):
+        if pairs := _duplicates_with_two_labels(examples):
             yield f"the same images have two labels in the {name} data: {listing(pairs, 3)}."
     for column in filter(marked_split, train.columns):
         if len(set(train.columns[column])) == 2:
             yield f"if {column} gives the split, set train_dataset.split_column: {column}"
-    yield from _of_groups(splits)
+    if train.groups is None:
+        yield from _of_likely_group_columns(splits)
+    else:
+        yield from _of_shared_groups(splits, set(train.groups))
     yield from of_bit_depth(splits.values(), bit_depth)
 
 
 def of_bit_depth(sets: Iterable[Examples], stated: int | None) -> Iterator[str]:
+    """Yields a warning if the `stated` bit depth does not fit the values of the 16-bit images."""
     bits = max(int(examples.facts["bits"].max()) for examples in sets)
     if stated and not bits:
         yield "train_dataset.bit_depth: is for 16-bit images, and there are none."
@@ -56,46 +46,82 @@ def of_bit_depth(sets: Iterable[Examples], stated: int | None) -> Iterator[str]:
         )
 
 
-def _of_groups(splits: Mapping[str, Examples]) -> Iterator[str]:
-    train, scored = splits["train"], [name for name in ("validation", "test") if name in splits]
-    if train.groups is not None:
-        for name in scored:
-            if (theirs := splits[name].groups) is not None and (
-                both := set(train.groups) & set(theirs)
-            ):
-                yield (
-                    f"the data's own {name} split shares groups with the training data, which "
-                    f"flatters the score: {listing(sorted(both), 3)}."
-                )
+def _of_shared_images(splits: Mapping[str, Examples]) -> Iterator[str]:
+    """Yields a warning for each pair of splits that have identical files in common."""
+    for (name, first), (other_name, second) in itertools.combinations(splits.items(), 2):
+        _, in_first, in_second = np.intersect1d(
+            first.facts["digest"], second.facts["digest"], return_indices=True
+        )
+        if len(in_first) and (name, other_name) != ("train", "unlabelled"):
+            indices = zip(in_first, in_second, strict=True)
+            pairs = [f"{first.names[a]} = {second.names[b]}" for a, b in indices]
+            yield (
+                f"the same images are in the {name} and {other_name} data, which inflates the "
+                f"score: {listing(pairs, 3)}."
+            )
+
+
+def _of_validation(splits: Mapping[str, Examples]) -> Iterator[str]:
+    validation = splits.get("validation")
+    if not validation:
         return
+    members = zip(validation.environment_names, validation.members(), strict=False)
+    if empty := [name for name, indices in members if not len(indices)]:
+        yield f"these environments have no validation examples: {listing(empty)}."
+    unlabelled = splits.get("unlabelled")
+    is_same_source = unlabelled and unlabelled.origin == validation.origin
+    if unlabelled and is_same_source and set(unlabelled.names) & set(validation.names):
+        yield "the unlabelled data includes validation images, which inflates the score."
+
+
+def _of_shared_groups(splits: Mapping[str, Examples], training_groups: set[str]) -> Iterator[str]:
+    for name in ("validation", "test"):
+        groups = splits[name].groups if name in splits else None
+        if groups is not None and (shared := training_groups & set(groups)):
+            yield (
+                f"the data's own {name} split shares groups with the training data, which "
+                f"inflates the score: {listing(sorted(shared), 3)}."
+            )
+
+
+def _of_likely_group_columns(splits: Mapping[str, Examples]) -> Iterator[str]:
+    """Yields a warning for each column such as `patient_id` whose values cross the split."""
+    if "validation" not in splits:
+        return
+    train = splits["train"]
     for column, values in train.columns.items():
-        theirs = splits["validation"].columns.get(column) if "validation" in splits else None
-        if theirs is not None and _may_be_group(column, values, train.strata()):
-            known = set(values) - {""}
-            if shared := sum(value in known for value in theirs):
-                yield (
-                    f"the column {column} looks like groups, and {shared:,} of the {len(theirs):,} "
-                    "validation images share theirs with training images, which flatters the "
-                    f"score. To hold out whole groups, set train_dataset.group_column: {column}"
-                )
+        validation_values = splits["validation"].columns.get(column)
+        if validation_values is None or not _may_be_group(column, values, train.strata()):
+            continue
+        training_values = set(values) - {""}
+        if shared := sum(value in training_values for value in validation_values):
+            yield (
+                f"the column {column} looks like groups, and {shared:,} of the "
+                f"{len(validation_values):,} validation images share a group with training images, "
+                "which inflates the score. To hold out whole groups, set "
+                f"train_dataset.group_column: {column}"
+            )
 
 
 def _may_be_group(column: str, values: np.ndarray, labels: np.ndarray) -> bool:
-    """By its name, or by having many values that repeat. It is not the label in other words."""
+    """Tells whether a column looks like groups: by its name, or by many repeating text values.
+
+    A column that only spells the label in another way does not count.
+    """
     distinct = set(values)
-    if len(distinct) < 2 or len(set(zip(values, labels.tolist(), strict=True))) == len(
-        distinct
-    ) <= len(set(labels.tolist())):
+    pairs = set(zip(values, labels.tolist(), strict=True))
+    repeats_label = len(pairs) == len(distinct) <= len(set(labels.tolist()))
+    if len(distinct) < 2 or repeats_label:
         return False
     is_text = not all(re.fullmatch(r"[-+\d.,eE]*", value) for value in distinct)
     return is_group_name(column) or (is_text and 20 <= len(distinct) <= len(values) / 2)
 
 
-def _under_two_labels(examples: Examples) -> list[str]:
+def _duplicates_with_two_labels(examples: Examples) -> list[str]:
+    """Returns "a = b" for each pair of identical images whose labels differ."""
     order = np.lexsort((examples.strata(), examples.facts["digest"]))
-    digests, labels = (
-        examples.facts["digest"][order],
-        examples.labels[order].reshape(len(order), -1),
-    )
+    digests = examples.facts["digest"][order]
+    labels = examples.labels[order].reshape(len(order), -1)
     clashes = np.flatnonzero((digests[1:] == digests[:-1]) & (labels[1:] != labels[:-1]).any(1))
-    return [f"{examples.names[order[at]]} = {examples.names[order[at + 1]]}" for at in clashes]
+    names = examples.names[order]
+    return [f"{names[index]} = {names[index + 1]}" for index in clashes]

@@ -1,4 +1,4 @@
-"""From the dataset sections to training, validation and test examples."""
+"""Loads the training, validation and test examples that the dataset sections describe."""
 
 import dataclasses
 import os
@@ -23,19 +23,21 @@ from classifier.errors import UserError, listing
 
 
 class Splits(dict[str, Examples]):
-    """Holds `train`, and the other splits that there are, all with the same classes."""
+    """Holds the examples of `train` and of any other splits, all with the same classes."""
 
     def __init__(
         self, splits: Mapping[str, Examples], context: ReadContext, is_held_out: bool
     ) -> None:
         super().__init__(splits)
-        self.is_held_out = is_held_out  # whether the validation split is of our making
-        self.is_recovered = False  # whether these are a stored run's, and not today's reading
-        self.account, self.given = context.account, context.given
+        self.is_held_out = is_held_out  # True if validation was taken from the training data
+        # True if these are the examples that a stored run recorded, and not a fresh reading.
+        self.is_recovered = False
+        self.account = context.account
+        self.given = context.given
         self.corrections = context.rules.in_force()
-        found = sorted({os.path.basename(path) for path in context.account.tables})
-        # This is for reading the same data again.
-        self.stored = context.stored or Stored(found, splits["train"].class_names)
+        table_names = sorted({os.path.basename(path) for path in context.account.tables})
+        # A run stores this, so that it can read the same data in the same way again.
+        self.stored = context.stored or Stored(table_names, splits["train"].class_names)
 
 
 def load_splits(
@@ -44,101 +46,122 @@ def load_splits(
     stored: Stored | None = None,
     given: Any = None,
 ) -> Splits:
-    """`known` are the FACTS of an earlier start, and `given` is Python's `data=`."""
+    """Reads and checks all the data, and holds out a validation split if the data has none.
+
+    `known` holds the `FACTS` that an earlier start found, so unchanged files are not read again.
+    `stored` says how a stored run read this data, and `given` is Python's `data=`.
+    """
     context = ReadContext.of(
         datasets.train, known, stored=stored, given=given, labels=datasets.labels
     )
     try:
-        found = recovery.as_recorded(lambda: _load(datasets, context), datasets, context)
+        loaded = recovery.as_recorded(lambda: _load(datasets, context), datasets, context)
     except UserError as error:
         if not context.account.hint or isinstance(error, BadImages | OtherKind):
             raise
         raise OtherKind(str(error), context.account.hint) from None
-    if not isinstance(found, Splits):
-        forgetting = dataclasses.replace(
-            context, account=Account()
-        )  # what today's reading left out
-        found = Splits(found, forgetting, is_held_out=False)
-        found.is_recovered = True
-    return found
+    if isinstance(loaded, Splits):
+        return loaded
+    # The account describes a fresh reading that was discarded, so it starts anew.
+    recovered = Splits(loaded, dataclasses.replace(context, account=Account()), is_held_out=False)
+    recovered.is_recovered = True
+    return recovered
 
 
 def _load(datasets: Datasets, context: ReadContext) -> Splits:
-    sections = datasets.sections
-    train = sections.pop("train")
-    places = {"train": (home := locate(train, "train", context))}
-    listed = (
-        items.of_split(home.layout, home.split).items
-        if home.layout and not train.environments
-        else []
-    )
-    expecting = dataclasses.replace(context, class_names=sorted({item.label for item in listed}))
-    places |= {split: locate(s, split, expecting) for split, s in sections.items() if s.is_stated}
-    found_beside = []
-    for split in ("validation", "test"):
-        beside = None if split in places else home.beside(split)
-        if beside and not any(beside.is_same(place) for place in places.values()):
-            places[split] = beside
-            found_beside.append(split)
-    evidence.weigh(places, context)
-    if train.fold:  # which takes the place of a validation split
-        places.pop("validation", None)
-
-    splits, problems = dict[str, Examples](), list[str]()
-    for split, place in places.items():
-        try:
-            splits[split] = _read(place, split, context, splits.get("train"), split in found_beside)
-        except BadImages as bad:  # the other splits' are named with them
-            problems += bad.problems
-        except Unlabelled:
-            if split == "train" or sections[split].is_stated:
-                raise
-    if problems:
-        raise BadImages(problems)
+    train = datasets.train
+    locations = _locate_splits(datasets, context)
+    evidence.weigh(locations, context)
+    if train.fold:  # A fold takes the place of the validation split.
+        locations.pop("validation", None)
+    splits = _read_splits(datasets, locations, context)
     context.rules.check()
     context.account.notes += context.rules.notes()
     context.account.close()
     settling.check_options(splits, context.pixels)
     if not (context.stored and context.stored.has_earlier_rules):
         splits = grouping.with_found_groups(splits, context.account)
+
     examples = splits["train"]
-    # A stored run's `num_classes` is ours, and its fingerprint tells better what has changed.
+    # A stored run's `num_classes` was not set by the user, and its fingerprint explains any change.
     _check_classes(examples, None if context.stored else train.num_classes)
     linked = with_linked(examples, train.duplicates or ())
     if train.fold:
-        held = folds_of(linked, train.fold[1]) == train.fold[0] - 1
+        fold_number, fold_count = train.fold
+        held = folds_of(linked, fold_count) == fold_number - 1
     else:
         held = held_out(linked, 0 if "validation" in splits else train.validation_fraction)
     if held.any():
         splits |= {"train": examples.subset(~held), "validation": examples.subset(held)}
-    names = examples.class_names
-    labelled = {split: splits[split].labelled_as(names) for split in SPLIT_NAMES if split in splits}
-    if "unlabelled" in splits:  # whatever labels it has are never used
-        zeros = np.zeros(
-            (len(splits["unlabelled"]), *examples.labels.shape[1:]), examples.labels.dtype
-        )
-        labelled["unlabelled"] = dataclasses.replace(
-            splits["unlabelled"], class_names=names, labels=zeros
-        )
-    return Splits(labelled, context, is_held_out=bool(held.any()))
+    return Splits(_with_classes_of(examples, splits), context, is_held_out=bool(held.any()))
+
+
+def _locate_splits(datasets: Datasets, context: ReadContext) -> dict[str, Location]:
+    """Locates the stated datasets, and any validation and test splits beside the training data."""
+    training = locate(datasets.train, "train", context)
+    labels = set[str]()
+    if training.layout and not datasets.train.environments:
+        labels = {item.label for item in items.of_split(training.layout, training.split).items}
+    with_classes = dataclasses.replace(context, class_names=sorted(labels))
+    locations = {"train": training}
+    for split, section in datasets.sections.items():
+        if split != "train" and section.is_stated:
+            locations[split] = locate(section, split, with_classes)
+    for split in ("validation", "test"):
+        beside = None if split in locations else training.beside(split)
+        if beside and not any(beside.is_same(location) for location in locations.values()):
+            locations[split] = beside
+    return locations
+
+
+def _read_splits(
+    datasets: Datasets, locations: Mapping[str, Location], context: ReadContext
+) -> dict[str, Examples]:
+    """Reads every split, and reports the unreadable images of all of them in one error."""
+    splits = dict[str, Examples]()
+    problems = list[str]()
+    for split, location in locations.items():
+        is_inherited = split != "train" and not datasets.sections[split].is_stated
+        try:
+            splits[split] = _read(location, split, context, splits.get("train"), is_inherited)
+        except BadImages as error:
+            problems += error.problems
+        except Unlabelled:
+            if not is_inherited:
+                raise
+    if problems:
+        raise BadImages(problems)
+    return splits
 
 
 def _read(
-    place: Location, split: str, context: ReadContext, train: Examples | None, is_inherited: bool
+    location: Location, split: str, context: ReadContext, train: Examples | None, is_inherited: bool
 ) -> Examples:
+    """Reads one split. `is_inherited` says that it was found beside the training data."""
     if train:
         context = dataclasses.replace(
             context, class_names=train.class_names, first_label=train.first_label
         )
     context = dataclasses.replace(context, is_unlabelled=split == "unlabelled")
-    return environments.read(place, split, context, is_inherited)
+    return environments.read(location, split, context, is_inherited)
 
 
-def _check_classes(examples: Examples, stated: int | None) -> None:
+def _with_classes_of(train: Examples, splits: Mapping[str, Examples]) -> dict[str, Examples]:
+    """Returns the splits in the standard order, with labels numbered as the training data's."""
+    names = train.class_names
+    labelled = {split: splits[split].labelled_as(names) for split in SPLIT_NAMES if split in splits}
+    if "unlabelled" in splits:  # Any labels that this data has are never used.
+        unlabelled = splits["unlabelled"]
+        zeros = np.zeros((len(unlabelled), *train.labels.shape[1:]), train.labels.dtype)
+        labelled["unlabelled"] = dataclasses.replace(unlabelled, class_names=names, labels=zeros)
+    return labelled
+
+
+def _check_classes(examples: Examples, stated_count: int | None) -> None:
     names = examples.class_names
     examples.kind.check(examples.labels, names, examples.origin)
-    if stated not in (None, len(names)):
+    if stated_count not in (None, len(names)):
         raise UserError(
-            f"train_dataset.num_classes: is {stated}, but {examples.origin} has {len(names)}: "
-            f"{listing(names)}. Remove the key."
+            f"train_dataset.num_classes: is {stated_count}, but {examples.origin} has "
+            f"{len(names)}: {listing(names)}. Remove the key."
         )

@@ -1,4 +1,4 @@
-"""Where the data supports two readings, it stops, and each setting that it offers works."""
+"""Tests that data with two readings stops the start, and that each offered setting works."""
 
 import io
 import itertools
@@ -34,7 +34,7 @@ def labels(*overrides):
 
 
 def offers(message, *overrides):
-    """Returns the overrides of each line of the error."""
+    """Expects an error that matches `message`, and returns the overrides that each line offers."""
     with pytest.raises(UserError, match=message) as stop:
         read(*overrides)
     lines = (line.partition("--set ")[2] for line in str(stop.value).splitlines())
@@ -72,7 +72,7 @@ def test_an_unused_file_that_names_the_images_stops_the_start(name):
         put(f"data/{name}", content)
     *as_labels, as_it_is = offers(name)
     assert set(labels(*as_it_is).values()) == {"north", "south"}
-    assert [labels(*each) for each in as_labels] == [LABELS] * (name == "meta.csv")
+    assert [labels(*keys) for keys in as_labels] == ([LABELS] if name == "meta.csv" else [])
 
 
 def test_a_table_of_other_labels_for_one_folder_stops_the_start():
@@ -146,11 +146,10 @@ def test_pairs_that_look_like_photos_and_masks_stop_with_a_pattern(place):
 
 def test_photos_of_face_masks_and_drawings_are_no_masks():
     for number in range(5):
-        put(f"data/mask/{number}.png", png(number)), put(f"data/bare/{number}.png", png(9 + number))
-        (
-            mask(f"drawings/mask/{number}.png", 9 + number),
-            mask(f"drawings/hat/{number}.png", 20 + number),
-        )
+        put(f"data/mask/{number}.png", png(number))
+        put(f"data/bare/{number}.png", png(9 + number))
+        mask(f"drawings/mask/{number}.png", 9 + number)
+        mask(f"drawings/hat/{number}.png", 20 + number)
     assert read()["train"].class_counts() == [5, 5]
     assert read("train_dataset.data_dir=drawings")["train"].class_counts() == [5, 5]
 
@@ -173,10 +172,7 @@ def test_sub_folders_that_could_be_the_classes_stop_the_start(place):
         path = place.format(p.label, p.name, 0, ("art", "photo")[number // 3 % 2])
         put("data/" + (f"{initial}/{p.label}/{p.name}" if place.startswith("{0") else path), p.data)
     inner, grouped, as_it_is = offers("holds only sub-folders")
-    assert (
-        len(set(zip(labels(*inner).values(), (LABELS[n] for n in labels(*inner)), strict=True)))
-        == 3
-    )
+    assert len({(label, LABELS[name]) for name, label in labels(*inner).items()}) == 3
     assert labels(*grouped) == labels(*as_it_is) and read(*grouped)["train"].groups is not None
 
 
@@ -316,7 +312,7 @@ def in_both_splits(**class_counts):
 
 
 def fill(*parts, count=2):
-    """Writes images into each folder that a choice of one word from each part spells."""
+    """Writes `count` images into each folder: `fill("a b", "c")` fills data/a/c and data/b/c."""
     for folder in itertools.product(*map(str.split, parts)):
         for _ in range(count):
             number = len(list(Path().rglob("*.png")))

@@ -1,4 +1,4 @@
-"""Every form gives the same examples, and every image is accounted for."""
+"""Tests that every form of the data gives the same examples, and accounts for every image."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ from support import load
 
 PHOTOS = forms.photos()
 TRAIN = forms.of(PHOTOS, "train")
-HOSTILE = [*"a7 é猫.,;'&%#+=@[]()<>-_", "e\u0301", "%20"]
+AWKWARD_CHARACTERS = [*"a7 é猫.,;'&%#+=@[]()<>-_", "e\u0301", "%20"]
 
 
 def read(**keys):
@@ -57,7 +57,7 @@ def test_a_form_gives_its_photos_and_counts_all_others(name):
 
 
 def names(count):
-    middle = st.lists(st.sampled_from(HOSTILE), max_size=4).map("".join)
+    middle = st.lists(st.sampled_from(AWKWARD_CHARACTERS), max_size=4).map("".join)
     ends = st.sampled_from("bcdéж")
     name = st.tuples(st.sampled_from("=@-(bcж"), middle, ends).map("".join)
     key = lambda text: unicodedata.normalize("NFC", text)  # noqa: E731
@@ -66,7 +66,7 @@ def names(count):
     )
 
 
-@settings(max_examples=6, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=6, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(labels=names(2), stems=names(10))
 def test_all_forms_agree_whatever_the_names(labels, stems):
     for name in forms.FORMS:

@@ -1,4 +1,4 @@
-"""Arrays in files, lists of attributes, WebDataset's seeking, and damage to any reader's files."""
+"""Tests arrays in files, lists of attributes, seeking in WebDataset, and damaged files."""
 
 from pathlib import Path
 

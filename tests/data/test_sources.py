@@ -1,3 +1,5 @@
+"""Tests the digits, IDX files and class folders, and the validation split that is held out."""
+
 import gzip
 import shutil
 import struct

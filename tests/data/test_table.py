@@ -1,3 +1,5 @@
+"""Tests that a text table gives the same labels however it was saved, or a clear error."""
+
 import re
 from pathlib import Path
 
@@ -16,7 +18,9 @@ ROWS = [
 
 def table(header="path,label", separator=",", path=lambda p: p, rows=ROWS):
     lines = [separator.join([path(p), f'"{label}"']) for p, label in rows]
-    return "\n".join([header.replace(",", separator)] * bool(header) + lines) + "\n"
+    if header:
+        lines.insert(0, header.replace(",", separator))
+    return "\n".join(lines) + "\n"
 
 
 def labels(content, **options):

@@ -1,4 +1,4 @@
-"""From a dataset section to its builder and split."""
+"""Resolves a dataset's config section to the builder, path and split to read."""
 
 import dataclasses
 import os
@@ -19,7 +19,7 @@ from classifier.runtime.files import absolute, files_at
 class Location:
     """Points to one split of a source."""
 
-    source: Source  # with its builder, and an absolute `data_dir`
+    source: Source  # with its builder resolved, and an absolute `data_dir`
     split: str | None
     opened: OpenedSource | None  # None if each of its environments is a source of its own
     is_builder_stated: bool = False
@@ -37,16 +37,25 @@ class Location:
         return self.opened.read(self.split, context)
 
     def beside(self, standard: str) -> "Location | None":
+        """Returns the same source's "validation" or "test" split, if it is another than this."""
         split = next((name for name in self.splits if standard_split(name) == standard), None)
         return dataclasses.replace(self, split=split) if split and split != self.split else None
 
     def is_same(self, other: "Location") -> bool:
-        mine, theirs = ((p.source.data_dir, p.source.name, p.split) for p in (self, other))
-        return mine == theirs
+        """Tells whether both locations point to the same split of the same data."""
+        return (
+            self.source.data_dir == other.source.data_dir
+            and self.source.name == other.source.name
+            and self.split == other.split
+        )
 
 
 def locate(section: Source, standard: str, context: ReadContext) -> Location:
-    """A validation or test section takes what it doesn't state from the training data's."""
+    """Opens the source of a dataset section, and finds the split that the section reads.
+
+    `standard` is "train", "validation", "test" or "unlabelled". A validation or test section
+    inherits the keys that it does not state from the training section.
+    """
     key = f"{standard}_dataset"
     if isinstance(section, EvalDataset):
         section = section.beside(context.train)
@@ -62,29 +71,36 @@ def locate(section: Source, standard: str, context: ReadContext) -> Location:
 
 
 def _split_to_read(source: Source, names: list[str], standard: str) -> str | None:
-    key, where = f"{standard}_dataset", source.data_dir or "data"
+    """Returns which of the source's split `names` to read, or None to read all of the data."""
+    key = f"{standard}_dataset"
+    data = source.data_dir or "data"
     if source.builder in GENERATED:
         return standard
     if source.split:
+        if source.split in names or source.builder == "tfds":  # For `tfds` it may be a slice.
+            return source.split
         meant = standard_split(source.split)
-        usual = (name for name in names if meant and standard_split(name) == meant)
-        is_slice = source.builder == "tfds"
-        split = source.split if source.split in names or is_slice else next(usual, None)
+        split = next((name for name in names if meant and standard_split(name) == meant), None)
         if not split:
-            there = listing(names) or "one split"
-            raise UserError(f"{key}.split: {where} has no {source.split}, only {there}.")
+            available = listing(names) or "one split"
+            raise UserError(f"{key}.split: {data} has no {source.split}, only {available}.")
         return split
     if standard == "unlabelled" and source.builder in ("folder", "csv"):
         return None
-    wanted = [standard, "test"] if standard == "validation" else [standard]
-    split = next((name for each in wanted for name in names if standard_split(name) == each), None)
-    if names and not split and (len(names) > 1 or source.builder == "folder"):
-        raise UserError(f"{key}.split: {where} has {listing(names)}, none for {standard}. Set it.")
-    return split or next(iter(names), None)
+    for wanted in [standard, "test"] if standard == "validation" else [standard]:
+        for name in names:
+            if standard_split(name) == wanted:
+                return name
+    if len(names) > 1 or (names and source.builder == "folder"):
+        raise UserError(
+            f"{key}.split: {data} has {listing(names)}, none for {standard}. Set this key to the "
+            "split to read."
+        )
+    return next(iter(names), None)
 
 
 def _unpacked(source: Source, path: str, context: ReadContext) -> str:
-    """A tar of WebDataset's samples is read where it is."""
+    """Unpacks the path if it is an archive, but not a WebDataset shard, which is read in place."""
     may_be_shard = source.builder in ("auto", "webdataset") and path.lower().endswith(".tar")
     if may_be_shard and (source.builder != "auto" or webdataset.shards_in(context.tree, path)):
         return path
@@ -92,29 +108,18 @@ def _unpacked(source: Source, path: str, context: ReadContext) -> str:
 
 
 def _with_builder(section: Source, key: str, context: ReadContext) -> Source:
-    builder, path = section.builder, section.data_dir
-    if builder == "auto":
-        builder = "tfds" if section.name else "records" if section.filenames else builder
-    if builder in (*GENERATED, "python") or (builder == "auto" and not path):
-        builder = "digits" if builder == "auto" else builder
-    elif builder == "tfds" and section.name:
+    """Returns the section with `builder: auto` resolved, and with an absolute `data_dir`."""
+    builder = _builder_from_keys(section)
+    path = section.data_dir
+    if builder == "tfds" and section.name:
         return section.replace(builder=builder, data_dir=absolute(path or tfds.default_folder()))
-    elif not path and not section.filenames:
-        raise UserError(f"{key}.data_dir: the {builder} builder needs it. Set it, or --data_dir.")
-    else:
-        path = absolute(path or ".")
-        if not files_at(path).exists(path):
+    if builder not in (*GENERATED, "python"):
+        if not path and not section.filenames:
             raise UserError(
-                f"{key}.data_dir: {path} does not exist. Name the folder that holds the data."
+                f"{key}.data_dir: the {builder} builder needs it. Set it to the data's path."
             )
-        inner = _unpacked(section, path, context)
-        if builder == "auto":
-            builder = _recognised(section, path, inner, context)
-        if not (READERS[builder].reads_one_file or files_at(inner).is_folder(inner)):
-            why = (
-                unread.describe([path]) or "Name the folder, archive or table that holds the data."
-            )
-            raise UserError(f"{key}.data_dir: {path} is a file. {why}")
+        path = absolute(path or ".")
+        builder = _builder_for_path(section, builder, key, path, context)
     try:
         if isinstance(section, EvalDataset) and section.builder == "auto":
             section = section.without_inherited(context.train, builder)
@@ -124,12 +129,41 @@ def _with_builder(section: Source, key: str, context: ReadContext) -> Source:
         raise error.under(key) from None
 
 
-def _recognised(section: Source, path: str, unpacked: str, context: ReadContext) -> Builder:
+def _builder_from_keys(section: Source) -> Builder:
+    """Returns the builder that the keys state or imply, or "auto" if the files have to show it."""
+    if section.builder != "auto":
+        return section.builder
+    if section.name:
+        return "tfds"
+    if section.filenames:
+        return "records"
+    return "auto" if section.data_dir else "digits"
+
+
+def _builder_for_path(
+    section: Source, builder: Builder, key: str, path: str, context: ReadContext
+) -> Builder:
+    """Resolves "auto" from the files at the path, and checks that the builder can read the path."""
+    if not files_at(path).exists(path):
+        raise UserError(
+            f"{key}.data_dir: {path} does not exist. Name the folder that holds the data."
+        )
+    unpacked = _unpacked(section, path, context)
+    if builder == "auto":
+        builder = _recognise_builder(section, path, unpacked, context)
+    if not (READERS[builder].reads_one_file or files_at(unpacked).is_folder(unpacked)):
+        fix = unread.describe([path]) or "Name the folder, archive or table that holds the data."
+        raise UserError(f"{key}.data_dir: {path} is a file. {fix}")
+    return builder
+
+
+def _recognise_builder(section: Source, path: str, unpacked: str, context: ReadContext) -> Builder:
     has_columns = any(map(section.states, TABLE_KEYS))
-    if not (found := readers.first_that_fits(context.tree, unpacked, has_columns)):
+    match = readers.first_that_fits(context.tree, unpacked, has_columns)
+    if not match:
         return "csv" if has_columns and not unread.describe([path]) else "folder"
-    reader, files = found
+    reader, files = match
     names = listing(map(os.path.basename, files), 3)
-    # A reader that works out a layout describes that in its place.
+    # A reader that works out a layout replaces this description with the layout's.
     context.account.layouts.setdefault(path, f"{reader.title}, in {names}")
     return reader.builder

@@ -1,4 +1,4 @@
-"""The table of readers. Each says which files of a path it would use, and why it reads them so."""
+"""Lists the reader of each `builder`, with the way to recognise its files and to open them."""
 
 import functools
 import os
@@ -33,31 +33,33 @@ FindLayout = Callable[[Source, str, str, ReadContext], Layout]
 
 
 class OpenedSource(NamedTuple):
-    """Holds what a source has, and the way to read one split of it."""
+    """Holds the names of a source's splits, and the function that reads one split."""
 
-    splits: list[str]  # none, if the data is all one
+    splits: list[str]  # empty if the data has no splits
     read: Callable[[str | None, ReadContext], Examples]
-    layout: Layout | None = None  # of images that have names: the files that it uses, and why
+    layout: Layout | None = None  # only for sources whose images have file names
 
 
-# Takes the source, its section's key for messages, and its `data_dir` once that is unpacked.
+# The arguments are the source, its config section for messages, and `data_dir` after unpacking.
 Open = Callable[[Source, str, str, ReadContext], OpenedSource]
 
 
 class Reader(NamedTuple):
-    """Describes one kind of data."""
+    """Describes how to recognise and open one kind of data."""
 
     builder: Builder
     title: str
     open: Open
-    # Returns the files at a path that are of this kind. With none, the reader does not fit.
+    # This returns the files of this kind at a path. If there are none, the reader does not fit.
     files_in: Callable[[Tree, str], list[str]] = lambda tree, path: []
-    reads_one_file: bool = False  # whether `data_dir` may be a file
-    reads_columns: bool = False  # whether it goes with keys such as `label_column`
+    reads_one_file: bool = False  # True if `data_dir` may be a file
+    reads_columns: bool = False  # True if it takes keys such as `label_column`
 
 
-def _numbered(read: Read, splits: Callable[[Source, ReadContext], list[str]] | None = None) -> Open:
-    """Makes the `open` of a source whose images have numbers, and no names."""
+def _open_numbered(
+    read: Read, splits: Callable[[Source, ReadContext], list[str]] | None = None
+) -> Open:
+    """Returns the `open` function for a source whose images have only numbers, such as arrays."""
 
     def open_source(source: Source, key: str, path: str, context: ReadContext) -> OpenedSource:
         source = source.replace(data_dir=path or None)
@@ -76,14 +78,16 @@ def _numbered(read: Read, splits: Callable[[Source, ReadContext], list[str]] | N
     return open_source
 
 
-def _named(find: FindLayout, index: items.Index = items.index_files) -> Open:
-    """Makes the `open` of a source whose images have names, and so a `Layout`."""
+def _open_named(find: FindLayout, index: items.Index = items.index_files) -> Open:
+    """Returns the `open` function for a source whose images have file names, and so a `Layout`."""
 
     def open_source(source: Source, key: str, path: str, context: ReadContext) -> OpenedSource:
-        layout, account = find(source, key, path, context), context.account
+        layout = find(source, key, path, context)
+        account = context.account
         account.layouts.pop(source.data_dir or "", None)
         account.layouts[layout.path] = layout.description
-        account.reasons |= {p: why for p, why in layout.images.items() if p not in account.reasons}
+        for image, reason in layout.images.items():
+            account.reasons.setdefault(image, reason)
         account.others.update(layout.others)
         account.tables.update(layout.tables)
         names = [name for name in layout.splits if name is not None]
@@ -93,12 +97,15 @@ def _named(find: FindLayout, index: items.Index = items.index_files) -> Open:
 
 
 def _open_given(source: Source, key: str, path: str, context: ReadContext) -> OpenedSource:
-    found = given.by_split(context.given)
-    if all(map(given.is_frame, found.values())):
-        open_source = _named(lambda *_: given.layout_of(found, source, context))
+    """Opens the DataFrames or arrays that Python's `data=` passed."""
+    data_by_split = given.by_split(context.given)
+    if all(map(given.is_frame, data_by_split.values())):
+        open_source = _open_named(lambda *_: given.layout_of(data_by_split, source, context))
     else:
-        names = [name for name in found if name is not None]
-        open_source = _numbered(functools.partial(given.read_arrays, found), lambda *_: names)
+        names = [name for name in data_by_split if name is not None]
+        open_source = _open_numbered(
+            functools.partial(given.read_arrays, data_by_split), lambda *_: names
+        )
     return open_source(source, key, path, context)
 
 
@@ -115,53 +122,60 @@ def _idx_files(tree: Tree, path: str) -> list[str]:
     return [file for pair in idx.files_by_split(path).values() for file in pair.values()]
 
 
-def _table(tree: Tree, path: str) -> list[str]:
+def _table_file(tree: Tree, path: str) -> list[str]:
     return [path] if is_table_name(path) and not files_at(path).is_folder(path) else []
 
 
-def _folder(tree: Tree, path: str) -> list[str]:
+def _folder_itself(tree: Tree, path: str) -> list[str]:
     return [path] if files_at(path).is_folder(path) else []
 
 
 _TABULAR = {"reads_one_file": True, "reads_columns": True}
-# In the order in which they are tried. `evidence` then looks for what speaks against the choice.
+# The readers are tried in this order. `evidence` then looks for reasons to doubt the choice.
 _READERS = (
-    Reader("tfds", "a set of tensorflow-datasets", _numbered(tfds.read, tfds.splits), _tfds_files),
-    Reader("records", "TFRecords", _numbered(records.read, records.splits), _record_files, True),
-    Reader("idx", "IDX files", _numbered(idx.read, idx.splits), _idx_files),
-    Reader("npz", "NumPy arrays", _numbered(npz.read, npz.splits), npz.files_in, True),
+    Reader(
+        "tfds", "a set of tensorflow-datasets", _open_numbered(tfds.read, tfds.splits), _tfds_files
+    ),
+    Reader(
+        "records", "TFRecords", _open_numbered(records.read, records.splits), _record_files, True
+    ),
+    Reader("idx", "IDX files", _open_numbered(idx.read, idx.splits), _idx_files),
+    Reader("npz", "NumPy arrays", _open_numbered(npz.read, npz.splits), npz.files_in, True),
     Reader(
         "parquet",
         "Parquet shards",
-        _named(parquet.find, parquet.index),
+        _open_named(parquet.find, parquet.index),
         parquet.shards_in,
         **_TABULAR,
     ),
     Reader(
         "webdataset",
         "WebDataset shards",
-        _named(webdataset.find, webdataset.index),
+        _open_named(webdataset.find, webdataset.index),
         webdataset.shards_in,
         **_TABULAR,
     ),
     Reader(
         "pixels",
         "a table of pixels",
-        _numbered(pixel_tables.read, pixel_tables.splits),
+        _open_numbered(pixel_tables.read, pixel_tables.splits),
         pixel_tables.files_in,
         **_TABULAR,
     ),
-    Reader("csv", "a table", _named(finding.find), _table, **_TABULAR),
-    Reader("folder", "a folder", _named(finding.find), _folder, reads_columns=True),
+    Reader("csv", "a table", _open_named(finding.find), _table_file, **_TABULAR),
+    Reader("folder", "a folder", _open_named(finding.find), _folder_itself, reads_columns=True),
     Reader("python", "data from Python", _open_given),
-    Reader("digits", "the digits", _numbered(lambda *_: embedded.digits())),
-    Reader("synthetic", "generated images", _numbered(embedded.read_synthetic)),
+    Reader("digits", "the digits", _open_numbered(lambda *_: embedded.digits())),
+    Reader("synthetic", "generated images", _open_numbered(embedded.read_synthetic)),
 )
 READERS = {reader.builder: reader for reader in _READERS}
 
 
 def first_that_fits(tree: Tree, path: str, has_columns: bool) -> tuple[Reader, list[str]] | None:
-    """Returns the reader and its files. `has_columns` says that the config names some."""
+    """Returns the first reader that recognises files at the path, and the files.
+
+    `has_columns` says that the config names columns, which rules out readers without any.
+    """
     for reader in READERS.values():
         if (reader.reads_columns or not has_columns) and (files := reader.files_in(tree, path)):
             return reader, files

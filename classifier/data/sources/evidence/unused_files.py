@@ -1,15 +1,15 @@
-"""Files that are not used, and that name most of the images: they may hold labels or splits."""
+"""Checks for files and columns that would go unused, though they may hold labels or splits."""
 
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from classifier.data.sources import unread
-from classifier.data.sources.evidence.choice import Choice
+from classifier.data.sources.evidence.chosen_layout import ChosenLayout
 from classifier.data.sources.evidence.columns import may_hold_labels, values_of
 from classifier.data.sources.layouts import mentions, sidecars
-from classifier.data.sources.layouts.layout import Listed, agree, is_many
+from classifier.data.sources.layouts.layout import FoundTable, Item, is_many, is_one_to_one
 from classifier.data.sources.layouts.paths import AmbiguousImageFolder, comparable
 from classifier.data.sources.layouts.tree import is_under, within
 from classifier.data.split_names import standard_split, words
@@ -17,131 +17,183 @@ from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 
 log = logging.getLogger(__name__)
-_SIDECARS = (".txt", ".xml", ".json", ".mat", ".csv", ".label", ".lbl")
+_SIDECAR_EXTENSIONS = (".txt", ".xml", ".json", ".mat", ".csv", ".label", ".lbl")
 _SAMPLED_SIDECARS = 9
 
 
-def one_for_each_image(choice: Choice) -> None:
-    """Such files are harmless if they repeat the label, as the boxes of class folders do."""
-    if not choice.is_guessed or _are_labels_stated(choice):
+def check_sidecars(chosen: ChosenLayout) -> None:
+    """Stops if most images have an annotation file of their own, which is not read.
+
+    Such files are harmless if they repeat the image's label, as boxes within class folders do.
+    """
+    if not chosen.is_guessed or _are_labels_stated(chosen):
         return
-    candidates = [path for path in choice.layout.others if path.lower().endswith(_SIDECARS)]
-    if not (candidates and (beside := sidecars.of_most(choice.labels, candidates))):
+    files = [path for path in chosen.layout.others if path.lower().endswith(_SIDECAR_EXTENSIONS)]
+    by_image = sidecars.by_image(chosen.labels, files)
+    if not by_image:
         return
-    some = list(beside.items())[:: len(beside) // _SAMPLED_SIDECARS + 1]
-    if 2 * sum(_has_words_of(choice.labels[image], path) for image, path in some) <= len(some):
-        example = some[0][1]
-        raise choice.stop(
-            f"most images have a file such as {within(example, choice.layout.root)}, in "
+    sample = list(by_image.items())[:: len(by_image) // _SAMPLED_SIDECARS + 1]
+    repeating = sum(_mentions_label(sidecar, chosen.labels[image]) for image, sidecar in sample)
+    if 2 * repeating <= len(sample):
+        example = sample[0][1]
+        raise chosen.error(
+            f"most images have a file such as {within(example, chosen.layout.root)}, in "
             f"{unread.format_of_sidecar(example)}, which is not read.",
-            _readings(choice, "they hold"),
+            _convert_or_ignore(chosen, is_one_file=False),
         )
 
 
-def tables_with_other_labels(choice: Choice) -> None:
-    """A table that was read has a column that may be the labels or the splits, and is neither."""
-    for each in choice.layout.listed if choice.is_guessed else ():
-        rows = [item for item in each.items if item.table and item.path in choice.labels]
+def check_other_columns(chosen: ChosenLayout) -> None:
+    """Stops if a table in the folder has an unused column that may be the labels or the splits."""
+    if not chosen.is_guessed:
+        return
+    for table in chosen.layout.found_tables:
+        rows = [item for item in table.items if item.table and item.path in chosen.labels]
         count = len({item.path for item in rows})
-        if (
-            each.is_beside
-            or not is_many(count, len(choice.labels))
-            or mentions.is_harmless(each.path)
-        ):
+        lists_many = is_many(count, len(chosen.labels))
+        if table.is_beside or not lists_many or mentions.is_harmless(table.path):
             continue
-        name = within(each.path, choice.layout.root)
-        columns, gives_labels = (
-            dict(_columns(each, choice)),
-            each.path in choice.layout.label_tables,
-        )
+        name = within(table.path, chosen.layout.root)
+        columns = _cells_by_column(rows)
+        gives_labels = table.path in chosen.layout.label_tables
         if not any(item.split for item in rows):
-            _check_splits(choice, name, columns, gives_labels)
-        ours = [choice.labels[item.path] for item in rows]
-        likely = [name for name, cells in columns.items() if may_hold_labels(name, cells)]
-        if gives_labels or not likely or _are_labels_stated(choice):
+            _check_unused_splits(chosen, name, columns, gives_labels)
+        candidates = [column for column, cells in columns.items() if may_hold_labels(column, cells)]
+        if gives_labels or not candidates or _are_labels_stated(chosen):
             continue
-        has_ours = any(agree(zip(ours, cells, strict=True)) for cells in columns.values())
-        if not has_ours or len(set(ours)) == 1:
-            raise choice.stop(
-                f"{name} lists {count:,} of the images, and may have labels: {listing(likely, 3)}.",
-                _labels_from_column(choice, each, likely[0]) | _as_it_is(choice),
+        labels = [chosen.labels[item.path] for item in rows]
+        repeats_labels = any(
+            is_one_to_one(zip(labels, cells, strict=True)) for cells in columns.values()
+        )
+        if not repeats_labels or len(set(labels)) == 1:
+            raise chosen.error(
+                f"{name} lists {count:,} of the images, and may have labels in "
+                f"{listing(candidates, 3)}.",
+                _labels_from_column(chosen, table, candidates[0]) | _ignore(chosen, name),
             )
 
 
-def _labels_from_column(choice: Choice, listed: Listed, column: str) -> dict[str, str]:
-    """Returns the reading that takes the labels from one column of a table, with its flags."""
-    reading = f"{column} holds the labels"
-    if len(choice.layout.splits) > 1:
-        if _can_keep_splits(choice, listed, column):
-            return {reading: choice.setting(layout="tables", label_column=column)}
-        reading += f", and the data's splits ({listing(map(str, choice.layout.splits))}) go unused"
-    keys = {"data_dir": listed.path, "label_column": column}
-    if not all(is_under(item.path, os.path.dirname(listed.path)) for item in listed.items):
-        keys["image_dir"] = choice.layout.root
-    return {reading: choice.setting(**keys)}
-
-
-def _can_keep_splits(choice: Choice, listed: Listed, column: str) -> bool:
-    """Tells whether no other table has the column, and the training split has all its values."""
-    others = [other for other in choice.layout.listed if other is not listed and other.items]
-    if any(column in table.header for other in others if (table := other.items[0].table)):
-        return False
-    training_paths = {item.path for item in choice.by_split[choice.split]}
-    training_rows = [row for row in listed.items if row.path in training_paths]
-    return set(values_of(listed.items, column)) <= {"", *values_of(training_rows, column)}
-
-
-def others_that_name_the_images(choice: Choice) -> None:
-    """A file that could not be read as a table is searched for the images' names."""
-    if not choice.is_guessed:
+def _check_unused_splits(
+    chosen: ChosenLayout, table_name: str, columns: dict[str, list[str]], gives_labels: bool
+) -> None:
+    """Stops if the data has no splits, but a table has a column or a name that suggests some."""
+    if len(chosen.layout.splits) > 1:
         return
-    layout = choice.layout
-    read = {each.path for each in layout.listed if _is_understood(each, choice)}
-    copies = {os.path.splitext(path)[0] for path in read}  # the same list in another format
-    copies |= {
-        os.path.splitext(x)[0] for x in sidecars.of_most(choice.labels, layout.others).values()
-    }
-    unread_files = [path for path in layout.others if os.path.splitext(path)[0] not in copies]
-    found = mentions.likely_labels(list(choice.labels), unread_files)
-    if _are_labels_stated(choice):
-        found = list(filter(mentions.is_named_for_splits, found))
-    for table in layout.listed:
-        if isinstance(table.error, AmbiguousImageFolder) and table.path in found:
-            raise _which_image_folder(choice, table.path, table.error.folders)
-    if found:
-        if not _are_labels_stated(choice):
-            numbered = mentions.with_a_line_for_each_image(len(layout.images), unread_files)
-            found = sorted({*found, *numbered})
-        names = listing((within(path, layout.root) for path in found), 4)
-        errors = (str(each.error) for each in layout.listed if each.error and each.path in found)
-        why = next(errors, None) or unread.describe(found) or ""
-        raise choice.stop(
-            f"{names} may hold labels or splits, and would go unused. {why}".strip(),
-            _readings(choice, "it holds" if len(found) == 1 else "they hold"),
+    for column, cells in columns.items():
+        values = set(cells)
+        if len(values) > 1 and all(map(standard_split, values)):
+            as_splits = {f"{column} gives the splits": chosen.flags(split_column=column)}
+            raise chosen.error(
+                f"the column {column} of {table_name} looks like splits.",
+                as_splits | _ignore(chosen, "the column"),
+            )
+    if not gives_labels and mentions.is_named_for_splits(table_name):
+        raise chosen.error(
+            f"{table_name} lists many of the images, and may give their splits, but it has no "
+            "column of train, validation and test.",
+            _convert_or_ignore(chosen, is_one_file=True),
         )
 
 
-def _which_image_folder(choice: Choice, table: str, image_folders: Sequence[str]) -> UserError:
-    root = choice.layout.root
+def _cells_by_column(rows: list[Item]) -> dict[str, list[str]]:
+    """Returns the rows' cells in the label column, and in each column that has no known use."""
+    table = rows[0].table
+    assert table
+    names = list(table.other_columns())
+    if table.label_name:
+        names.append(table.label_name)
+    return {name: values_of(rows, name) for name in names}
+
+
+def _labels_from_column(chosen: ChosenLayout, table: FoundTable, column: str) -> dict[str, str]:
+    """Returns the reading that takes the labels from one column of a table, with its flags."""
+    reading = f"{column} holds the labels"
+    if len(chosen.layout.splits) > 1:
+        if _can_keep_splits(chosen, table, column):
+            return {reading: chosen.flags(layout="tables", label_column=column)}
+        reading += f", and the data's splits ({listing(chosen.layout.splits)}) go unused"
+    keys = {"data_dir": table.path, "label_column": column}
+    if not all(is_under(item.path, os.path.dirname(table.path)) for item in table.items):
+        keys["image_dir"] = chosen.layout.root
+    return {reading: chosen.flags(**keys)}
+
+
+def _can_keep_splits(chosen: ChosenLayout, table: FoundTable, column: str) -> bool:
+    """Tells whether no other table has the column, and the training split has all its values."""
+    for other in chosen.layout.found_tables:
+        parsed = other.items[0].table if other.items else None
+        if other is not table and parsed and column in parsed.header:
+            return False
+    training_paths = {item.path for item in chosen.by_split[chosen.split]}
+    training_rows = [row for row in table.items if row.path in training_paths]
+    return set(values_of(table.items, column)) <= {"", *values_of(training_rows, column)}
+
+
+def check_unread_files(chosen: ChosenLayout) -> None:
+    """Stops if a file that could not be read as a table mentions most of the images."""
+    if not chosen.is_guessed:
+        return
+    layout = chosen.layout
+    understood = [table.path for table in layout.found_tables if _is_understood(table, chosen)]
+    understood += sidecars.by_image(chosen.labels, layout.others).values()
+    # A file with the same stem, such as train.json beside train.txt, is a copy in another format.
+    stems = {os.path.splitext(path)[0] for path in understood}
+    unread_files = [path for path in layout.others if os.path.splitext(path)[0] not in stems]
+    suspects = mentions.likely_label_files(list(chosen.labels), unread_files)
+    if _are_labels_stated(chosen):
+        suspects = list(filter(mentions.is_named_for_splits, suspects))
+    if not suspects:
+        return
+    for table in layout.found_tables:
+        if isinstance(table.error, AmbiguousImageFolder) and table.path in suspects:
+            raise _image_folder_error(chosen, table.path, table.error.folders)
+    if not _are_labels_stated(chosen):
+        numbered = mentions.with_a_line_for_each_image(len(layout.images), unread_files)
+        suspects = sorted({*suspects, *numbered})
+    names = listing((within(path, layout.root) for path in suspects), 4)
+    errors = (str(x.error) for x in layout.found_tables if x.error and x.path in suspects)
+    explanation = next(errors, None) or unread.describe(suspects) or ""
+    raise chosen.error(
+        f"{names} may hold labels or splits, and would go unused. {explanation}".strip(),
+        _convert_or_ignore(chosen, is_one_file=len(suspects) == 1),
+    )
+
+
+def _is_understood(table: FoundTable, chosen: ChosenLayout) -> bool:
+    """Tells whether a table was read and its purpose is clear.
+
+    A bare list of some of the images is unclear, since it may list one class or one split.
+    """
+    parsed = table.items[0].table if table.items else None
+    if not (table.is_whole and parsed):
+        return table.is_whole
+    is_bare_list = len(parsed.header) == 1 and not table.items[0].split
+    return not is_bare_list or chosen.labels.keys() <= {item.path for item in table.items}
+
+
+def _image_folder_error(
+    chosen: ChosenLayout, table: str, image_folders: Sequence[str]
+) -> UserError:
+    root = chosen.layout.root
     readings = {
-        f"it labels the images in {within(folder, root)}": choice.setting(image_dir=folder)
+        f"it labels the images in {within(folder, root)}": chosen.flags(image_dir=folder)
         for folder in image_folders
     }
-    classes = listing(sorted(set(choice.labels.values())), 4)
-    readings[f"it is not needed, and the classes are {classes}"] = choice.as_it_is()
-    return choice.stop(
+    classes = listing(sorted(set(chosen.labels.values())), 4)
+    readings[f"it is not needed, and the classes are {classes}"] = chosen.flags_to_confirm()
+    return chosen.error(
         f"the names in {within(table, root)} fit the images of several folders.", readings
     )
 
 
-def warn_of_unused_splits(choice: Choice) -> None:
-    """Warns of lists of splits that a stated `layout` leaves unused, since it prevents the stop."""
-    layout = choice.layout
-    if not choice.source.layout or len(layout.splits) > 1:
+def warn_of_unused_splits(chosen: ChosenLayout) -> None:
+    """Warns of unused lists of splits when `layout` is stated, since that turns the stops off."""
+    layout = chosen.layout
+    if not chosen.source.layout or len(layout.splits) > 1:
         return
     unused = [path for path in layout.others if path not in layout.tables]
-    named = filter(mentions.is_named_for_splits, unused)
-    if lists := mentions.likely_labels(list(choice.labels), named):
+    named_for_splits = filter(mentions.is_named_for_splits, unused)
+    if lists := mentions.likely_label_files(list(chosen.labels), named_for_splits):
         names = listing((within(path, layout.root) for path in lists), 4)
         log.warning(
             f"{layout.path}: the splits that {names} may give are not used, so all the images are "
@@ -149,54 +201,22 @@ def warn_of_unused_splits(choice: Choice) -> None:
         )
 
 
-def _is_understood(listed: Listed, choice: Choice) -> bool:
-    """A bare list of some of the images is not: it may be those of a class or of a split."""
-    if not (listed.is_whole and listed.items and (table := listed.items[0].table)):
-        return listed.is_whole
-    is_bare = len(table.header) == 1 and not listed.items[0].split
-    return not is_bare or choice.labels.keys() <= {item.path for item in listed.items}
+def _convert_or_ignore(chosen: ChosenLayout, is_one_file: bool) -> dict[str, str]:
+    """Returns the two readings of files that are not read: they matter, or they do not."""
+    if is_one_file:
+        return {"it holds labels or splits": unread.WRITE_A_TABLE} | _ignore(chosen, "it")
+    return {"they hold labels or splits": unread.WRITE_A_TABLE} | _ignore(chosen, "them")
 
 
-def _check_splits(
-    choice: Choice, name: str, columns: dict[str, list[str]], gives_labels: bool
-) -> None:
-    if len(choice.layout.splits) > 1:
-        return
-    for column, cells in columns.items():
-        if len(set(cells)) > 1 and all(map(standard_split, set(cells))):
-            raise choice.stop(
-                f"the column {column} of {name} looks like splits.",
-                {"it is": choice.setting(split_column=column), **_as_it_is(choice)},
-            )
-    if not gives_labels and mentions.is_named_for_splits(name):
-        raise choice.stop(
-            f"{name} lists many of the images, and may give their splits, but not in a column of "
-            "train, validation and test.",
-            _readings(choice, "it holds"),
-        )
+def _ignore(chosen: ChosenLayout, what: str) -> dict[str, str]:
+    return {f"ignore {what}, and use {chosen.layout.description}": chosen.flags_to_confirm()}
 
 
-def _columns(listed: Listed, choice: Choice) -> Iterator[tuple[str, list[str]]]:
-    """Yields each column but the paths, with its cells for the images that are used."""
-    rows = [item for item in listed.items if item.table and item.path in choice.labels]
-    table = rows[0].table
-    assert table
-    for name in [*table.other_columns(), *filter(None, [table.label_name])]:
-        yield name, values_of(rows, name)
+def _are_labels_stated(chosen: ChosenLayout) -> bool:
+    return bool(chosen.source.label_column or chosen.source.label_pattern)
 
 
-def _readings(choice: Choice, they_hold: str) -> dict[str, str]:
-    return {f"{they_hold} labels or splits": unread.WRITE_A_TABLE, **_as_it_is(choice)}
-
-
-def _as_it_is(choice: Choice) -> dict[str, str]:
-    return {f"go by {choice.layout.description} alone": choice.as_it_is()}
-
-
-def _are_labels_stated(choice: Choice) -> bool:
-    return bool(choice.source.label_column or choice.source.label_pattern)
-
-
-def _has_words_of(label: str, path: str) -> bool:
+def _mentions_label(path: str, label: str) -> bool:
+    """Tells whether the start of a file has any word of the label that has over two letters."""
     text = comparable(files_at(path).read_range(path, 0, 2**16).decode(errors="replace"))
     return any(re.search(rf"(?<![a-z]){word}", text) for word in words(label) if len(word) > 2)

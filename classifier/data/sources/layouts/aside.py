@@ -1,28 +1,42 @@
-"""Sets files aside before a layout is worked out, so that they count for nothing in it."""
+"""Sets excluded images, masks and thumbnails aside, so that they do not affect the layout."""
+
+from typing import NamedTuple
 
 from classifier.data.account import EXCLUDED, MASKS, THUMBNAILS
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources.context import ReadContext
-from classifier.data.sources.layouts import masks
+from classifier.data.sources.layouts import derived_images
+from classifier.data.sources.layouts.derived_images import DerivedImages
 
 
-def excluded(folder: str, data_dir: str, context: ReadContext) -> dict[str, str]:
-    """Sets aside the images that a pattern of `exclude` matches. Returns them, with that reason."""
+class SetAside(NamedTuple):
+    """Holds the images that were set aside, and the images that the user has to decide about."""
+
+    reasons: dict[str, str]  # by path
+    suspects: list[DerivedImages]  # they look like masks or thumbnails, but are not named so
+
+
+def set_aside_excluded(folder: str, data_dir: str, context: ReadContext) -> dict[str, str]:
+    """Sets aside the images that a pattern of `exclude` matches, and returns each with a reason."""
     rules = context.rules
-    images = filter(is_image_name, context.tree.files(folder)) if rules.has_patterns else ()
-    found = [path for path in images if rules.matches_pattern(path, data_dir)]
-    context.tree.set_aside(found)
-    return dict.fromkeys(found, EXCLUDED)
+    if not rules.has_patterns:
+        return {}
+    images = filter(is_image_name, context.tree.files(folder))
+    excluded = [path for path in images if rules.matches_pattern(path, data_dir)]
+    context.tree.set_aside(excluded)
+    return dict.fromkeys(excluded, EXCLUDED)
 
 
-def excluded_and_masks(
-    folder: str, data_dir: str, context: ReadContext
-) -> tuple[dict[str, str], list[masks.Masks]]:
-    """Also sets aside the masks that are called so. Returns the others too, which are a doubt."""
-    reasons = excluded(folder, data_dir, context)
-    found = masks.find(context.tree.images(folder), folder, only_called_masks=bool(context.stored))
-    for each in found:
-        if each.is_certain:
-            reasons |= dict.fromkeys(each.paths, MASKS if each.role == "masks" else THUMBNAILS)
+def set_aside_excluded_and_derived(folder: str, data_dir: str, context: ReadContext) -> SetAside:
+    """Sets aside the excluded images, and the masks and thumbnails that are named as such."""
+    reasons = set_aside_excluded(folder, data_dir, context)
+    images = context.tree.images(folder)
+    suspects = []
+    for derived in derived_images.find(images, folder, only_named=bool(context.stored)):
+        if derived.is_certain:
+            reason = MASKS if derived.role == "masks" else THUMBNAILS
+            reasons |= dict.fromkeys(derived.paths, reason)
+        else:
+            suspects.append(derived)
     context.tree.set_aside(reasons)
-    return reasons, [each for each in found if not each.is_certain]
+    return SetAside(reasons, suspects)

@@ -1,4 +1,4 @@
-"""Folders as they stand, with nothing weighed: for environments and unlabelled data."""
+"""Reads environments and unlabelled data as plain folders, without looking for other layouts."""
 
 from classifier.config.dataset import Source
 from classifier.data.images.formats import is_image_name
@@ -10,25 +10,29 @@ from classifier.data.split_names import standard_split
 
 
 def read(source: Source, root: str, context: ReadContext) -> Layout:
-    tree, splits = context.tree, dict[str | None, Split]()
-    left_out, masks = aside.excluded_and_masks(root, source.folder, context)
-    names = (
-        [] if context.is_unlabelled and not source.split else _splits(tree, root, source, context)
-    )
-    for name in names or [None]:
+    """Returns the layout of class folders, of split folders, or of images without labels."""
+    tree = context.tree
+    left_out, suspects = aside.set_aside_excluded_and_derived(root, source.folder, context)
+    splits = dict[str | None, Split]()
+    for name in _split_folders(tree, root, source, context) or [None]:
         folder = f"{root}/{name}" if name else root
-        items = folders.by_class(tree, folder)
         if context.is_unlabelled:
-            items = [Item(p, within(p, folder), "", may_be_litter=True) for p in tree.files(folder)]
+            paths = tree.files(folder)
+            items = [Item(path, within(path, folder), "", may_be_litter=True) for path in paths]
+        else:
+            items = folders.by_class(tree, folder)
         splits[name] = Split(folder, items)
     images = dict.fromkeys(filter(is_image_name, tree.files(root)), LOOSE)
-    return Layout(source.folder, "folders", splits, images | left_out, root=root, masks=masks)
+    return Layout(source.folder, "folders", splits, images | left_out, root=root, suspects=suspects)
 
 
-def _splits(tree: Tree, root: str, source: Source, context: ReadContext) -> list[str | None]:
-    """None if the folder holds classes."""
+def _split_folders(tree: Tree, root: str, source: Source, context: ReadContext) -> list[str | None]:
+    """Returns the names of the sub-folders that are splits, or none if they are classes."""
+    if context.is_unlabelled and not source.split:
+        return []
     inner = {name: tree.contents(f"{root}/{name}").folders for name in tree.contents(root).folders}
-    usual = [name for name in inner if standard_split(name)]
-    if context.is_unlabelled or (usual != list(inner) and all(len(inner[n]) < 2 for n in usual)):
+    split_names = [name for name in inner if standard_split(name)]
+    are_classes = split_names != list(inner) and all(len(inner[name]) < 2 for name in split_names)
+    if context.is_unlabelled or are_classes:
         return list(inner) if source.split else []
     return [name for name in inner if inner[name]]

@@ -1,4 +1,4 @@
-"""What is in a folder, without reading a file."""
+"""Lists the folders and image files under a path, by their names, and caches the listings."""
 
 import contextlib
 import os
@@ -10,8 +10,9 @@ from classifier.data.images.formats import is_image_name
 from classifier.errors import UserError
 from classifier.runtime.files import files_at
 
-_MOST_NEIGHBOURS, _MOST_ILLUSTRATIONS = 50, 3
-_LITTER = (
+_MAX_NEIGHBOURS = 50
+_MAX_ILLUSTRATIONS = 3
+_SYSTEM_NAMES = (
     "__MACOSX",
     "__pycache__",
     "@eaDir",
@@ -21,71 +22,95 @@ _LITTER = (
     "folder.ico",
     "favicon.ico",
 )
+# Matches a name without an extension, or with only numbers after its dots, as DICOM files have.
 _WITHOUT_EXTENSION = re.compile(
     r"(?!readme|licen[cs]e|makefile|icon\r)[^.]+(\.\d+)*", re.IGNORECASE
 )
 
 
-class Contents(NamedTuple):
+class FolderContents(NamedTuple):
     """Holds the sorted names in one folder."""
 
     folders: list[str]
     files: list[str]
-    hidden: list[str]
+    hidden: list[str]  # dot files, and what operating systems leave behind
 
 
 class Tree:
-    """Lists each folder at most once. Paths are absolute."""
+    """Caches folder listings, so that each folder is listed once. All paths are absolute."""
 
     def __init__(self) -> None:
-        self._contents: dict[str, Contents] = {}
+        self._contents: dict[str, FolderContents] = {}
         self._images: dict[str, list[str]] = {}
-        self.aside = set[str]()  # files that count for nothing, unless a table names just them
+        # Masks, thumbnails and excluded images. A table's row leads to one of these files only if
+        # it matches no other file.
+        self.aside = set[str]()
 
     def set_aside(self, paths: Collection[str]) -> None:
+        """Hides the files from later calls of `files` and `images`."""
         if not self.aside.issuperset(paths):
             self.aside.update(paths)
             self._images.clear()
 
-    def contents(self, folder: str) -> Contents:
+    def contents(self, folder: str) -> FolderContents:
+        """Returns the names in a folder, or raises `UserError` if it cannot be listed."""
         if folder not in self._contents:
-            files = files_at(folder)
+            storage = files_at(folder)
             try:
-                names, folders = files.names(folder), set(files.folders(folder))
+                names = storage.names(folder)
+                folder_names = set(storage.folders(folder))
             except OSError as error:
                 raise UserError(f"{error.filename}: cannot be read: {error.strerror}.") from None
-            found = self._contents[folder] = Contents([], [], [])
+            contents = FolderContents([], [], [])
             for name in names:
-                kind = found.folders if name in folders else found.files
-                (kind if is_visible(name) else found.hidden).append(name)
+                if not is_visible(name):
+                    contents.hidden.append(name)
+                elif name in folder_names:
+                    contents.folders.append(name)
+                else:
+                    contents.files.append(name)
+            self._contents[folder] = contents
         return self._contents[folder]
 
-    def walk(self, folder: str, above: Collection[str] = ()) -> Iterator[tuple[str, Contents]]:
-        """Links are followed, unless they lead back up."""
-        if (real := os.path.realpath(folder)) not in above:
-            yield folder, (contents := self.contents(folder))
-            for name in contents.folders:
-                yield from self.walk(os.path.join(folder, name), {*above, real})
+    def walk(
+        self, folder: str, ancestors: Collection[str] = ()
+    ) -> Iterator[tuple[str, FolderContents]]:
+        """Yields the folder and every folder below it, each with its contents.
+
+        Symbolic links are followed, unless they lead back to one of the real paths in `ancestors`.
+        """
+        real_path = os.path.realpath(folder)
+        if real_path in ancestors:
+            return
+        contents = self.contents(folder)
+        yield folder, contents
+        for name in contents.folders:
+            yield from self.walk(os.path.join(folder, name), {*ancestors, real_path})
 
     def files(self, folder: str) -> list[str]:
-        walked = ((inner.rstrip("/"), found.files) for inner, found in self.walk(folder))
-        found = [f"{inner}/{name}" for inner, names in walked for name in names]
-        return [path for path in found if path not in self.aside] if self.aside else found
+        """Returns the visible files at any depth under a folder, except the files set aside."""
+        walked = ((inner.rstrip("/"), contents.files) for inner, contents in self.walk(folder))
+        paths = [f"{inner}/{name}" for inner, names in walked for name in names]
+        return [path for path in paths if path not in self.aside] if self.aside else paths
 
     def readable_folders(self, folder: str) -> Iterator[str]:
-        """Yields the first sub-folders, but for those that belong to another user."""
+        """Yields the paths of the first 50 sub-folders, skipping any that cannot be listed."""
         with contextlib.suppress(UserError):
-            for name in self.contents(folder).folders[:_MOST_NEIGHBOURS]:
+            for name in self.contents(folder).folders[:_MAX_NEIGHBOURS]:
+                path = os.path.join(folder, name)
                 with contextlib.suppress(UserError):
-                    self.contents(inner := os.path.join(folder, name))
-                    yield inner
+                    self.contents(path)
+                    yield path
 
     def has_data_in_images(self, folder: str) -> bool:
-        """Returns whether it has more image files than a README's illustrations would be."""
-        return sum(map(is_image_name, self.images(folder))) > _MOST_ILLUSTRATIONS
+        """Tells whether a folder has more image files than the few that illustrate a README."""
+        return sum(map(is_image_name, self.images(folder))) > _MAX_ILLUSTRATIONS
 
     def images(self, folder: str) -> list[str]:
-        """By their names: those with an image's extension, or if there are none, with none."""
+        """Returns the files at any depth under a folder that have an image's extension.
+
+        If there are none, the files without any extension are returned, since they may be images.
+        """
         if folder not in self._images:
             files = self.files(folder)
             self._images[folder] = list(filter(is_image_name, files)) or [
@@ -93,14 +118,14 @@ class Tree:
             ]
         return self._images[folder]
 
-    def with_images(self, folder: str) -> list[str]:
-        """The names of the sub-folders that hold any."""
-        here = os.path.realpath(folder)
+    def folders_with_images(self, folder: str) -> list[str]:
+        """Returns the names of the direct sub-folders that hold images at any depth."""
+        real_path = os.path.realpath(folder)
         paths = {name: os.path.join(folder, name) for name in self.contents(folder).folders}
         return [
             name
             for name, path in paths.items()
-            if os.path.realpath(path) != here and self._holds_images(path)
+            if os.path.realpath(path) != real_path and self._holds_images(path)
         ]
 
     def _holds_images(self, folder: str) -> bool:
@@ -121,10 +146,12 @@ def _is_markup(path: str) -> bool:
 
 
 def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in _LITTER
+    """Tells whether a name is neither a dot file nor something that an operating system made."""
+    return not name.startswith(".") and name not in _SYSTEM_NAMES
 
 
 def sub_folders(folder: str) -> list[str]:
+    """Returns the names of a folder's visible sub-folders."""
     return list(filter(is_visible, files_at(folder).folders(folder)))
 
 
@@ -133,4 +160,5 @@ def is_under(path: str, folder: str) -> bool:
 
 
 def within(path: str, folder: str) -> str:
+    """Returns the path relative to the folder, or unchanged if it is not under the folder."""
     return path.removeprefix(folder.rstrip("/") + "/")

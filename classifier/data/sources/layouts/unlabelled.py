@@ -1,4 +1,4 @@
-"""Folders and values that say that an image has no label."""
+"""Recognises the folder names and label values which say that an image has no label."""
 
 import re
 from collections.abc import Collection
@@ -14,17 +14,23 @@ _NO_LABEL = re.compile(
 
 
 def means_no_label(name: str) -> bool:
-    """`unknown`, `other` and `none` don't: they are classes in many data sets."""
+    """Tells whether a name such as `unlabeled` or `to sort` marks images without a label.
+
+    `unknown`, `other` and `none` do not, because they are classes in many data sets.
+    """
     return bool(_NO_LABEL.fullmatch(re.sub(r"[\W_]", "", name.lower())))
 
 
 def among(labels: Collection[str], context: ReadContext, are_codes: bool = False) -> set[str]:
-    """Returns those that mean no label, unless the user or a stored run has made them classes.
+    """Returns the labels that mean "no label", unless the config or a run has made them classes.
 
-    Where labels are stored as codes, -1 is one of those, but for the two classes -1 and 1.
+    `are_codes` says that the labels are stored as numbers. Then -1 means "no label" too, unless
+    the only classes are -1 and 1.
     """
-    found = set(filter(means_no_label, labels))
+    markers = set(filter(means_no_label, labels))
     if are_codes and context.labels == "classes" and set(labels) - {""} != {"-1", "1"}:
-        found.add("-1")
-    known = {*context.rules.new_names, *(context.stored.class_names if context.stored else ())}
-    return {label for label in found if composed(label) not in known | set(context.trained_classes)}
+        markers.add("-1")
+    classes = {*context.rules.new_names, *context.trained_classes}
+    if context.stored:
+        classes.update(context.stored.class_names)
+    return {label for label in markers if composed(label) not in classes}

@@ -1,1 +1,1 @@
-"""Tables of labels: their formats, their cells, and what each column holds."""
+"""Reads tables of labels in any format, and finds what each column holds."""

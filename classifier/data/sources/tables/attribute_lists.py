@@ -1,4 +1,4 @@
-"""Lists of attributes as CelebA has them: a count, the names, and rows of 1 and -1."""
+"""Reads CelebA's list of attributes and its list of partitions."""
 
 import os
 
@@ -8,20 +8,27 @@ _PARTITIONS = {"0": "train", "1": "validation", "2": "test"}
 
 
 def grid_of(text: str, path: str) -> Grid | None:
-    """Returns None for any other text. The header may lack the column of the files."""
-    start = [line.split() for line in text[:100_000].lstrip("\ufeff").splitlines()[:3]]
-    skipped = 1 if start and len(start[0]) == 1 and start[0][0].isdecimal() else 0
-    if len(start) < skipped + 2:
+    """Parses a list of attributes, or returns None for any other text.
+
+    Such a list has an optional count, a header that may lack the column of the files, and then a
+    file name and a 1 or -1 for each attribute on every line.
+    """
+    first_lines = [line.split() for line in text[:100_000].lstrip("\ufeff").splitlines()[:3]]
+    header_index = (
+        1 if first_lines and len(first_lines[0]) == 1 and first_lines[0][0].isdecimal() else 0
+    )
+    if len(first_lines) < header_index + 2:
         return None
-    header, first = start[skipped], start[skipped + 1]
-    count = next((n for n, cell in enumerate(reversed(first)) if cell not in SIGNS), 0)
+    header, first_row = first_lines[header_index : header_index + 2]
+    # The attributes are the 1 and -1 at the end of a row, since a file name may contain spaces.
+    count = next((n for n, cell in enumerate(reversed(first_row)) if cell not in SIGNS), 0)
     has_other_separator = any(mark in "".join(header) for mark in ",;|")
     if count < 2 or len(header) - count not in (0, 1) or has_other_separator:
         return None
     if not SIGNS.keys().isdisjoint(header):
         return None
     rows = list[Cells]()
-    for number, line in enumerate(text.splitlines()[skipped + 1 :], skipped + 2):
+    for number, line in enumerate(text.splitlines()[header_index + 1 :], header_index + 2):
         if line.strip():
             rows.append((number, line.strip().rsplit(None, count)))
     if any(len(cells) <= count or not SIGNS.keys() >= set(cells[1:]) for _, cells in rows):

@@ -1,9 +1,10 @@
-"""A text table, as spreadsheets and competitions save it, to its cells."""
+"""Splits a text table into cells, detecting the separator that it was saved with."""
 
 import csv
 import io
 import itertools
 import re
+from collections.abc import Sequence
 
 from classifier.data.images.formats import EXTENSIONS, is_image_name
 from classifier.data.sources.tables.grid import Cells, Grid
@@ -16,26 +17,36 @@ _SPACE_THEN_IMAGE = re.compile(rf"(\S+) +({_IMAGE})", re.IGNORECASE)
 
 
 def grid_of(text: str, table: str) -> Grid:
-    rows, separator = _cells(text, table)
-    return Grid(table, rows, separator=separator, lines=_lines(text))
+    """Returns the non-empty rows of a text table. `table` is the file's path, for messages."""
+    cleaned = _without_preamble(text)
+    separator = _detect_separator(cleaned)
+    if separator == " ":
+        rows = _split_at_spaces(cleaned, table)
+    else:
+        rows = _split(cleaned, table, separator)
+    return Grid(table, rows, separator=separator, lines=_lines_if_paths(text))
 
 
-def _cells(text: str, table: str) -> tuple[list[Cells], str]:
-    """The rows that hold anything, split at the separator that most of the first lines have."""
+def _without_preamble(text: str) -> str:
+    """Blanks Excel's `sep=` line and leading comments, so that line numbers stay the same."""
     text = re.sub(r'^"?sep=."?(?=\r?\n)', "", text.replace("\ufeff", "")).rstrip("\x1a")
-    if comments := re.match(r"(#.*\n){2,}", text):  # a single such line may be the header
+    if comments := re.match(r"(#.*\n){2,}", text):  # A single such line may be the header.
         text = "\n" * comments[0].count("\n") + text[comments.end() :]
+    return text
+
+
+def _detect_separator(text: str) -> str:
+    """Returns the separator that most of the first lines contain."""
     sample = [re.sub(r'"[^"]*"', "", line).strip() for line in text[:50_000].splitlines()[:200]]
     votes = {mark: sum(mark in line for line in sample) for mark in "\t;,|"}
     after_image = "".join(re.findall(rf"{_EXTENSION}([\t;,|])", "\n".join(sample), re.IGNORECASE))
     separator = max(votes, key=lambda mark: (votes[mark], after_image.count(mark)))
-    if max(sum(bool(_IMAGE_THEN_SPACE.fullmatch(line)) for line in sample), 1) > votes[separator]:
-        return _spaced(text, table), " "
-    return _split(text, table, separator), separator
+    votes_for_space = sum(bool(_IMAGE_THEN_SPACE.fullmatch(line)) for line in sample)
+    return " " if max(votes_for_space, 1) > votes[separator] else separator
 
 
-def _lines(text: str) -> list[Cells]:
-    """Each line as one cell, if all end as an image's name does: it may be a list of paths."""
+def _lines_if_paths(text: str) -> list[Cells]:
+    """Returns each line as one cell if all lines end in an image's extension, or else no rows."""
     rows = list[Cells]()
     for number, line in enumerate(io.StringIO(text.lstrip("\ufeff"), newline=""), 1):
         if cell := line.strip().strip('"'):
@@ -50,8 +61,7 @@ def _split(text: str, table: str, separator: str) -> list[Cells]:
     rows = list[Cells]()
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
-            cells = [c[2:-1] if c.startswith('="') and c.endswith('"') else c for c in cells]
+            cells = [_without_excel_quotes(cell.strip()) for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -61,30 +71,36 @@ def _split(text: str, table: str, separator: str) -> list[Cells]:
     return rows
 
 
-def _spaced(text: str, table: str) -> list[Cells]:
-    """Where names hold spaces too, the image's extension shows where its cell ends."""
+def _without_excel_quotes(cell: str) -> str:
+    """Unwraps `="007"`, which is written to keep Excel from dropping leading zeros."""
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+
+
+def _split_at_spaces(text: str, table: str) -> list[Cells]:
+    """Splits rows at spaces. If names contain spaces, an image's extension ends its cell."""
     rows = _split(text, table, " ")
-    last = rows[-1][1] if rows else []
+    last_row = rows[-1][1] if rows else []
     # A number before an image's name is a cell of its own. A word may be the start of that name.
-    starts_name = any(
+    may_start_name = any(
         re.fullmatch(_IMAGE, cell, re.IGNORECASE) and not before.isdigit()
-        for before, cell in itertools.pairwise(last[:-1])
+        for before, cell in itertools.pairwise(last_row[:-1])
     )
-    if len({len(cells) for _, cells in rows}) < 2 and not starts_name:
+    if len({len(cells) for _, cells in rows}) < 2 and not may_start_name:
         return rows
-    lines = io.StringIO(text, newline="").readlines()
-    whole = [(number, lines[number - 1].strip(), cells) for number, cells in rows]
-    if all(re.fullmatch(_IMAGE, line, re.IGNORECASE) for _, line, _ in whole[1:]) and not all(
-        cells[0].isdigit() for _, cells in rows[1:]
-    ):
-        return [(number, [line]) for number, line, _ in whole]  # a list of paths alone
+    all_lines = io.StringIO(text, newline="").readlines()
+    lines = {number: all_lines[number - 1].strip() for number, _ in rows}
+    end_in_images = all(re.fullmatch(_IMAGE, lines[n], re.IGNORECASE) for n, _ in rows[1:])
+    start_with_numbers = all(cells[0].isdigit() for _, cells in rows[1:])
+    if end_in_images and not start_with_numbers:  # The file is a list of paths alone.
+        return [(number, [line]) for number, line in lines.items()]
+    return [(number, _split_around_image(lines[number], cells)) for number, cells in rows]
 
-    def around_image(line: str, cells: list[str]) -> list[str]:
-        if line.startswith('"'):
-            return cells
-        if match := _IMAGE_THEN_SPACE.fullmatch(line):
-            return [match[1], *re.split(" {2,}", match[2])]
-        match = _SPACE_THEN_IMAGE.fullmatch(line)
-        return list(match.groups()) if match else line.split(None, 1)
 
-    return [(number, around_image(line, list(cells))) for number, line, cells in whole]
+def _split_around_image(line: str, cells: Sequence[str]) -> list[str]:
+    """Splits a line before or after the image's name. A quoted line keeps its `cells`."""
+    if line.startswith('"'):
+        return list(cells)
+    if match := _IMAGE_THEN_SPACE.fullmatch(line):
+        return [match[1], *re.split(" {2,}", match[2])]
+    match = _SPACE_THEN_IMAGE.fullmatch(line)
+    return list(match.groups()) if match else line.split(None, 1)

@@ -1,4 +1,4 @@
-"""A table's cells as text, whatever format they came in."""
+"""Holds a table's cells as text, whatever format the table came in."""
 
 import dataclasses
 import json
@@ -6,54 +6,62 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-Cells = tuple[int, Sequence[str]]  # a row's line or number, and its cells
-SIGNS = {"1": True, "+1": True, "-1": False}  # what a list of attributes has for yes and no
+Cells = tuple[int, Sequence[str]]  # a row's line number or position, and its cells
+SIGNS = {"1": True, "+1": True, "-1": False}  # yes and no, in a list of attributes
 
 
 class Values(str):
-    """Is a cell that holds a list. The text of a list of one is its value, and of none, empty."""
+    """Represents a cell that holds a list, and can still be used as a string.
+
+    The string is empty for no values, the value itself for one, and a JSON list for several.
+    """
 
     values: tuple[str, ...]
 
     @classmethod
     def of(cls, values: Iterable[str]) -> "Values":
-        found = tuple(values)
-        cell = cls(json.dumps(found, ensure_ascii=False) if len(found) > 1 else "".join(found))
-        cell.values = found
+        values = tuple(values)
+        cell = cls(json.dumps(values, ensure_ascii=False) if len(values) > 1 else "".join(values))
+        cell.values = values
         return cell
 
 
 def is_several(cell: str) -> bool:
+    """Tells whether a cell holds a list of two or more values."""
     return isinstance(cell, Values) and len(cell.values) > 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
-    """Holds the rows of one table or sheet, and what its format says of them."""
+    """Holds the rows of one table or sheet, and what the file's format says about its columns."""
 
     path: str
     rows: list[Cells]
-    header: Sequence[str] | None = None  # None where it has to be found among the rows
+    header: Sequence[str] | None = None  # None if the header has to be found among the rows
     sheet: str = ""
-    image_column: str | None = None
-    label_columns: Sequence[str] = ()  # those that the format itself marks as classes
+    image_column: str | None = None  # the column of paths, if the format says which it is
+    label_columns: Sequence[str] = ()  # the columns that the format marks as labels
+    # The classes of each label column, in the order that the file states.
     class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    allows_blank: bool = False  # whether a row may simply not have been labelled yet
-    separator: str = ""  # of a text table's cells
-    lines: Sequence[Cells] = ()  # the rows, should what look like separators be parts of paths
-    labels_whole_images: bool = False  # whether its format exists for just that
-    spans: Sequence[tuple[int, int]] = ()  # of each row's image, in a shard's bytes
+    allows_blank: bool = False  # True if a row may simply not have been labelled yet
+    separator: str = ""  # the character between the cells of a text table
+    lines: Sequence[Cells] = ()  # each line as one cell, in case paths contain the separator
+    labels_whole_images: bool = False  # True if the format exists to label whole images
+    spans: Sequence[tuple[int, int]] = ()  # where each row's image lies in a shard's bytes
 
 
 def from_records(path: str, records: Iterable[tuple[int, Mapping[str, Any]]], **known: Any) -> Grid:
+    """Returns a grid of numbered dicts, with a column for each key. `known` sets other fields."""
     numbered = list(records)
     header = list(dict.fromkeys(key for _, record in numbered for key in record))
-    rows: list[Cells] = [(n, [as_text(record.get(k)) for k in header]) for n, record in numbered]
+    rows: list[Cells] = [
+        (number, [as_text(record.get(key)) for key in header]) for number, record in numbered
+    ]
     return Grid(path, rows, header, **known)
 
 
 def as_text(value: Any) -> str:
-    """As a spreadsheet shows it: 7.0 is 7, and what is missing is empty."""
+    """Returns a value as a spreadsheet shows it: 7.0 is "7", and a missing value is ""."""
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, list | tuple):
