@@ -451,3 +451,12 @@ def test_the_layouts_line_says_what_gave_the_labels_and_splits():
     assert list(read().account.layouts.values()) == ["class folders in train"]
     by_pattern = read("train_dataset.label_pattern=([^/]+)/[^/]+$")
     assert list(by_pattern.account.layouts.values()) == ["label_pattern in train"]
+
+
+def test_another_version_of_a_tables_folder_or_a_link_to_it_is_no_second_reading():
+    for version in ("v1", "v2"):
+        for number in range(8):
+            mask(f"{version}/{number}.png")
+        put(f"{version}/t.csv", "path,label\n" + "".join(f"{n}.png,{n % 2}\n" for n in range(8)))
+    Path("images").symlink_to("v2")
+    assert len(read("train_dataset.data_dir=v2/t.csv")["train"]) == 8

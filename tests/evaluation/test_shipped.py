@@ -30,13 +30,11 @@ COLUMNS = {"multiclass": "kind", "multilabel": "[blue, green, red]", "regression
 def write_data():
     """Flat colours, with noisy labels. Returns each split's files and table rows."""
     random, rows = np.random.default_rng(0), []
-    # Bare file names would also match the flat-colour images of a sibling test's folder.
-    Path("photos").mkdir()
     centres = random.uniform(60, 200, (len(NAMES), 3))
     for split, count in COUNTS.items():
         for index in range(count):
             colour = np.clip(random.normal(centres[index % len(NAMES)], 22), 0, 255)
-            path = f"photos/{split}{index}.png"
+            path = f"{split}{index}.png"
             Image.new("RGB", (8, 8), tuple(map(int, colour))).save(path)
             red, green, blue = noisy = colour + random.normal(0, 15, 3)
             marks = dict(zip(("red", "green", "blue"), (noisy > 130).astype(int), strict=True))

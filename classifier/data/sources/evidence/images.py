@@ -74,11 +74,16 @@ def check_second_image_folder(chosen: ChosenLayout) -> None:
     for parent in (table_folder, os.path.dirname(table_folder)):
         for folder in sorted(set(tree.readable_folders(parent)) - used_folders - {table_folder}):
             names = filter(is_image_name, tree.contents(folder).files)
-            if not stems <= {os.path.splitext(name)[0] for name in names}:
+            by_stem = {os.path.splitext(name)[0]: f"{folder}/{name}" for name in names}
+            is_a_link = os.path.realpath(folder) in map(os.path.realpath, used_folders)
+            if is_a_link or not stems <= by_stem.keys():
                 continue
             is_generic = folders.are_generic([os.path.basename(folder)])
             is_likelier = is_generic and used_folders != {table_folder}
-            if is_likelier or derived_images.look_like_masks([item.path for item in sample]):
+            if is_likelier or (
+                derived_images.look_like_masks([item.path for item in sample])
+                and not derived_images.look_like_masks([by_stem[stem] for stem in sorted(stems)])
+            ):
                 readings = {
                     f"it labels the images in {option}": chosen.flags(image_dir=option)
                     for option in (folder, os.path.commonpath(list(used_folders)))
