@@ -1,1 +1,1 @@
-"""Commands that are made of the other packages, with no training code of their own."""
+"""Implements the commands that combine the other packages. None has training code of its own."""

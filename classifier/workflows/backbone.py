@@ -1,4 +1,4 @@
-"""Computes a pretrained backbone's features before any run. A run finds them in the cache."""
+"""Computes a pretrained backbone's features outside a run. Later runs find them in the cache."""
 
 from collections.abc import Mapping
 
@@ -17,19 +17,22 @@ from classifier.runs.spec import Origin
 
 
 def backbone_for(config: ExperimentConfig, origin: Origin, train: Examples) -> LazyNetwork:
-    """Returns `model.pretrained` as a run with this config and training data would have it."""
+    """Returns the `model.pretrained` network, set up as a run on this config and data would be."""
     config = pretrained.adopt(config, origin)
     config = config.replace(train_dataset=resolve_dataset(config, train))
     return pretrained_network(config, str(config.model.pretrained), origin.sha256)
 
 
 def features_of(config: ExperimentConfig, splits: Mapping[str, Examples]) -> np.ndarray:
-    """Returns the features of `model.pretrained`, one split after another."""
+    """Returns a `model.pretrained` feature vector for each image, with the splits concatenated."""
     name = str(config.model.pretrained)
     network = backbone_for(config, pretrained.fetch(name).origin, splits["train"])
     if not network.has_features:
-        raise UserError(f"model.pretrained: {name} has no features. Name another model.")
-    train_precision, features = checked_precision(network, splits["train"]), []
+        raise UserError(
+            f"model.pretrained: {name} does not expose its features. Name another model."
+        )
+    train_precision = checked_precision(network, splits["train"])
+    features = []
     for split, examples in splits.items():
         encoder = Encoder(network, train_precision if split == "train" else "float32")
         features.append(pooled(encoder.encode(examples, split)))

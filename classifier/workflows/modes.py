@@ -1,4 +1,4 @@
-"""`--mode eval` and `--mode export_only`, which also work where there is only a checkpoint."""
+"""Implements `--mode eval` and `--mode export_only`, for a run or a Model Garden checkpoint."""
 
 import logging
 from typing import Any
@@ -32,85 +32,110 @@ log = logging.getLogger(__name__)
 
 
 def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
+    """Returns a saved model's scores on the config's data, or on its run's data by default."""
     one_device()
-    if not (run := RunDirectory(config.run_path)).is_run:
-        checkpoint, examples = _checkpoint(config), _validation(config)
-        model = Model.of_checkpoint(_spec(config, examples), checkpoint)
+    run = RunDirectory(config.run_path)
+    if not run.is_run:
+        checkpoint = _garden_checkpoint(config)
+        examples = _evaluation_examples(config)
+        model = Model.of_checkpoint(_spec_for(config, examples), checkpoint)
         return score_model(model, "validation", examples, Seen(), model.spec.config.logged_metrics)
-    _check_keys(config, run)
-    if not any(_places(config)) or _places(config) == _places(run.spec().config):
+    _check_keys_match_run(config, run)
+    data_dirs = _data_dirs(config)
+    if not any(data_dirs) or data_dirs == _data_dirs(run.spec().config):
         return evaluate(config.run_path, config.export.checkpoint)
     spec, checkpoint = open_saved(run, config.export.checkpoint)
-    examples = _validation(config, spec.class_names).labelled_as(spec.class_names)
+    examples = _evaluation_examples(config, spec.class_names).labelled_as(spec.class_names)
     model = open_checkpoint(run, spec, checkpoint)
     return score_model(model, "test", examples, Seen.by(run), spec.config.logged_metrics)
 
 
 def export_only(config: ExperimentConfig) -> str:
+    """Exports a saved model without training it, and returns the export's path."""
     one_device()
-    if (run := RunDirectory(config.run_path)).is_run:
-        _check_keys(config, run)
+    run = RunDirectory(config.run_path)
+    if run.is_run:
+        _check_keys_match_run(config, run)
         return export(config.run_path, config.export.checkpoint, config.export.destination)
     if not config.export.destination:
         raise UserError(
-            f"export.destination: is needed, since {config.run_path} is no run of ours. Add "
-            "--set export.destination=DIR."
+            f"export.destination: is needed, since {config.run_path} is not a run directory that "
+            "classifier wrote. Add --set export.destination=DIR."
         )
-    checkpoint, dataset = _checkpoint(config), config.train_dataset
+    checkpoint = _garden_checkpoint(config)
+    dataset = config.train_dataset
     try:
-        examples = real = _validation(config)
+        examples = real_examples = _evaluation_examples(config)
     except UserError as error:
         if not dataset.num_classes:
             raise
         log.warning(
-            f"the classes are numbered, and the export is tried on generated images: {error}"
+            "the data could not be read, so the classes are numbered instead of named, and the "
+            f"export is checked on generated images: {error}"
         )
         pixels = np.zeros((1, 1, 1, dataset.num_channels or 3), np.uint8)
-        examples, real = Examples.from_pixels("", pixels, np.array([dataset.num_classes - 1])), None
-    ExportFolder(target := absolute(config.export.destination), SAVED_MODEL).check()
-    spec = _spec(config, examples)
-    write_export(spec, checkpoint, Decisions(task_of(spec)), target, real, {})
-    return target
+        examples = Examples.from_pixels("", pixels, np.array([dataset.num_classes - 1]))
+        real_examples = None
+    destination = absolute(config.export.destination)
+    ExportFolder(destination, SAVED_MODEL).check()
+    spec = _spec_for(config, examples)
+    write_export(spec, checkpoint, Decisions(task_of(spec)), destination, real_examples, {})
+    return destination
 
 
-def _check_keys(config: ExperimentConfig, run: RunDirectory) -> None:
+def _check_keys_match_run(config: ExperimentConfig, run: RunDirectory) -> None:
+    """Raises a UserError for keys that these modes would otherwise silently ignore."""
     if config.decision.is_stated and config.decision != run.spec().config.decision:
         raise UserError(
-            f"decision: differs from that of {run.shown}. Run the same command without --mode, "
-            "which fits it, and trains nothing."
+            f"decision: differs from the `decision` keys of {run.shown}. Run the same command "
+            "without --mode, which fits the new decisions and does not train again."
         )
     if config.model.average_flips and not run.spec().config.model.average_flips:
         raise UserError(
-            f"model.average_flips: {run.shown} was trained without it, and keeps its own model. "
-            "Remove the key, or train a new run with it."
+            f"model.average_flips: {run.shown} was trained without this key, and its model cannot "
+            "be changed. Remove the key, or train a new run with it."
         )
 
 
-def _checkpoint(config: ExperimentConfig) -> Checkpoint:
-    which = config.export.checkpoint
-    checkpoint = find_checkpoint(config.run_path if which in ("best", "latest") else which)
+def _garden_checkpoint(config: ExperimentConfig) -> Checkpoint:
+    """Finds the config's checkpoint outside a run directory. It must come from Model Garden."""
+    name = config.export.checkpoint
+    checkpoint = find_checkpoint(config.run_path if name in ("best", "latest") else name)
     if not checkpoint.metadata.is_gardens:
         raise UserError(f"model_dir: should be the run that {checkpoint.path} belongs to.")
     if config.decision.is_stated or config.states("task"):
-        raise UserError(f"{checkpoint.path}: is Model Garden's. Remove `task` and `decision`.")
+        raise UserError(
+            f"{checkpoint.path}: is a Model Garden checkpoint, which supports neither `task` nor "
+            "`decision`. Remove those keys."
+        )
     if not config.model.name:
-        raise UserError(f"{checkpoint.path}: is Model Garden's. Add --model_type.")
+        raise UserError(
+            f"{checkpoint.path}: is a Model Garden checkpoint, which does not name its "
+            "architecture. Add --model_type."
+        )
     return checkpoint
 
 
-def _places(config: ExperimentConfig) -> list[str | None]:
+def _data_dirs(config: ExperimentConfig) -> list[str | None]:
+    """Returns the absolute training and validation `data_dir`, each None if it is not set."""
     folders = (config.train_dataset.data_dir, config.validation_dataset.data_dir)
     return [folder and absolute(folder) for folder in folders]
 
 
-def _validation(config: ExperimentConfig, class_names: list[str] | None = None) -> Examples:
-    train, section = config.train_dataset, config.validation_dataset
+def _evaluation_examples(
+    config: ExperimentConfig, class_names: list[str] | None = None
+) -> Examples:
+    """Reads the validation data, or failing that the test data, or else the training data."""
+    section = config.validation_dataset
     if section.is_stated:
-        context = ReadContext.of(train, class_names=class_names, labels=config.datasets.labels)
+        context = ReadContext.of(
+            config.train_dataset, class_names=class_names, labels=config.datasets.labels
+        )
         return environments.read(locate(section, "validation", context), "validation", context)
-    found = load_splits(config.datasets._replace(unlabelled=EvalDataset()))
-    return found.get("validation") or found.get("test") or found["train"]
+    splits = load_splits(config.datasets._replace(unlabelled=EvalDataset()))
+    return splits.get("validation") or splits.get("test") or splits["train"]
 
 
-def _spec(config: ExperimentConfig, examples: Examples) -> RunSpec:
+def _spec_for(config: ExperimentConfig, examples: Examples) -> RunSpec:
+    """Returns the spec that a run with this config would have on these examples."""
     return make_plan(config, {"train": examples, "validation": examples}, 1, None).spec

@@ -1,4 +1,4 @@
-"""The devices of a command that makes several runs in one process."""
+"""Sets up the devices for commands that train several runs in one process."""
 
 import os
 
@@ -12,8 +12,9 @@ from classifier.runtime.devices.strategy import make_strategy
 
 
 def local_strategy(runtime: Runtime, command: str) -> tf.distribute.Strategy:
-    may_join = runtime.distribution_strategy in ("auto", "multi_worker_mirrored")
-    cluster = find_cluster(runtime, os.environ) if may_join else None
+    """Returns a strategy for this machine's devices. Refuses a TPU or several workers."""
+    may_join_cluster = runtime.distribution_strategy in ("auto", "multi_worker_mirrored")
+    cluster = find_cluster(runtime, os.environ) if may_join_cluster else None
     if tpu.wanted_tpu(runtime) or (cluster and len(cluster.addresses) > 1):
         raise UserError(
             f"runtime: `{command}` uses one machine's CPU or GPUs, not a TPU or several workers. "

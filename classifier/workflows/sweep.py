@@ -1,4 +1,4 @@
-"""`classifier sweep`: a run for each setting and fold, and their scores side by side."""
+"""Implements `classifier sweep`, which trains a run per setting and fold and compares them."""
 
 import csv
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.prepared import PreparedData
-from classifier.errors import RunError, Stopped, UserError
+from classifier.errors import RunError, Stopped, UserError, argument
 from classifier.evaluation.spread import mean_and_interval
 from classifier.reports import page
 from classifier.runs.directory import RunDirectory
@@ -31,11 +31,11 @@ _FIRST_COLUMNS = ("run", "fold", "status")
 
 
 class Trial(NamedTuple):
-    """Is one setting on one fold, which is 0 without folds."""
+    """Describes one run of a sweep: one combination of the varied keys, on one fold."""
 
-    setting: dict[str, str]
-    fold: int
-    config: ExperimentConfig  # of an invalid setting, that of any valid one
+    setting: dict[str, str]  # the value of each varied key
+    fold: int  # counted from 1, or 0 without cross-validation
+    config: ExperimentConfig  # An invalid setting has the config of any valid setting.
     problem: str = ""  # why the setting is invalid
 
     @property
@@ -47,135 +47,189 @@ class Trial(NamedTuple):
         return ", ".join(map("=".join, self.setting.items())) or "as configured"
 
     @property
-    def name(self) -> str:
-        """Of its folder. It stays the same when other values join the sweep."""
+    def folder_name(self) -> str:
+        """Returns the run's folder name, which stays the same when values are added to a sweep."""
+        pieces = []
         pairs = sorted(self.setting.items())
-        text = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in pairs)
-        mark = hashlib.sha256(ascii(pairs).encode()).hexdigest()[:6]
-        pieces = [re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII)[:80], mark] if pairs else []
-        return "_".join(pieces + [f"fold{self.fold}"] * bool(self.fold))
+        if pairs:
+            text = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in pairs)
+            pieces.append(re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII)[:80])
+            pieces.append(hashlib.sha256(ascii(pairs).encode()).hexdigest()[:6])
+        if self.fold:
+            pieces.append(f"fold{self.fold}")
+        return "_".join(pieces)
 
 
 def sweep(trials: list[Trial], folder: str, restart: bool) -> list[str]:
-    """Trains the runs that no other job has. Returns the table's lines."""
+    """Trains each trial that no other job is training, and returns the comparison to print."""
     show_logs()
-    home, first = RunDirectory(folder), trials[0].config
-    deadline = time.monotonic() + 60 * (first.train.max_minutes or math.inf)
-    _check_place(home)
+    directory = RunDirectory(folder)
+    first_config = trials[0].config
+    deadline = time.monotonic() + 60 * (first_config.train.max_minutes or math.inf)
+    _check_directory(directory)
     if any(trial.config.evaluation.skip_eval for trial in trials):
-        raise UserError("evaluation.skip_eval: a sweep compares validation scores. Remove it.")
+        raise UserError("evaluation.skip_eval: a sweep compares validation scores. Remove the key.")
     if len({trial.config.task for trial in trials}) > 1:
-        raise UserError("--vary task: the tasks' scores cannot be compared. Make a sweep for each.")
-    strategy, prepared = local_strategy(first.runtime, "sweep"), PreparedData()
-    for trial in (each for each in trials if each.problem):
-        log.warning(f"{trial.title_and_fold} is left out: {trial.problem}")
+        raise UserError(
+            "--vary task: scores of different tasks cannot be compared. Run a sweep for each task."
+        )
+    strategy = local_strategy(first_config.runtime, "sweep")
+    prepared = PreparedData()
+    for trial in trials:
+        if trial.problem:
+            log.warning(f"{trial.title_and_fold} is left out: {trial.problem}")
     runnable = [index for index, trial in enumerate(trials) if not trial.problem]
     trials = list(trials)
     with once_each():
         for number, index in enumerate(runnable, 1):
             trial = trials[index]
-            config = trial.config.replace(model_dir=f"{home.shown}/{trial.name}")
-            if (left := deadline - time.monotonic()) < math.inf:
-                config = config.replace(train=config.train.replace(max_minutes=max(left, 1) / 60))
+            config = trial.config.replace(model_dir=f"{directory.shown}/{trial.folder_name}")
+            if deadline < math.inf:
+                seconds_left = max(deadline - time.monotonic(), 1)
+                config = config.replace(train=config.train.replace(max_minutes=seconds_left / 60))
             log.info(f"Run {number} of {len(runnable)}: {trial.title_and_fold}.")
-            is_done = RunDirectory(config.run_path).summary().get("status") == "finished"
+            was_finished = RunDirectory(config.run_path).summary().get("status") == "finished"
             try:
                 train_and_eval(config, strategy, restart=restart, _prepared=prepared)
             except Busy:
-                log.info(f"Another job has run {number}.")
+                log.info(f"Run {number} is skipped, since another job is training it.")
             except Diverged as error:
                 log.warning(f"{trial.title_and_fold}: {error}")
             except OtherExperiment:
                 raise
             except UserError as error:
                 trials[index] = trial._replace(problem=str(error))
-                if all(each.problem for each in trials):
+                if all(other.problem for other in trials):
                     raise
                 log.warning(f"{trial.title_and_fold} is left out: {error}")
             signals.end_run()
-            if not (is_done or trials[index].problem):
-                _write(home, trials)
+            if not (was_finished or trials[index].problem):
+                _write_results(directory, trials)
                 if time.monotonic() > deadline and number < len(runnable):
                     raise Stopped(OUT_OF_TIME)
-    return _write(home, trials, is_last=True)
+    return _write_results(directory, trials, is_last=True)
 
 
-def _check_place(home: RunDirectory) -> None:
-    if home.is_run:
-        raise UserError(f"model_dir: {home.shown} is one run. Give the sweep a new folder.")
+def _check_directory(directory: RunDirectory) -> None:
+    """Raises a UserError if the sweep would overwrite a run or one of the user's own files."""
+    if directory.is_run:
+        raise UserError(
+            f"model_dir: {directory.shown} holds a single run. Give the sweep a new folder."
+        )
     header = ownership.starts_with(",".join(_FIRST_COLUMNS))
-    ownership.require_replaceable(home / "sweep.csv", header, "--model_dir")
-    page.check_place(home / "sweep.html")
+    ownership.require_replaceable(directory / "sweep.csv", header, argument("model_dir"))
+    page.check_place(directory / "sweep.html")
 
 
-def _write(home: RunDirectory, trials: list[Trial], is_last: bool = False) -> list[str]:
-    """Other jobs write too, so this one goes on until what it wrote is still true."""
-    config, rows = trials[0].config, None
+def _write_results(
+    directory: RunDirectory, trials: list[Trial], is_last: bool = False
+) -> list[str]:
+    """Writes `sweep.csv` and `sweep.html` from the runs' summaries, and returns lines to print.
+
+    With `is_last`, it raises a RunError if every run has failed or is invalid.
+    """
+    config = trials[0].config
     task = make_task(config.task, ())
     metric = task.main if config.evaluation.metric == "loss" else config.evaluation.monitor
-    while rows != (rows := [_row(home, trial) for trial in trials]):
-        columns = dict.fromkeys(key for row in rows for key in row)
-        writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
-        writer.writeheader()
-        for row in rows:
-            writer.writerow({k: as_cell(v) if isinstance(v, str) else v for k, v in row.items()})
-        home.files.write(home / "sweep.csv", text.getvalue().encode(errors="replace"))
-        means = _means(task, metric, trials, rows)
-        page.write(page.sweep(home.shown, metric, means, task), home / "sweep.html")
-    statuses = [row["status"] for row in rows or ()]
+    rows = [_result_row(directory, trial) for trial in trials]
+    # Other jobs write the same files, so write again until no run has changed in the meantime.
+    while True:
+        directory.files.write(directory / "sweep.csv", _as_csv(rows))
+        means = _mean_scores(task, metric, trials, rows)
+        page.write(page.sweep(directory.shown, metric, means, task), directory / "sweep.html")
+        latest_rows = [_result_row(directory, trial) for trial in trials]
+        if latest_rows == rows:
+            break
+        rows = latest_rows
+
+    statuses = [row["status"] for row in rows]
     if is_last and set(statuses) <= {"failed", "invalid"}:
-        raise RunError(f"{home.shown}: every run has failed. See the warnings above.")
+        raise RunError(f"{directory.shown}: every run has failed. See the warnings above.")
     width = max(len(mean.title) for mean in means)
-    lines = [f"Validation {metric}: the mean, and its 95% interval."]
+    lines = [f"Mean validation {metric} of each setting, with its 95% interval:"]
     lines += [f"  {mean.title:{width}}  {mean.describe(task)}" for mean in means]
     if invalid := statuses.count("invalid"):
         lines.append(f"{invalid} of the runs are invalid. The table's `problem` column says why.")
     if waiting := sum(status not in ("finished", "failed", "invalid") for status in statuses):
-        lines.append(f"Other jobs have {waiting} of the runs. The last to end completes the table.")
-    return [*lines, f"The table is {home.shown}/sweep.csv, and the chart {home.shown}/sweep.html."]
+        lines.append(
+            f"Other jobs are still training {waiting} of the runs. The last job to finish "
+            "completes the table."
+        )
+    folder = directory.shown
+    return [*lines, f"The table is {folder}/sweep.csv, and the chart is {folder}/sweep.html."]
 
 
-def _row(home: RunDirectory, trial: Trial) -> dict[str, Any]:
-    """Takes the last evaluation, since the best of many would flatter the settings that vary most.
+def _as_csv(rows: list[dict[str, Any]]) -> bytes:
+    columns = dict.fromkeys(key for row in rows for key in row)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {key: as_cell(value) if isinstance(value, str) else value for key, value in row.items()}
+        )
+    return text.getvalue().encode(errors="replace")
 
-    Decisions are fitted only to the exported checkpoint, so with them it takes that one's.
-    """
-    summary = {} if trial.problem else RunDirectory(home / trial.name).summary()
+
+def _result_row(directory: RunDirectory, trial: Trial) -> dict[str, Any]:
+    """Returns a trial's row of `sweep.csv`: its status, its setting and any scores."""
+    summary = {} if trial.problem else RunDirectory(directory / trial.folder_name).summary()
     status = "invalid" if trial.problem else summary.get("status", "waiting")
-    row = dict(zip(_FIRST_COLUMNS, (trial.name, trial.fold or "", status), strict=True))
-    row |= {"problem": trial.problem} if trial.problem else {}
-    names = (*trial.config.logged_metrics, trial.config.evaluation.monitor, "examples")
-    is_undecided = (summary.get("validation") or {}).get("before_decisions")
-    entries = (("best" if is_undecided else "validation", ""), ("test", "test_"))
-    for entry, prefix in entries if status == "finished" else ():
+    row = dict(zip(_FIRST_COLUMNS, (trial.folder_name, trial.fold or "", status), strict=True))
+    row |= trial.setting
+    if trial.problem:
+        row["problem"] = trial.problem
+    if status == "finished":
+        row |= _score_columns(trial.config, summary)
+    return row
+
+
+def _score_columns(config: ExperimentConfig, summary: dict[str, Any]) -> dict[str, Any]:
+    """Returns a finished run's validation and test scores, by column name.
+
+    The validation scores come from the last evaluation, since the best of many would favour the
+    noisiest settings. But decisions are fitted only to the exported checkpoint. So if the last
+    evaluation was made without the run's decisions, the best checkpoint's scores are used.
+    """
+    names = (*config.logged_metrics, config.evaluation.monitor, "examples")
+    lacks_decisions = (summary.get("validation") or {}).get("before_decisions")
+    validation_entry = "best" if lacks_decisions else "validation"
+    columns: dict[str, Any] = {}
+    for entry, prefix in ((validation_entry, ""), ("test", "test_")):
         if scores := summary.get(entry):
-            row |= {prefix + name: scores[name] for name in names if name in scores}
-            if ends := make_task(trial.config.task, ()).scoring.interval(scores):
-                row |= {f"{prefix}interval_low": ends[0], f"{prefix}interval_high": ends[1]}
-    return {key: row[key] for key in _FIRST_COLUMNS} | trial.setting | row
+            columns |= {prefix + name: scores[name] for name in names if name in scores}
+            if interval := make_task(config.task, ()).scoring.interval(scores):
+                columns[f"{prefix}interval_low"], columns[f"{prefix}interval_high"] = interval
+    return columns
 
 
-def _means(
+def _mean_scores(
     task: Task, metric: str, trials: list[Trial], rows: list[dict[str, Any]]
 ) -> list[page.Mean]:
-    settings: dict[str, list[dict[str, Any]]] = {}
+    """Returns each setting's score, averaged over its folds, with the best setting first."""
+    rows_by_setting: dict[str, list[dict[str, Any]]] = {}
     for trial, row in zip(trials, rows, strict=True):
-        settings.setdefault(trial.title, []).append(row)
-    means = []
-    for title, own in settings.items():
-        values = [row[metric] for row in own if metric in row]
-        if len(values) > 1:
-            mean, *ends = mean_and_interval(values)
-            # Folds that happen to agree are no surer than all of their examples together.
-            pooled = {task.main: mean, "examples": sum(row.get("examples", 0) for row in own)}
-            least = task.scoring.interval(pooled) or ends
-            floor, ceiling = task.scoring.bounds(metric.rpartition("/")[2])
-            low, high = max(min(ends[0], least[0]), floor), min(max(ends[1], least[1]), ceiling)
-            means.append(page.Mean(title, len(values), len(own), mean, (low, high)))
-        else:
-            (scored,) = [row for row in own if metric in row] or [{}]
-            has_ends = metric == task.main and "interval_low" in scored
-            interval = (scored["interval_low"], scored["interval_high"]) if has_ends else None
-            means.append(page.Mean(title, len(values), len(own), scored.get(metric), interval))
+        rows_by_setting.setdefault(trial.title, []).append(row)
+    means = [
+        _mean_of_folds(task, metric, title, fold_rows)
+        for title, fold_rows in rows_by_setting.items()
+    ]
     sign = 1 if metric.rpartition("/")[2] in task.scoring.minimised else -1
-    return sorted(means, key=lambda each: math.inf if each.value is None else sign * each.value)
+    return sorted(means, key=lambda mean: math.inf if mean.value is None else sign * mean.value)
+
+
+def _mean_of_folds(task: Task, metric: str, title: str, rows: list[dict[str, Any]]) -> page.Mean:
+    """Returns one setting's mean score and 95% interval, from the rows of its folds."""
+    scored = [row for row in rows if metric in row]
+    if len(scored) <= 1:
+        row = scored[0] if scored else {}
+        has_interval = metric == task.main and "interval_low" in row
+        interval = (row["interval_low"], row["interval_high"]) if has_interval else None
+        return page.Mean(title, len(scored), len(rows), row.get(metric), interval)
+    mean, low, high = mean_and_interval([row[metric] for row in scored])
+    # Folds may agree by chance, so the interval is at least as wide as that of the pooled examples.
+    pooled = {task.main: mean, "examples": sum(row.get("examples", 0) for row in rows)}
+    pooled_low, pooled_high = task.scoring.interval(pooled) or (low, high)
+    floor, ceiling = task.scoring.bounds(metric.rpartition("/")[2])
+    interval = (max(min(low, pooled_low), floor), min(max(high, pooled_high), ceiling))
+    return page.Mean(title, len(scored), len(rows), mean, interval)

@@ -1,1 +1,1 @@
-"""`classifier audit`: what is wrong with the data, from features and small grey copies."""
+"""Implements `classifier audit`, which finds wrong labels, duplicates and poor images."""

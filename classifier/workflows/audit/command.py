@@ -6,14 +6,14 @@ import logging
 import os
 import shlex
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from classifier.config.files import reading
 from classifier.config.files.layers import keys_in
 from classifier.config.suggesting import DATASETS, TRAINING_KEYS
 from classifier.data.account import UNREADABLE
 from classifier.data.prepared import PreparedData
-from classifier.errors import UserError
+from classifier.errors import UserError, argument
 from classifier.evaluation import pictures
 from classifier.reports import page
 from classifier.runtime import ownership
@@ -26,112 +26,146 @@ from classifier.workflows.auto.request import Request
 from classifier.workflows.backbone import features_of
 
 log = logging.getLogger(__name__)
-_COLUMNS = ("kind", "path", "other", "score")
-_OWN_KEYS = ("task", *DATASETS, "model.pretrained", "runtime.precision")
-_MOST_SHOWN, _MOST_BYTES = 400, 3_500_000  # of each kind, on the page
+_ACCEPTED_KEYS = ("task", *DATASETS, "model.pretrained", "runtime.precision")
+# These limit what the page shows for each kind of finding.
+_MAX_CARDS = 400
+_MAX_CARD_BYTES = 3_500_000
+
+
+class _CsvRow(NamedTuple):
+    """Holds one row of `findings.csv`. The fields' names are the file's header."""
+
+    kind: str
+    path: str
+    other: str  # the related image's path, or else the finding's note
+    score: float
 
 
 def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
-    """Returns the closing lines."""
+    """Audits the data, writes the findings into `destination`, and returns a summary to print."""
     show_logs()
-    _check_keys(overrides := list(overrides))
+    overrides = list(overrides)
+    _check_keys(overrides)
     folder = absolute(os.path.expanduser(destination))
-    table, html = f"{folder}/findings.csv", f"{folder}/audit.html"
-    _check_place(folder, table)
-    page.check_place(html)
-    usual = ["train_dataset.validation_fraction=0", "train_dataset.on_bad_image=skip"]
-    request = Request(data, 1, None, [*usual, *overrides], decides=False)
+    csv_path = f"{folder}/findings.csv"
+    html_path = f"{folder}/audit.html"
+    _check_destination(folder, csv_path)
+    page.check_place(html_path)
+
+    defaults = ["train_dataset.validation_fraction=0", "train_dataset.on_bad_image=skip"]
+    request = Request(data, 1, None, [*defaults, *overrides], calibrates=False)
     splits = request.read(PreparedData())
     for line in splits.account.lines():
         log.info(line)
-    side = 224 if max(evidence.sides_of(splits["train"])) > 112 else 112
-    keys = {"model.pretrained": recipes.SMALL.name, "model.finetune.fit_head": True}
+    backbone = recipes.DINOV2_SMALL
+    side = 224 if max(evidence.median_size(splits["train"])) > 112 else 112
+    keys = {"model.pretrained": backbone.name, "model.finetune.fit_head": True}
     if not request.states("model.pretrained"):
-        keys["train_dataset"] = evidence.image_keys(splits["train"], side, recipes.SMALL.multiple)
+        keys["train_dataset"] = evidence.image_keys(splits["train"], side, backbone.side_multiple)
     config = request.config(recipes.merged(keys))
-    features = features_of(config, splits)
-    found = Audit(splits, config.task, config.train_dataset, features)
+    result = Audit(splits, config.task, config.train_dataset, features_of(config, splits))
+
     unreadable = splits.account.unused.get(UNREADABLE, [])
-    files_at(table).write(table, _table(found, unreadable))
-    sections = _sections(found, unreadable, config.train_dataset.bit_depth)
-    count = sum(map(len, splits.values()))
-    names = splits["train"].class_names
-    page.write(page.audit(data, count, sections, names, splits.corrections), html)
-    lost = f", unreadable: {len(unreadable):,}" * bool(unreadable)
+    files_at(csv_path).write(csv_path, _findings_csv(result, unreadable))
+    sections = _page_sections(result, unreadable, config.train_dataset.bit_depth)
+    image_count = sum(map(len, splits.values()))
+    class_names = splits["train"].class_names
+    page.write(page.audit(data, image_count, sections, class_names, splits.corrections), html_path)
+    unreadable_note = f", unreadable: {len(unreadable):,}" if unreadable else ""
     return [
-        f"Of {count:,} images, {found.counts()}{lost}.",
-        f"All are in {destination}/findings.csv. Open {destination}/audit.html, tick what is "
-        "really wrong, and save. Then:",
-        f"  {_next_command(data, overrides, request.model_dir)}",
+        f"Audited {image_count:,} images, and found {result.describe_counts()}{unreadable_note}.",
+        f"Every finding is listed in {destination}/findings.csv. Open {destination}/audit.html, "
+        "tick the images that are really wrong, and save the corrections. Then train with them:",
+        f"  {_training_command(data, overrides, request.model_dir)}",
     ]
 
 
-def _next_command(data: str, overrides: list[str], model_dir: str) -> str:
-    """The saved file has the earlier corrections too, so it takes the place of theirs."""
-    key = "train_dataset.corrections="
-    kept = [each for each in overrides if not each.startswith(key)]
-    flags = (word for each in (*kept, f"{key}corrections.csv") for word in ("--set", each))
-    is_taken = files_at(model_dir).exists(model_dir)  # by a run without these corrections
-    place = ["--model_dir", f"{model_dir}-corrected"] if is_taken else []
-    return shlex.join(["classifier", "auto", data, *place, *flags])
+def _training_command(data: str, overrides: list[str], model_dir: str) -> str:
+    """Returns the `auto` command that trains with the corrections saved from the page.
+
+    The saved file includes any earlier corrections, so it replaces the file that `overrides` name.
+    """
+    words = ["classifier", "auto", data]
+    if files_at(model_dir).exists(model_dir):  # That run was trained without these corrections.
+        words += ["--model_dir", f"{model_dir}-corrected"]
+    prefix = "train_dataset.corrections="
+    for override in overrides:
+        if not override.startswith(prefix):
+            words += ["--set", override]
+    return shlex.join([*words, "--set", f"{prefix}corrections.csv"])
 
 
 def _check_keys(overrides: list[str]) -> None:
-    for key in keys_in(reading.override_layer(overrides).values):
-        is_known = any(f"{'.'.join(key)}.".startswith(f"{own}.") for own in _OWN_KEYS)
-        if not (is_known or key in (("model",), ("runtime",))) or key[-1] in TRAINING_KEYS:
+    """Raises a UserError for any override that has no effect on an audit."""
+    for parts in keys_in(reading.override_layer(overrides).values):
+        key = ".".join(parts)
+        is_accepted = parts in (("model",), ("runtime",)) or any(
+            f"{key}.".startswith(f"{accepted}.") for accepted in _ACCEPTED_KEYS
+        )
+        if not is_accepted or parts[-1] in TRAINING_KEYS:
             raise UserError(
-                f"{'.'.join(key)}: is not for `audit`, which takes the keys that say how the data "
-                "is read, `task`, and model.pretrained. Remove it."
+                f"{key}: cannot be used with `audit`, which accepts only `task`, model.pretrained, "
+                "runtime.precision and the keys that say how the data is read. Remove the key."
             )
 
 
-def _check_place(folder: str, table: str) -> None:
+def _check_destination(folder: str, csv_path: str) -> None:
+    """Raises a UserError if writing the findings would overwrite one of the user's own files."""
     files = files_at(folder)
     if files.is_taken(folder) and not files.is_folder(folder):
-        raise UserError(f"--destination: {folder} is a file. Name a folder.")
-    header = ownership.starts_with(",".join(_COLUMNS) + "\n")
-    ownership.require_replaceable(table, header, "--destination")
+        raise UserError(f"{argument('destination')}: {folder} is a file. Name a folder.")
+    header = ownership.starts_with(",".join(_CsvRow._fields) + "\n")
+    ownership.require_replaceable(csv_path, header, argument("destination"))
 
 
-def _table(audit: Audit, unreadable: list[str]) -> bytes:
-    rows = [
-        (x.kind, audit.path(x.image), x.note if x.other is None else audit.path(x.other), x.score)
-        for x in audit.findings
-    ]
-    rows += [("quality", path, UNREADABLE, 1.0) for path in unreadable]
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(_COLUMNS)
-    for kind, path, other, score in sorted(rows, key=lambda r: (list(KINDS).index(r[0]), -r[3])):
-        writer.writerow([kind, as_cell(path), as_cell(other), f"{score:.6f}"])
+def _findings_csv(audit: Audit, unreadable: list[str]) -> bytes:
+    rows = []
+    for finding in audit.findings:
+        other = finding.note if finding.other is None else audit.path(finding.other)
+        rows.append(_CsvRow(finding.kind, audit.path(finding.image), other, finding.score))
+    rows += [_CsvRow("quality", path, UNREADABLE, 1.0) for path in unreadable]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_CsvRow._fields)
+    for row in sorted(rows, key=lambda row: (list(KINDS).index(row.kind), -row.score)):
+        writer.writerow([row.kind, as_cell(row.path), as_cell(row.other), f"{row.score:.6f}"])
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _sections(audit: Audit, unreadable: list[str], bit_depth: int | None) -> list[dict[str, Any]]:
-    def shown(image: int) -> dict[str, str]:
-        split, examples, index = audit.locate(image)
-        picture = pictures.data_url(pictures.photo_of(examples, index, 176, bit_depth), "jpeg")
-        about = {"name": examples.names[index], "split": split, "label": audit.label(image)}
-        return about | {"path": audit.path(image), "picture": picture}
+def _page_sections(
+    audit: Audit, unreadable: list[str], bit_depth: int | None
+) -> list[dict[str, Any]]:
+    """Returns the data for `audit.html`: a section for each kind, with a card for each finding."""
+
+    def describe_image(image: int) -> dict[str, str]:
+        split, examples, row = audit.locate(image)
+        photo = pictures.photo_of(examples, row, 176, bit_depth)
+        return {
+            "name": examples.names[row],
+            "split": split,
+            "label": audit.label(image),
+            "path": audit.path(image),
+            "picture": pictures.data_url(photo, "jpeg"),
+        }
 
     def card(finding: Finding) -> dict[str, Any]:
-        images = [shown(image) for image in (finding.other, finding.image) if image is not None]
+        indices = [finding.image] if finding.other is None else [finding.other, finding.image]
+        images = [describe_image(image) for image in indices]
         return {"images": images, "note": finding.note, "score": finding.score}
 
     sections = []
     for kind, title in KINDS.items():
-        mine = [finding for finding in audit.findings if finding.kind == kind]
-        lost = unreadable * (kind == "quality")
+        findings = [finding for finding in audit.findings if finding.kind == kind]
+        unreadable_paths = unreadable if kind == "quality" else []
         cards: list[dict[str, Any]] = [
             {"images": [{"path": path, "name": path}], "note": UNREADABLE, "score": 1}
-            for path in lost[:_MOST_SHOWN]
+            for path in unreadable_paths[:_MAX_CARDS]
         ]
-        size = len(str(cards))
-        for finding in mine[:_MOST_SHOWN]:
-            if size < _MOST_BYTES:
+        byte_count = len(str(cards))
+        for finding in findings[:_MAX_CARDS]:
+            if byte_count < _MAX_CARD_BYTES:
                 cards.append(card(finding))
-                size += len(str(cards[-1]))
-        sections.append(
-            {"kind": kind, "title": title, "count": len(mine) + len(lost), "cards": cards}
-        )
+                byte_count += len(str(cards[-1]))
+        count = len(findings) + len(unreadable_paths)
+        sections.append({"kind": kind, "title": title, "count": count, "cards": cards})
     return sections

@@ -1,4 +1,4 @@
-"""All that an audit finds, the likeliest of each kind first."""
+"""Finds likely wrong labels, duplicates, leaks between splits, outliers and poor images."""
 
 import collections
 import dataclasses
@@ -17,7 +17,7 @@ from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 from classifier.tasks.scoring import SUSPECT
 from classifier.workflows.audit import duplicates
-from classifier.workflows.audit.looks import Looks, faults, look_at
+from classifier.workflows.audit.thumbnails import Thumbnails, make_thumbnails, quality_problems
 
 log = logging.getLogger(__name__)
 KINDS = {
@@ -28,25 +28,37 @@ KINDS = {
     "quality": "poor images",
 }
 _FOLDS = 5
-_MOST_COMPARED = 40_000  # pairs, beside one for every four images
-_MOST_ACROSS_SPLITS = 2000  # pairs more
-_MOST_LISTED = 200_000  # bytes, which a config can hold
-_FEWEST_FOR_SCORES = 20  # images
-_OUTLYING = 4  # robust deviations above the median distance
+_MAX_COMPARED_PAIRS = 40_000  # plus one pair for every four images
+_MAX_PAIRS_ACROSS_SPLITS = 2000  # in addition to `_MAX_COMPARED_PAIRS`
+_MAX_DUPLICATE_LIST_BYTES = 200_000  # The list has to fit in a config.
+_MIN_PHOTOS_FOR_STATISTICS = 20  # With fewer, wrong labels and outliers are not looked for.
+_OUTLIER_DEVIATIONS = 4  # robust standard deviations above the median distance
 
 
 class Finding(NamedTuple):
-    """Says what may be wrong with one image, by its place among those of all splits."""
+    """Says what may be wrong with one image."""
 
-    kind: str
-    image: int
-    score: float  # up to 1
-    other: int | None = None  # the image that it repeats, or whose group it shares
-    note: str = ""  # the suggested label, or the fault
+    kind: str  # a key of `KINDS`
+    image: int  # an index into the images of all splits, concatenated
+    score: float  # at most 1; higher is more certain
+    other: int | None = None  # the image that this one duplicates, or whose group it shares
+    note: str = ""  # the suggested label, or a description of the problem
+
+
+class ImageLocation(NamedTuple):
+    """Says which split an image belongs to, and where the image is in that split."""
+
+    split: str
+    examples: Examples
+    row: int
 
 
 class Audit:
-    """Examines some splits together. Without `features`, only what their pixels show."""
+    """Audits several splits together. `findings` lists the results by kind, the likeliest first.
+
+    Images are numbered through all splits in order. Without `features`, wrong labels and outliers
+    are not looked for. `effort` scales the number of pairs whose pixels are compared.
+    """
 
     def __init__(
         self,
@@ -56,55 +68,66 @@ class Audit:
         features: np.ndarray | None,
         effort: float = 1,
     ) -> None:
-        """`effort` scales the number of pairs whose pixels are compared."""
-        self.splits, sets = splits, list(splits.values())
-        self.split_ids = np.repeat(np.arange(len(sets)), list(map(len, sets)))
-        self._starts = np.cumsum([0, *map(len, sets)])
-        looks = look_at(sets, dataset)
-        digests = np.concatenate([examples.facts["digest"] for examples in sets])
-        firsts, self.pairs = duplicates.same_files(digests)
-        vectors = neighbours.narrowed(_outlines(looks) if features is None else features)
-        ids, distances = neighbours.nearest(vectors[firsts], NEIGHBOUR)
-        most = round(effort * min(2 * len(firsts), _MOST_COMPARED + len(firsts) // 4))
-        candidates = firsts[_nearest_pairs(ids, distances, max(most, 200))]
-        across = _pairs_across_splits(vectors, firsts, self.split_ids)
-        self.pairs += duplicates.confirmed(
-            looks, np.unique(np.vstack([candidates, across]), axis=0)
-        )
-        self._digests = digests
-        self.photos = lowest_linked(len(digests), [pair[:2] for pair in self.pairs])
-        found = [*self._repeats(), *self._shared_groups()]
-        found += (Finding("quality", at, score, note=fault) for at, fault, score in faults(looks))
-        if features is not None and len(set(self.photos)) >= _FEWEST_FOR_SCORES:
-            found += [*self._labels(task, vectors, digests), *_outliers(firsts, distances[:, -1])]
-        self.findings = sorted(found, key=lambda each: (list(KINDS).index(each.kind), -each.score))
+        self.splits = splits
+        split_sizes = [len(examples) for examples in splits.values()]
+        self._split_ids = np.repeat(np.arange(len(splits)), split_sizes)
+        self._split_starts = np.cumsum([0, *split_sizes])
+        self._digests = np.concatenate([examples.facts["digest"] for examples in splits.values()])
+        thumbnails = make_thumbnails(list(splits.values()), dataset)
 
-    def locate(self, image: int) -> tuple[str, Examples, int]:
-        split = list(self.splits)[self.split_ids[image]]
-        return split, self.splits[split], int(image - self._starts[self.split_ids[image]])
+        distinct, self._pairs = duplicates.exact_duplicates(self._digests)
+        vectors = neighbours.narrowed(_pixel_features(thumbnails) if features is None else features)
+        neighbour_ids, distances = neighbours.nearest(vectors[distinct], NEIGHBOUR)
+        max_pairs = round(effort * min(2 * len(distinct), _MAX_COMPARED_PAIRS + len(distinct) // 4))
+        nearest_pairs = distinct[_nearest_pairs(neighbour_ids, distances, max(max_pairs, 200))]
+        across_splits = _pairs_across_splits(vectors, distinct, self._split_ids)
+        candidates = np.unique(np.vstack([nearest_pairs, across_splits]), axis=0)
+        self._pairs += duplicates.confirm_pairs(thumbnails, candidates)
+        # All copies of a photo have one id, which is the index of the first copy.
+        links = [(pair.earlier, pair.later) for pair in self._pairs]
+        self._photo_ids = lowest_linked(len(self._digests), links)
+
+        findings = [*self._find_copies(), *self._find_shared_groups()]
+        for problem in quality_problems(thumbnails):
+            findings.append(Finding("quality", problem.image, problem.severity, note=problem.name))
+        if features is not None and len(set(self._photo_ids)) >= _MIN_PHOTOS_FOR_STATISTICS:
+            findings += self._find_wrong_labels(task, vectors)
+            findings += _find_outliers(distinct, distances[:, -1])
+        self.findings = sorted(
+            findings, key=lambda finding: (list(KINDS).index(finding.kind), -finding.score)
+        )
+
+    def locate(self, image: int) -> ImageLocation:
+        split_id = self._split_ids[image]
+        split = list(self.splits)[split_id]
+        return ImageLocation(split, self.splits[split], int(image - self._split_starts[split_id]))
 
     def path(self, image: int) -> str:
-        _, examples, index = self.locate(image)
-        return examples.path(index)
+        location = self.locate(image)
+        return location.examples.path(location.row)
 
     def label(self, image: int) -> str:
-        _, examples, index = self.locate(image)
-        return examples.label_text(index)
+        location = self.locate(image)
+        return location.examples.label_text(location.row)
 
-    def counts(self) -> str:
-        kinds = [finding.kind for finding in self.findings]
-        return ", ".join(f"{words}: {kinds.count(kind):,}" for kind, words in KINDS.items())
+    def describe_counts(self) -> str:
+        """Returns the number of findings of each kind, as in "duplicates: 3, outliers: 0"."""
+        counts = collections.Counter(finding.kind for finding in self.findings)
+        return ", ".join(f"{title}: {counts[kind]:,}" for kind, title in KINDS.items())
 
     def leaks_into(self, splits: Mapping[str, Examples]) -> list[int]:
-        """Returns the digests of the held-out images that repeat a training image, or its group.
+        """Returns the digests of held-out images that copy a training image or share its group.
 
-        `splits` has the audited images, which may have been divided anew since.
+        `splits` holds the audited images, which may have been split differently since the audit.
         """
-        train, leaks = splits["train"], set[int]()
-        trained_photos = self.photos[np.isin(self._digests, train.facts["digest"])]
-        copies = self._digests[np.isin(self.photos, trained_photos)]
-        for examples in (each for name, each in splits.items() if name != "train"):
-            is_leak = np.isin(examples.facts["digest"], copies)
+        train = splits["train"]
+        trained_photos = self._photo_ids[np.isin(self._digests, train.facts["digest"])]
+        copy_digests = self._digests[np.isin(self._photo_ids, trained_photos)]
+        leaks: set[int] = set()
+        for split, examples in splits.items():
+            if split == "train":
+                continue
+            is_leak = np.isin(examples.facts["digest"], copy_digests)
             if train.groups is not None and examples.groups is not None:
                 trained_groups = set(train.groups)
                 is_leak |= [group in trained_groups for group in examples.groups]
@@ -112,60 +135,87 @@ class Audit:
         return sorted(leaks)
 
     def sets_to_keep_together(self) -> list[list[str]]:
-        """Returns the names of each photo's copies in the training and validation data.
+        """Returns the names of each duplicated photo's copies in the training and validation data.
 
-        It is empty unless some lie in both. Those sets come first.
+        The result is empty unless some photo has copies in both splits. Such photos come first, and
+        the list is cut to a size that fits in a config.
         """
-        sets = collections.defaultdict(list)
-        for image in np.flatnonzero(np.bincount(self.photos)[self.photos] > 1).tolist():
-            split, examples, index = self.locate(image)
-            if split != "test":
-                sets[self.photos[image]].append((self.split_ids[image], examples.names[index]))
-        parted = [members for members in sets.values() if members[0][0] != members[-1][0]]
-        others = [members for members in sets.values() if members[0][0] == members[-1][0]]
-        others = [members for members in others if len(members) > 1]
-        names = [[name for _, name in members] for members in (parted and parted + others)]
-        fitting = np.cumsum([len(ascii(each)) + 20 * len(each) for each in names]) <= _MOST_LISTED
-        if (left := len(parted) - int(fitting.sum())) > 0:
+        copies_by_photo = collections.defaultdict(list)
+        has_copies = np.bincount(self._photo_ids)[self._photo_ids] > 1
+        for image in np.flatnonzero(has_copies).tolist():
+            location = self.locate(image)
+            if location.split != "test":
+                copies_by_photo[self._photo_ids[image]].append(location)
+        in_both_splits = []
+        in_one_split = []
+        for copies in copies_by_photo.values():
+            names = [copy.examples.names[copy.row] for copy in copies]
+            if copies[0].split != copies[-1].split:
+                in_both_splits.append(names)
+            elif len(copies) > 1:
+                in_one_split.append(names)
+        if not in_both_splits:
+            return []
+        name_sets = in_both_splits + in_one_split
+        byte_counts = [len(ascii(names)) + 20 * len(names) for names in name_sets]
+        listed_count = int(np.sum(np.cumsum(byte_counts) <= _MAX_DUPLICATE_LIST_BYTES))
+        if listed_count < len(in_both_splits):
             log.warning(
-                f"{left:,} photos have copies on both sides of the split, which flatters the "
-                "score. They are too many to list: remove them with `audit`, or set group_pattern."
+                f"{len(in_both_splits) - listed_count:,} photos still have copies in both the "
+                "training and the validation data, which inflates the validation score. There are "
+                "too many to list in the config. Remove the copies with `classifier audit`, or set "
+                "train_dataset.group_pattern."
             )
-        return names[: fitting.sum()]
+        return name_sets[:listed_count]
 
-    def _repeats(self) -> Iterator[Finding]:
-        """Each later copy once: beside one in another split if there is any, or else the likest."""
-        scores = dict[int, tuple[float, int]]()
-        for a, b, score in self.pairs:
-            for image, other in ((b, a), (a, b)):
-                scores[image] = max(scores.get(image, (0, 0)), (score, -other))
-        for image, (score, other) in sorted(scores.items()):
-            if (first := int(self.photos[image])) != image:
-                is_leak = self.split_ids[first] != self.split_ids[image]
-                other = first if is_leak or -other > image else -other
-                note = "under two labels" * (self.label(other) != self.label(image))
-                yield Finding("leak" if is_leak else "duplicate", image, score, other, note)
+    def _find_copies(self) -> Iterator[Finding]:
+        """Yields one duplicate or leak for every copy of a photo except the first.
 
-    def _shared_groups(self) -> Iterator[Finding]:
-        first = dict[str, int]()
-        for start, examples in zip(self._starts.tolist(), self.splits.values(), strict=False):
-            for image, group in enumerate(
-                () if examples.groups is None else examples.groups, start
-            ):
-                if first.setdefault(group, image) < start:
-                    yield Finding("leak", image, 0.5, first[group], f"both of the group {group}")
+        A copy is paired with its most similar copy. It is paired with the photo's first copy
+        instead if the first copy is in another split, or if the most similar copy comes later.
+        """
+        # The other image's index is negated, so that the earliest image wins a tie.
+        best_matches: dict[int, tuple[float, int]] = {}
+        for earlier, later, similarity in self._pairs:
+            for image, other in ((later, earlier), (earlier, later)):
+                best_matches[image] = max(best_matches.get(image, (0, 0)), (similarity, -other))
+        for image, (similarity, negated_index) in sorted(best_matches.items()):
+            first_copy = int(self._photo_ids[image])
+            if first_copy == image:
+                continue
+            most_similar = -negated_index
+            is_leak = self._split_ids[first_copy] != self._split_ids[image]
+            other = first_copy if is_leak or most_similar > image else most_similar
+            note = "under two labels" if self.label(other) != self.label(image) else ""
+            yield Finding("leak" if is_leak else "duplicate", image, similarity, other, note)
 
-    def _labels(self, name: str, features: np.ndarray, digests: np.ndarray) -> Iterator[Finding]:
-        """By heads that have seen neither the image nor its duplicates (Northcutt et al. 2021)."""
+    def _find_shared_groups(self) -> Iterator[Finding]:
+        """Yields a leak for each image whose group also appears in an earlier split."""
+        first_images: dict[str, int] = {}
+        for start, examples in zip(self._split_starts.tolist(), self.splits.values(), strict=False):
+            if examples.groups is None:
+                continue
+            for image, group in enumerate(examples.groups, start):
+                first_image = first_images.setdefault(group, image)
+                if first_image < start:
+                    yield Finding("leak", image, 0.5, first_image, f"both of the group {group}")
+
+    def _find_wrong_labels(self, task_name: str, features: np.ndarray) -> Iterator[Finding]:
+        """Yields the images whose out-of-fold prediction contradicts their label.
+
+        Copies of a photo share a fold, so the head that predicts an image has seen neither the
+        image nor its duplicates (Northcutt et al. 2021).
+        """
         train = next(iter(self.splits.values()))
         labels = np.concatenate([examples.labels for examples in self.splits.values()])
-        task = make_task(name, train.class_names)
+        task = make_task(task_name, train.class_names)
         task = dataclasses.replace(task, statistics=task.objective.statistics_of(labels))
-        photos, folds = np.unique(self.photos), np.zeros(len(labels), int)
-        order = np.lexsort((digests[photos], train.kind.strata(labels)[photos]))
+        photos = np.unique(self._photo_ids)
+        order = np.lexsort((self._digests[photos], train.kind.strata(labels)[photos]))
+        folds = np.zeros(len(labels), int)
         folds[photos[order]] = np.arange(len(photos)) % _FOLDS
         logits = heads.out_of_fold_logits(
-            task.objective.head_problem(labels), features, folds[self.photos]
+            task.objective.head_problem(labels), features, folds[self._photo_ids]
         )
         scores, suggested = task.scoring.suspicion(Outputs(labels, logits))
         for image in np.flatnonzero(scores >= SUSPECT).tolist():
@@ -173,38 +223,43 @@ class Audit:
             yield Finding("label", image, float(scores[image]), note=label)
 
 
-def _outlines(looks: Looks) -> np.ndarray:
-    """In place of features: 8x8 pixels, of which a mirror changes nothing."""
-    count, side = looks.copies.shape[:2]
-    cells = looks.copies[:, : side // 8 * 8, : side // 8 * 8].reshape(count, 8, side // 8, 8, -1)
-    coarse = cells.mean((2, 4), np.float32)
+def _pixel_features(thumbnails: Thumbnails) -> np.ndarray:
+    """Returns a substitute for a backbone's features: 8x8 pixels, made invariant to flips."""
+    count, side = thumbnails.pixels.shape[:2]
+    cell_side = side // 8
+    cropped = thumbnails.pixels[:, : 8 * cell_side, : 8 * cell_side]
+    coarse = cropped.reshape(count, 8, cell_side, 8, -1).mean((2, 4), np.float32)
     coarse -= coarse.mean((1, 2), keepdims=True)
-    mirrored = coarse[:, :, ::-1]
-    return np.hstack([coarse + mirrored, np.abs(coarse - mirrored)]).reshape(count, -1)
+    flipped = coarse[:, :, ::-1]
+    return np.hstack([coarse + flipped, np.abs(coarse - flipped)]).reshape(count, -1)
 
 
-def _nearest_pairs(ids: np.ndarray, distances: np.ndarray, most: int) -> np.ndarray:
-    ids, distances = ids[:, : duplicates.CANDIDATES], distances[:, : duplicates.CANDIDATES]
-    pairs = np.sort(np.stack([np.arange(len(ids)).repeat(ids.shape[1]), ids.ravel()], 1), axis=1)
-    pairs, firsts = np.unique(pairs, axis=0, return_index=True)
-    return pairs[np.argsort(distances.ravel()[firsts], kind="stable")[:most]]
+def _nearest_pairs(neighbour_ids: np.ndarray, distances: np.ndarray, max_pairs: int) -> np.ndarray:
+    """Returns the closest distinct pairs [N, 2] of an image and one of its nearest neighbours."""
+    neighbour_ids = neighbour_ids[:, : duplicates.COMPARED_NEIGHBOURS]
+    distances = distances[:, : duplicates.COMPARED_NEIGHBOURS]
+    image_ids = np.arange(len(neighbour_ids)).repeat(neighbour_ids.shape[1])
+    pairs = np.sort(np.stack([image_ids, neighbour_ids.ravel()], 1), axis=1)
+    pairs, first_indices = np.unique(pairs, axis=0, return_index=True)
+    return pairs[np.argsort(distances.ravel()[first_indices], kind="stable")[:max_pairs]]
 
 
 def _pairs_across_splits(
     vectors: np.ndarray, distinct: np.ndarray, split_ids: np.ndarray
 ) -> np.ndarray:
-    """Pairs held-out images with their nearest training image, since a leak flatters a score."""
+    """Pairs held-out images with their nearest training image, since a leak inflates a score."""
     is_trained = split_ids[distinct] == 0
-    trained, held = distinct[is_trained], distinct[~is_trained]
-    if not len(held):
+    trained, held_out = distinct[is_trained], distinct[~is_trained]
+    if not len(held_out):
         return np.zeros((0, 2), int)
-    ids, distances = neighbours.nearest(vectors[trained], 1, vectors[held])
-    nearest_first = np.argsort(distances[:, 0], kind="stable")[:_MOST_ACROSS_SPLITS]
-    return np.stack([trained[ids[:, 0]], held], 1)[nearest_first]
+    ids, distances = neighbours.nearest(vectors[trained], 1, vectors[held_out])
+    nearest_first = np.argsort(distances[:, 0], kind="stable")[:_MAX_PAIRS_ACROSS_SPLITS]
+    return np.stack([trained[ids[:, 0]], held_out], 1)[nearest_first]
 
 
-def _outliers(images: np.ndarray, distances: np.ndarray) -> Iterator[Finding]:
-    usual = np.median(distances)
-    spread = 1.48 * np.median(np.abs(distances - usual))
-    for at in np.flatnonzero(distances > usual + _OUTLYING * spread + 1e-6):
-        yield Finding("outlier", int(images[at]), min(float(distances[at]), 1))
+def _find_outliers(images: np.ndarray, distances: np.ndarray) -> Iterator[Finding]:
+    """Yields the images whose distance to their neighbours is far above the median."""
+    median = np.median(distances)
+    deviation = 1.48 * np.median(np.abs(distances - median))
+    for index in np.flatnonzero(distances > median + _OUTLIER_DEVIATIONS * deviation + 1e-6):
+        yield Finding("outlier", int(images[index]), min(float(distances[index]), 1))

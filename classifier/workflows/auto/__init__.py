@@ -1,1 +1,1 @@
-"""`classifier auto`: the best model that the minutes allow, as a few ordinary runs."""
+"""Implements `classifier auto`, which trains the best model that fits in a time budget."""

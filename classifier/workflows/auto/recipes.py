@@ -1,4 +1,7 @@
-"""The backbones of `auto`, all under the Apache 2.0 licence, and each kind of stage's keys."""
+"""Lists the backbones of `auto`, and builds the config keys for each kind of stage.
+
+All of the backbones are under the Apache 2.0 licence.
+"""
 
 import dataclasses
 import math
@@ -7,123 +10,140 @@ from typing import Any, NamedTuple
 from classifier.config.files.layers import set_key
 from classifier.config.tasks import TASKS
 from classifier.tasks.base import Task
-from classifier.workflows.auto.evidence import Harmless
+from classifier.workflows.auto.evidence import SafeAugmentations
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backbone:
-    """Holds pretrained weights' name, and what is known of their cost without fetching them."""
+    """Names pretrained weights, and holds what is known about them before they are downloaded."""
 
     name: str
-    stand_in: dict[str, Any]  # the `model` section that is timed
-    times: float = 1  # the real one's cost, over the stand-in's
-    multiple: int = 32  # of an image's sides
-    rate: float = 2e-3  # for fine-tuning
-    blocks: int | None = None  # if they all cost alike
-    start_seconds: float = 16  # of a run, whatever the data
+    timed_model: dict[str, Any]  # the `model` section that is timed, which may be shallower
+    cost_ratio: float = 1  # the real model's cost divided by the timed model's
+    side_multiple: int = 32  # An image's height and width are multiples of this.
+    learning_rate: float = 2e-3  # for fine-tuning
+    blocks: int | None = None  # the number of blocks, if they all cost the same
+    startup_seconds: float = 16  # the cost of a run that does not depend on the data
     export_seconds: float = 20
-    timed_side: int = 168
-    megabytes: float = math.inf  # of its int8 export, with the bank of familiar images
-    width: int = 0  # of its features
+    timed_side: int = 168  # the image size at which the model is timed
+    megabytes: float = math.inf  # the int8 export's size, with the bank for `decision.unfamiliar`
+    feature_width: int = 0
+    # A head on strong features can teach a smaller model, and is hard for a ResNet to beat.
+    has_strong_features: bool = False
 
-    def size(self, outputs: int) -> float:
-        """With a head, in megabytes."""
-        return self.megabytes + outputs * (self.width + 100) / 1e6
+    def export_megabytes(self, outputs: int) -> float:
+        """Estimates the size of the int8 export, including a head with that many outputs."""
+        return self.megabytes + outputs * (self.feature_width + 100) / 1e6
 
 
 def _dinov2(**size: int) -> dict[str, Any]:
     return {"name": "vit", "model_params": {"patch_size": 14, "layer_scale": True, **size}}
 
 
-SMALL = Backbone(
+DINOV2_SMALL = Backbone(
     "facebook/dinov2-small",
     _dinov2(depth=2),
-    times=5.7,
-    multiple=14,
-    rate=1.5e-4,
+    cost_ratio=5.7,
+    side_multiple=14,
+    learning_rate=1.5e-4,
     blocks=12,
-    start_seconds=20,
+    startup_seconds=20,
     export_seconds=20,
     megabytes=24.5,
-    width=768,
+    feature_width=768,
+    has_strong_features=True,
 )
-BASE = Backbone(
+DINOV2_BASE = Backbone(
     "facebook/dinov2-base",
     _dinov2(depth=1, width=768, heads=12),
-    times=11,
-    multiple=14,
-    rate=5e-5,
+    cost_ratio=11,
+    side_multiple=14,
+    learning_rate=5e-5,
     blocks=12,
-    start_seconds=32,
+    startup_seconds=32,
     export_seconds=34,
     megabytes=91,
-    width=1536,
+    feature_width=1536,
+    has_strong_features=True,
 )
-MOBILE = Backbone(
+MOBILENET_LARGE = Backbone(
     "timm/mobilenetv3_large_100.ra_in1k",
     {"name": "mobilenetv3_large"},
     timed_side=224,
-    start_seconds=11,
+    startup_seconds=11,
     export_seconds=12,
-    rate=1e-3,
+    learning_rate=1e-3,
     megabytes=4.75,
-    width=1280,
+    feature_width=1280,
 )
-MOBILE_SMALL = dataclasses.replace(
-    MOBILE,
+MOBILENET_SMALL = dataclasses.replace(
+    MOBILENET_LARGE,
     name="timm/mobilenetv3_small_100.lamb_in1k",
-    stand_in={"name": "mobilenetv3_small"},
+    timed_model={"name": "mobilenetv3_small"},
     megabytes=2.15,
-    width=1024,
+    feature_width=1024,
 )
 RESNET = Backbone(
     "timm/resnet18.a1_in1k",
     {"name": "resnet18"},
-    start_seconds=14,
+    startup_seconds=14,
     export_seconds=12,
     megabytes=12.1,
-    width=512,
+    feature_width=512,
 )
+BACKBONES = {
+    backbone.name: backbone
+    for backbone in (DINOV2_SMALL, DINOV2_BASE, MOBILENET_LARGE, MOBILENET_SMALL, RESNET)
+}
 
 
-class Rung(NamedTuple):
-    """Is a backbone at one size of image."""
+class Candidate(NamedTuple):
+    """Describes a model that `auto` could train: a backbone at one image size."""
 
     backbone: Backbone
-    side: int
-    train_blocks: int | None = None
+    side: int  # The resized images have the area of a square with this side.
+    train_blocks: int | None = None  # how many of the last blocks are trained; None means all
 
 
-# The strongest first.
+# Each list has the strongest candidate first.
 HEADS = [
-    *(Rung(BASE, side) for side in (224, 168)),
-    *(Rung(SMALL, side) for side in (224, 196, 168, 140)),
-    Rung(MOBILE, 224),
-    Rung(SMALL, 112),  # which is slower than that, and so only ever a teacher
-    *(Rung(MOBILE, side) for side in (160, 128)),
+    *(Candidate(DINOV2_BASE, side) for side in (224, 168)),
+    *(Candidate(DINOV2_SMALL, side) for side in (224, 196, 168, 140)),
+    Candidate(MOBILENET_LARGE, 224),
+    # This one is slower than the MobileNet above, so it is only ever chosen as a teacher.
+    Candidate(DINOV2_SMALL, 112),
+    *(Candidate(MOBILENET_LARGE, side) for side in (160, 128)),
 ]
 FINETUNES = [
-    Rung(BASE, 224),
-    *(Rung(SMALL, side) for side in (224, 168, 140, 112)),
-    Rung(SMALL, 112, 4),
-    *(Rung(RESNET, side) for side in (160, 128, 96)),
+    Candidate(DINOV2_BASE, 224),
+    *(Candidate(DINOV2_SMALL, side) for side in (224, 168, 140, 112)),
+    Candidate(DINOV2_SMALL, 112, train_blocks=4),
+    *(Candidate(RESNET, side) for side in (160, 128, 96)),
 ]
-STUDENTS = [Rung(backbone, side) for backbone in (MOBILE, MOBILE_SMALL) for side in (224, 160, 128)]
+STUDENTS = [
+    Candidate(backbone, side)
+    for backbone in (MOBILENET_LARGE, MOBILENET_SMALL)
+    for side in (224, 160, 128)
+]
 
-# A crop may cut off a tag, or change a size.
-_IN_PLACE: dict[str, Any] = {"crop": 1, "rotate": 0, "shift": 0}
+# Some tasks cannot be reframed: a crop may cut off a tagged object, or change a measured size.
+_NO_REFRAMING: dict[str, Any] = {"crop": 1, "rotate": 0, "shift": 0}
 
 
 def merged(*layers: dict[str, Any]) -> dict[str, Any]:
-    """Dotted keys as nested ones."""
+    """Merges dicts with dotted keys, in order, into one nested dict."""
     values: dict[str, Any] = {}
-    for key, value in (pair for layer in layers for pair in layer.items()):
-        set_key(values, tuple(key.split(".")), value)
+    for layer in layers:
+        for key, value in layer.items():
+            set_key(values, tuple(key.split(".")), value)
     return values
 
 
 def head() -> dict[str, Any]:
-    """The fitted head is the model: the run's one step changes nothing."""
+    """Returns the keys that fit a head on a frozen backbone.
+
+    The head is fitted before training starts. The run's single step has a learning rate of 0.
+    """
     return {
         "train_dataset.augmenter": "none",
         "model.finetune": {"fit_head": True, "freeze_backbone": True},
@@ -133,60 +153,77 @@ def head() -> dict[str, Any]:
     }
 
 
-def finetune(rung: Rung, examples: int, harmless: Harmless, task: Task) -> dict[str, Any]:
-    augmenter = (
-        {"crop": 0.4, "shift": 0.05, "rotate": 15}
-        if task.objective.survives_reframing
-        else _IN_PLACE
-    )
+def finetune(
+    candidate: Candidate, train_count: int, augmentations: SafeAugmentations, task: Task
+) -> dict[str, Any]:
+    """Returns the keys that fine-tune the candidate on `train_count` images."""
+    reframing = {"crop": 0.4, "shift": 0.05, "rotate": 15}
     augmenter = {
         "name": "basic",
-        **augmenter,
-        "flip": harmless.flips,
-        "color_jitter": 0.4 * harmless.light,
+        **(reframing if task.objective.survives_reframing else _NO_REFRAMING),
+        "flip": augmentations.flips,
+        "color_jitter": 0.4 if augmentations.color_jitter else 0.0,
     }
     return {
-        "train_dataset": {"batch_size": 16 if examples < 2000 else 32, "augmenter": augmenter},
+        "train_dataset": {"batch_size": 16 if train_count < 2000 else 32, "augmenter": augmenter},
         "model.finetune": {
             "fit_head": True,
             "layer_decay": 0.85,
-            "train_blocks": rung.train_blocks,
+            "train_blocks": candidate.train_blocks,
         },
         "model.optimizer": {"name": "adamw", "global_clipnorm": 1.0},
-        "model.learning_rate": {"name": "cosine", "initial_lr": rung.backbone.rate},
+        "model.learning_rate": {"name": "cosine", "initial_lr": candidate.backbone.learning_rate},
     }
 
 
 def student(trains_blocks: bool) -> dict[str, Any]:
-    """Without augmentation, the teacher's outputs follow from the features that are cached."""
-    some = {"train_blocks": 4, "freeze_batch_norm": True}
+    """Returns the keys that train a student's head and, with `trains_blocks`, its last blocks.
+
+    There is no augmentation, so the teacher's outputs can be computed from its cached features.
+    """
+    last_blocks = {"train_blocks": 4, "freeze_batch_norm": True}
+    trained_layers = last_blocks if trains_blocks else {"freeze_backbone": True}
     return {
         "train_dataset": {"batch_size": 32, "augmenter": "none"},
-        "model.finetune": {"fit_head": True}
-        | (some if trains_blocks else {"freeze_backbone": True}),
+        "model.finetune": {"fit_head": True, **trained_layers},
         "model.optimizer": {"name": "adamw", "global_clipnorm": 1.0},
         "model.learning_rate": {"name": "cosine", "initial_lr": 5e-4},
     }
 
 
-def scratch(side: float, examples: int, flips: bool, is_ours: bool, task: Task) -> dict[str, Any]:
-    """`is_ours` unless the user has named the model."""
-    is_tiny = side <= 32
-    moves = {"crop": 1, "rotate": 0, "shift": 0.07, "erase": 0.5} if is_tiny else {}
-    moves = moves if task.objective.survives_reframing else _IN_PLACE
-    smooths = "model.loss.label_smoothing" not in TASKS[task.name].refused
-    wide = {"model.model_params": {"filters": [32, 64, 96, 96, 128, 128], "dropout": 0}}
-    return {
-        "train_dataset.batch_size": 128 if examples >= 2000 else 32,
-        "train_dataset.augmenter": {"name": "basic", "flip": flips, **moves},
-        "model": {"average_flips": flips, "loss": {"label_smoothing": 0.1 * smooths}},
+def scratch(
+    image_side: float, train_count: int, flips: bool, is_default_model: bool, task: Task
+) -> dict[str, Any]:
+    """Returns the keys that train a network from scratch.
+
+    `is_default_model` is False if the user has set `model.name`.
+    """
+    is_thumbnail = image_side <= 32
+    if not task.objective.survives_reframing:
+        reframing = _NO_REFRAMING
+    elif is_thumbnail:
+        reframing = {"crop": 1, "rotate": 0, "shift": 0.07, "erase": 0.5}
+    else:
+        reframing = {}
+    can_smooth = "model.loss.label_smoothing" not in TASKS[task.name].refused
+    learning_rate = 0.01 if is_default_model else 0.005
+    keys: dict[str, Any] = {
+        "train_dataset.batch_size": 128 if train_count >= 2000 else 32,
+        "train_dataset.augmenter": {"name": "basic", "flip": flips, **reframing},
+        "model": {"average_flips": flips, "loss": {"label_smoothing": 0.1 if can_smooth else 0.0}},
         "model.optimizer": {"name": "muon", "weight_decay": 0.05},
-        "model.learning_rate": {"name": "linear", "initial_lr": 0.01 if is_ours else 0.005},
-    } | (wide if is_tiny and is_ours else {})
+        "model.learning_rate": {"name": "linear", "initial_lr": learning_rate},
+    }
+    if is_thumbnail and is_default_model:
+        keys["model.model_params"] = {"filters": [32, 64, 96, 96, 128, 128], "dropout": 0}
+    return keys
 
 
-def lasting(epochs: int) -> dict[str, Any]:
-    """The rate falls until the end, so that is the one moment worth an evaluation."""
+def schedule(epochs: int) -> dict[str, Any]:
+    """Returns the keys that set a stage's length and warmup.
+
+    The learning rate decays until the last step, so only the final model is worth evaluating.
+    """
     return {
         "train.epochs": epochs,
         "model.learning_rate.warmup_epochs": epochs / 10,

@@ -1,51 +1,60 @@
-"""`auto/record.json`: all that `auto` has decided by the clock. A restart follows it."""
+"""Stores every timing-dependent decision of `auto` in `auto/record.json`.
+
+A job that resumes the search follows those decisions, and so ends with the same model.
+"""
 
 import dataclasses
 import json
 from typing import Any
 
-from classifier.errors import UserError
+from classifier.errors import UserError, argument
 from classifier.runs.checkpoints import FORMAT, check_format
 from classifier.runs.directory import RECORD, RunDirectory
 
 
 @dataclasses.dataclass
 class Stage:
-    """Describes one run that `auto` makes, and then how it ended."""
+    """Describes one training run that `auto` has planned and, once it has ended, its result."""
 
-    name: str  # of its folder
+    name: str  # the name of its folder, such as "1-head"
     title: str
-    keys: dict[str, Any]  # of its config; the user's own apply after them
-    seconds: float  # expected
-    finishing_seconds: float  # expected for the test score and the export, if it wins
-    image_seconds: float  # expected of its answers
-    most_seconds: float | None = None  # a job that takes longer gives the stage up
-    outcome: str | None = None  # `scored`, or why not
+    keys: dict[str, Any]  # its config keys, which the user's overrides take priority over
+    seconds: float  # the estimated duration
+    finishing_seconds: float  # the estimated time for the test score and the export, if it wins
+    image_seconds: float  # the estimated time for its model to predict one image
+    most_seconds: float | None = None  # the time limit, after which the stage is abandoned
+    outcome: str | None = None  # "scored", or the reason why it has no scores
     scores: dict[str, Any] = dataclasses.field(default_factory=dict)  # on the validation data
-    took: float = 0.0
-    is_too_large: bool = False  # to win, under --max_megabytes
+    took: float = 0.0  # the actual duration, in seconds
+    is_too_large: bool = False  # Its model exceeds `max_megabytes`, so it can only be a teacher.
 
     @property
     def kind(self) -> str:
+        """Returns "head", "finetune", "scratch" or "student"."""
         return self.name.partition("-")[2]
 
 
 @dataclasses.dataclass
 class Record:
-    """Holds what was asked of `auto`, its stages so far, and at last its winner."""
+    """Holds the user's request, the stages planned so far and, in the end, the winner's name."""
 
     request: dict[str, Any]  # the minutes, the data's fingerprints and the user's keys
-    spent: float = 0.0  # seconds, up to the last decision
+    spent: float = 0.0  # the seconds used up to the last decision
     stages: list[Stage] = dataclasses.field(default_factory=list)
     winner: str | None = None
-    duplicates: list[list[str]] | None = None  # that are held out together. None before the audit
-    leaks: list[int] = dataclasses.field(default_factory=list)  # see `RunDirectory.leaks`
+    # The sets of duplicates that stay on one side of the validation split; None before the audit.
+    duplicates: list[list[str]] | None = None
+    leaks: list[int] = dataclasses.field(default_factory=list)  # See `RunDirectory.leaks`.
 
     @classmethod
     def read(cls, run: RunDirectory) -> "Record | None":
+        """Returns the run's record, or None if the run has none."""
         if not run.files.exists(run / RECORD):
             return None
-        damaged = UserError(f"{run / RECORD}: is damaged. Restore it, or use --restart.")
+        damaged = UserError(
+            f"{run / RECORD}: is damaged. Restore the file, or start again with "
+            f"{argument('restart', True)}."
+        )
         try:
             values = dict(json.loads(run.files.read(run / RECORD)))
         except (ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""What the user has asked of `auto`, and how that joins each stage's own keys."""
+"""Holds what the user has asked of `auto`, and combines that with each stage's config keys."""
 
 import copy
 import functools
@@ -18,15 +18,16 @@ from classifier.data import manifest
 from classifier.data.account import OtherKind
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
-from classifier.errors import UserError
+from classifier.errors import UserError, argument
 from classifier.loading import as_config, load
 from classifier.workflows.auto.recipes import merged
 
 log = logging.getLogger(__name__)
 
-# With this many, nine guards in ten that aim at 5% refuse under 10% of ordinary images.
-_FEWEST_FOR_GUARD = 100
-# The user's values of these are for the stages that take gradient steps.
+# With this many validation images, nine in ten guards that are calibrated to refuse 5% of ordinary
+# images refuse fewer than 10%.
+_MIN_IMAGES_FOR_GUARD = 100
+# The user's overrides of these keys apply only to the stages that take gradient steps.
 _TRAINING_KEYS = (
     "train_dataset.augmenter",
     "train_dataset.sampling",
@@ -40,20 +41,31 @@ _TRAINING_KEYS = (
     *(f"train.{key}" for key in ("epochs", "steps", "examples_per_epoch", "early_stopping")),
     *(f"train.{key}" for key in ("pruning", "manifold_mixup", "dynamics")),
 )
-_REFUSED = {
-    "train.max_minutes": "use --minutes",
-    "train.init_checkpoint": "use model.pretrained",
-    "train.resume_checkpoint": "use --restart",
-    "train.callbacks.enable_checkpoint_and_export": "it needs checkpoints",
-    "train.callbacks.enable_keep_best": "it exports the best checkpoint",
-    "evaluation.skip_eval": "it chooses by validation scores",
-    "export.checkpoint": "it exports the best checkpoint",
-    "unlabelled_dataset": "use `classifier train`",
-}
+
+
+def _refused_keys() -> dict[str, str]:
+    """Maps each config key that `auto` does not accept to the rest of its error message."""
+    exports_best = ", which always exports the best checkpoint. Remove the key."
+    return {
+        "train.max_minutes": f". Use {argument('minutes')} instead.",
+        "train.init_checkpoint": ". Use model.pretrained instead.",
+        "train.resume_checkpoint": f". To start again, use {argument('restart', True)} instead.",
+        "train.callbacks.enable_checkpoint_and_export": (
+            ", which needs checkpoints. Remove the key."
+        ),
+        "train.callbacks.enable_keep_best": exports_best,
+        "evaluation.skip_eval": ", which chooses a model by validation scores. Remove the key.",
+        "export.checkpoint": exports_best,
+        "unlabelled_dataset": ". Remove the key, or use `classifier train`.",
+    }
 
 
 class Request:
-    """Holds the data, minutes and overrides of one command, and makes its stages' configs."""
+    """Holds the data, time budget and overrides of one command, and builds its stages' configs.
+
+    `base` is the config without any stage's keys, and without the overrides for training.
+    `calibrates` turns `decision.calibrate` on, if the task supports it.
+    """
 
     def __init__(
         self,
@@ -61,85 +73,109 @@ class Request:
         minutes: float,
         model_dir: str | None,
         overrides: Iterable[str],
-        decides: bool = True,
+        calibrates: bool = True,
         max_megabytes: float | None = None,
     ) -> None:
         if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
-            raise UserError(f"--minutes: should be a number above 0, not {minutes!r}.")
+            raise UserError(f"{argument('minutes')}: should be a number above 0, not {minutes!r}.")
         self.minutes = int(minutes) if minutes == int(minutes) else minutes
-        if not (
-            max_megabytes is None or (isinstance(max_megabytes, int | float) and max_megabytes > 0)
-        ):
-            raise UserError(f"--max_megabytes: should be a number above 0, not {max_megabytes!r}.")
-        self.max_megabytes = max_megabytes and float(max_megabytes)
-        self._users = reading.override_layer(overrides)
+        is_valid_limit = isinstance(max_megabytes, int | float) and max_megabytes > 0
+        if max_megabytes is not None and not is_valid_limit:
+            raise UserError(
+                f"{argument('max_megabytes')}: should be a number above 0, not {max_megabytes!r}."
+            )
+        self.max_megabytes = None if max_megabytes is None else float(max_megabytes)
+        self._overrides = reading.override_layer(overrides)
+        self._stated_keys = {".".join(key) for key in keys_in(self._overrides.values)}
+        for key, advice in sorted(_refused_keys().items()):
+            if self.states(key):
+                raise UserError(f"{key}: cannot be used with `auto`{advice}")
+
         is_path = isinstance(data, str | os.PathLike)
-        self.given: Any = None if is_path else data
-        self._stated = {".".join(key) for key in keys_in(self._users.values)}
-        for key in sorted(self._stated & _REFUSED.keys()):
-            raise UserError(f"{key}: is not for `auto`: {_REFUSED[key]}. Remove the key.")
-        self._decides, self._ours = (
-            decides,
-            dict[str, Any]({"train_dataset.data_dir": os.fspath(data)} if is_path else {}),
-        )
-        self.take({"task": "multilabel"} if self.states("train_dataset.label_separator") else {})
+        self.in_memory_data: Any = None if is_path else data
+        self._calibrates = calibrates
+        self._defaults: dict[str, Any] = {}
+        if is_path:
+            self._defaults["train_dataset.data_dir"] = os.fspath(data)
+        has_tags = self.states("train_dataset.label_separator")
+        self.add_defaults({"task": "multilabel"} if has_tags else {})
         self.model_dir = model_dir or self.base.model_dir or f"{self.base.run_path}-auto"
-        self.training_keys = [key for key in _TRAINING_KEYS if key in self._stated]
+        self.training_keys = [key for key in _TRAINING_KEYS if self.states(key)]
 
     def read(self, prepared: PreparedData, manifests: Sequence[bytes] = ()) -> Splits:
-        """Under the task that the labels clearly call for, unless the user has named one."""
+        """Reads the data, and switches to another task if the labels clearly call for one.
+
+        A task that the user has set is never changed.
+        """
         try:
-            splits = prepared.read(self.base.datasets, manifests, given=self.given)
-            if not (hint := splits.account.hint) or not hint.is_clear or self.states("task"):
+            splits = prepared.read(self.base.datasets, manifests, given=self.in_memory_data)
+            hint = splits.account.hint
+            if not hint or not hint.is_clear or self.states("task"):
                 return splits
         except OtherKind as error:
-            if not (hint := error.hint).is_clear or self.states("task"):
+            hint = error.hint
+            if not hint.is_clear or self.states("task"):
                 raise
-        self.take({"task": task_for(hint.kind)})
+        self.add_defaults({"task": task_for(hint.kind)})
         log.info(f"The task is {self.base.task}, since the labels are {hint.kind}: {hint.why}.")
-        return prepared.read(self.base.datasets, manifests, given=self.given)
+        return prepared.read(self.base.datasets, manifests, given=self.in_memory_data)
 
-    def take(self, keys: dict[str, Any]) -> None:
-        """Adds dotted keys to every stage's. The user's own still apply last."""
-        self._ours |= keys | {"decision.calibrate": False}
-        plain = self.config({}, is_head=True)
-        if self._decides:
-            self._ours["decision.calibrate"] = "decision.calibrate" not in TASKS[plain.task].refused
-        every = self.config({"model": {"pretrained": "any"}})  # a mistake is refused now
-        self.users_flip = bool(getattr(every.train_dataset.augmenter, "flip", False))
+    def add_defaults(self, keys: dict[str, Any]) -> None:
+        """Adds dotted keys to every stage's config. The user's overrides still take priority."""
+        self._defaults |= keys | {"decision.calibrate": False}
+        task = self.config({}, is_head=True).task
+        if self._calibrates:
+            self._defaults["decision.calibrate"] = "decision.calibrate" not in TASKS[task].refused
+        # This config has all of the overrides, so a mistake in any of them is reported now.
+        with_training_keys = self.config({"model": {"pretrained": "any"}})
+        self.users_flip = bool(getattr(with_training_keys.train_dataset.augmenter, "flip", False))
         self.base = self.config({}, is_head=True)
 
     def guard_against_unfamiliar(self, validation_images: int) -> None:
-        """Turns the guard on if there are enough images to calibrate it."""
+        """Turns `decision.unfamiliar` on if there are enough validation images to calibrate it."""
         is_wanted = not (self.base.model.import_path or self.states("decision.unfamiliar"))
-        has_enough = validation_images >= _FEWEST_FOR_GUARD
+        has_enough = validation_images >= _MIN_IMAGES_FOR_GUARD
         if is_wanted and not has_enough:
             log.info(
                 f"The model gets no guard against unfamiliar images: calibrating one takes "
-                f"{_FEWEST_FOR_GUARD} validation images, and there are {validation_images}."
+                f"{_MIN_IMAGES_FOR_GUARD} validation images, and there are {validation_images}."
             )
-        self.take({"decision.unfamiliar": 0.05 if is_wanted and has_enough else None})
+        self.add_defaults({"decision.unfamiliar": 0.05 if is_wanted and has_enough else None})
 
     def states(self, key: str) -> bool:
-        return key in self._stated
+        """Tells whether the user's overrides set this dotted key."""
+        return key in self._stated_keys
 
-    def config(self, keys: dict[str, Any], is_head: bool = False) -> ExperimentConfig:
-        users = copy.deepcopy(self._users)
-        for *parents, name in (key.split(".") for key in _TRAINING_KEYS if is_head):
-            if ".".join([*parents, name]) in self._stated:
-                del functools.reduce(dict.__getitem__, parents, users.values)[name]
-        config = load(None, Layer(merged(self._ours)), Layer(copy.deepcopy(keys)), users)
-        return as_config(config, has_data=self.given is not None)
+    def config(self, stage_keys: dict[str, Any], is_head: bool = False) -> ExperimentConfig:
+        """Builds a config from the defaults, then a stage's nested keys, then the user's overrides.
 
-    def facts(self, splits: Splits) -> dict[str, Any]:
-        """All that has to stay the same for a job to go on with another's record."""
-        usual = changes.fixed_values(ExperimentConfig())
-        keys = changes.fixed_values(self.base)
-        keys = {key: value for key, value in keys.items() if value != usual.get(key)}
-        keys |= {key: self._value(key) for key in self.training_keys}
-        data = {f"{name} data": manifest.fingerprint(each)[:16] for name, each in splits.items()}
-        keys |= {"max_megabytes": self.max_megabytes} if self.max_megabytes else {}
-        return dict(json.loads(json.dumps({"minutes": self.minutes} | data | keys, default=str)))
+        With `is_head`, the overrides that only concern gradient training are left out.
+        """
+        overrides = copy.deepcopy(self._overrides)
+        if is_head:
+            for key in filter(self.states, _TRAINING_KEYS):
+                *parents, name = key.split(".")
+                del _value_at(overrides.values, parents)[name]
+        defaults = Layer(merged(self._defaults))
+        config = load(None, defaults, Layer(copy.deepcopy(stage_keys)), overrides)
+        return as_config(config, has_data=self.in_memory_data is not None)
 
-    def _value(self, key: str) -> Any:
-        return functools.reduce(dict.__getitem__, key.split("."), self._users.values)
+    def identity(self, splits: Splits) -> dict[str, Any]:
+        """Returns the values that must stay the same for a job to resume an earlier search."""
+        values: dict[str, Any] = {"minutes": self.minutes}
+        for split, examples in splits.items():
+            values[f"{split} data"] = manifest.fingerprint(examples)[:16]
+        default_values = changes.fixed_values(ExperimentConfig())
+        for key, value in changes.fixed_values(self.base).items():
+            if value != default_values.get(key):
+                values[key] = value
+        for key in self.training_keys:
+            values[key] = _value_at(self._overrides.values, key.split("."))
+        if self.max_megabytes:
+            values["max_megabytes"] = self.max_megabytes
+        # The round trip makes the values comparable with those that are read from a record.
+        return dict(json.loads(json.dumps(values, default=str)))
+
+
+def _value_at(nested: dict[str, Any], path: list[str]) -> Any:
+    return functools.reduce(dict.__getitem__, path, nested)

@@ -1,4 +1,4 @@
-"""`classifier.auto`: plans a stage, records it, runs it, and at last finishes the best."""
+"""Runs `auto`: plans, records and trains one stage after another, and exports the best model."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from classifier.config import changes
 from classifier.config.experiment import ExperimentConfig
@@ -17,7 +17,7 @@ from classifier.data.holdout import NothingToHoldOut
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
 from classifier.data.stored import Stored
-from classifier.errors import Stopped, UserError, listing
+from classifier.errors import Stopped, UserError, argument, listing
 from classifier.runs.directory import AUTO, RunDirectory
 from classifier.runs.export_folder import LITERT, ExportFolder
 from classifier.runs.lock import Lock
@@ -31,7 +31,7 @@ from classifier.training.state import Diverged
 from classifier.training.trainer import train_and_eval
 from classifier.workflows.audit.findings import Audit
 from classifier.workflows.auto import evidence
-from classifier.workflows.auto.planner import STRETCHED, Planner
+from classifier.workflows.auto.planner import MAX_OVERRUN, Planner
 from classifier.workflows.auto.record import Record, Stage
 from classifier.workflows.auto.request import Request
 from classifier.workflows.auto.speed import Speed
@@ -39,26 +39,36 @@ from classifier.workflows.backbone import features_of
 from classifier.workflows.one_machine import local_strategy
 
 log = logging.getLogger(__name__)
-_GRACE = 0.15  # of the minutes: a stage that runs this late is given up
-_AUDIT_EFFORT = 0.25
+# A stage is abandoned once it overruns the time budget by this fraction of the budget.
+_GRACE_FRACTION = 0.15
+_AUDIT_EFFORT = 0.25  # relative to the `audit` command
 
 
-class _Winner(Predictor):
-    """Is the predictor of the best model, which a notebook shows as its report."""
+class FinishedRun(NamedTuple):
+    """Holds the config and the summary of the winning stage's run."""
+
+    config: ExperimentConfig
+    summary: dict[str, Any]
+
+
+class _WinningPredictor(Predictor):
+    """Predicts with the best model. A notebook displays it as the stages tried and the report."""
 
     def __init__(self, run: RunDirectory, tried: list[str]) -> None:
         super().__init__(run.path)
-        self._run, self._tried = run, "\n".join(tried)
+        self._run = run
+        self._tried = "\n".join(tried)
 
     def __repr__(self) -> str:
         return f"{self._tried}\nThe run is {self._run.shown}."
 
     def _repr_html_(self) -> str:
-        run, shown = self._run, f"<pre>{html.escape(self._tried)}</pre>"
+        run = self._run
+        stages = f"<pre>{html.escape(self._tried)}</pre>"
         if not run.files.exists(run / "report.html"):
-            return shown
+            return stages
         page = html.escape(run.files.read(run / "report.html").decode())
-        return f'{shown}<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
+        return f'{stages}<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
 
 
 def auto(
@@ -70,52 +80,58 @@ def auto(
     restart: bool = False,
     max_megabytes: float | None = None,
 ) -> Predictor:
-    """Trains the best model that the minutes allow, or goes on doing so. Returns its `Predictor`.
+    """Trains the best model that fits in `minutes`, and returns its `Predictor`.
 
-    `data` is a path, or what `train_and_eval` takes as `data=`. Each override is
-    `dotted.key=value`. With `max_megabytes`, the run also gets an int8 LiteRT export of at most
-    that size. Errors and stops are those of `train_and_eval`.
+    If `model_dir` holds an interrupted search, that search is resumed, unless `restart` is set.
+    `data` is a path, or anything that `train_and_eval` accepts as `data=`. Each override has the
+    form `dotted.key=value`. With `max_megabytes`, the run also gets an int8 LiteRT export of at
+    most that size. Errors and stop signals are handled as in `train_and_eval`.
     """
-    began, overrides = time.monotonic(), [overrides] if isinstance(overrides, str) else overrides
+    began = time.monotonic()
     request = Request(
         data,
         minutes,
         os.fspath(model_dir) if model_dir else None,
-        overrides,
+        [overrides] if isinstance(overrides, str) else overrides,
         max_megabytes=max_megabytes,
     )
     search = Search(request, began, restart)
     search.run()
-    return _Winner(search.home, search.tried())
+    return _WinningPredictor(search.directory, search.tried())
 
 
 class Search:
-    """Is one job of `auto`. `began` is by the monotonic clock."""
+    """Carries out one invocation of `auto`. `began` is its start, from `time.monotonic()`."""
 
     def __init__(self, request: Request, began: float, restart: bool) -> None:
         show_logs()
         log.info(f"Reading the data, and timing this machine. The run is {request.model_dir}.")
-        self.request, self.began = request, began
-        self.home, self.prepared = RunDirectory(request.model_dir), PreparedData()
+        self.request = request
+        self.began = began
+        self._restart = restart
+        self.directory = RunDirectory(request.model_dir)
+        self.prepared = PreparedData()
         self.strategy = local_strategy(request.base.runtime, "auto")
-        # A job that goes on reads the data as its first stage did.
-        first = self._place("1-scratch" if self._place("1-scratch").is_run else "1-head")
-        if first.is_run and not restart:
-            self.prepared.stored = Stored.of(first, first.spec())
-        self._restart, self.splits = restart, self._read(first.manifests())
+        # A resumed search reads the data in the same way as its first stage did.
+        first_run = self._stage_directory("1-scratch")
+        if not first_run.is_run:
+            first_run = self._stage_directory("1-head")
+        if first_run.is_run and not restart:
+            self.prepared.stored = Stored.of(first_run, first_run.spec())
+        self.splits = self._read_data(first_run.manifests())
         device = hardware.device_type(self.strategy)
         precision = hardware.choose_precision(request.base.runtime.precision, device)
-        self.planner = Planner(
-            request, self.splits, Speed(self.strategy, self.splits["train"], precision)
-        )
-        self._harmless = functools.cache(self._find_harmless)
+        speed = Speed(self.strategy, self.splits["train"], precision)
+        self.planner = Planner(request, self.splits, speed)
+        self._safe_augmentations = functools.cache(self._find_safe_augmentations)
 
-    def run(self) -> tuple[ExperimentConfig, dict[str, Any]]:
-        """The winner's config and summary."""
+    def run(self) -> FinishedRun:
+        """Trains stages until the planner has no more, then scores and exports the best one."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(once_each())
-            with self.home.held(for_auto=True):
-                self.lock = stack.enter_context(Lock(self.home.files, self.home.path, ".auto"))
+            with self.directory.held(for_auto=True):
+                lock = Lock(self.directory.files, self.directory.path, ".auto")
+                self.lock = stack.enter_context(lock)
                 self.record = self._open_record(self._restart)
             self.began -= self.record.spent
             self._keep_duplicates_together()
@@ -124,12 +140,12 @@ class Search:
                 if stages and self.record.duplicates is None:
                     self._audit(stages[0])
                 elif stages and not stages[-1].outcome:
-                    self._train(stages[-1])
+                    self._train_stage(stages[-1])
                 else:
-                    self._decide()
-                self.record.spent = self._spent()
+                    self._add_stage_or_choose_winner()
+                self.record.spent = self._seconds_spent()
                 self.lock.verify()
-                self.record.write(self.home)
+                self.record.write(self.directory)
             return self._finish(self.winner)
 
     @property
@@ -137,25 +153,29 @@ class Search:
         return next(stage for stage in self.record.stages if stage.name == self.record.winner)
 
     def tried(self) -> list[str]:
+        """Returns a heading and a line for each stage, with its scores. A star marks the winner."""
         config = self._config(self.winner)
-        task, monitor = self.planner.task, config.evaluation.monitor
-        monitor = task.main if monitor.endswith("loss") else monitor
-        before = ", before the recall targets" if config.decision.recall else ""
-        lines = [f"Tried, with the validation scores{before}:"]
+        task = self.planner.task
+        monitor = config.evaluation.monitor
+        metric = task.main if monitor.endswith("loss") else monitor
+        caveat = ", before the recall targets are applied" if config.decision.recall else ""
+        lines = [f"Models tried, with their validation scores{caveat}:"]
         for stage in self.record.stages:
-            scores, epochs = stage.scores, self._config(stage).train.epochs
             result = stage.outcome
-            if scores:
-                score = task.presentation.show(scores[monitor])
-                result = f"{monitor} {score}, loss {scores['calibrated_loss']:.4f}"
-            length = "" if stage.kind == "head" else f", {epochs} epoch{'s' * (epochs != 1)}"
+            if stage.scores:
+                score = task.presentation.show(stage.scores[metric])
+                result = f"{metric} {score}, loss {stage.scores['calibrated_loss']:.4f}"
+            epochs = self._config(stage).train.epochs
+            unit = "epoch" if epochs == 1 else "epochs"
+            length = "" if stage.kind == "head" else f", {epochs} {unit}"
             mark = "*" if stage is self.winner else " "
             lines.append(f"{mark} {stage.title}{length}: {result} ({stage.took:,.0f} s)")
         return lines
 
-    def _read(self, manifests: Sequence[bytes] = ()) -> Splits:
-        """Reads the data, which has to have a validation split."""
-        request, splits = self.request, None
+    def _read_data(self, manifests: Sequence[bytes] = ()) -> Splits:
+        """Reads the data, and raises a UserError if it has no validation split."""
+        request = self.request
+        splits = None
         with contextlib.suppress(NothingToHoldOut):
             splits = request.read(self.prepared, manifests)
         if splits and "validation" in splits:
@@ -164,187 +184,243 @@ class Search:
         dataset = request.base.train_dataset
         if not dataset.validation_fraction:
             raise UserError(
-                "train_dataset.validation_fraction: `auto` needs validation data to choose by. "
-                "Remove the key."
+                "train_dataset.validation_fraction: `auto` needs validation data to choose the "
+                "best model. Remove the key."
             )
         has_groups = dataset.group_column or dataset.group_pattern
         units = "groups" if has_groups else "photos"
         copies = " Copies of a photo count as one." if dataset.duplicates else ""
         raise UserError(
             f"{dataset.data_dir or 'data'}: has too few different {units} to hold any out, and "
-            f"`auto` needs validation data to choose by.{copies} Add other {units} of each label."
+            f"`auto` needs validation data to choose the best model.{copies} Add more {units} for "
+            "each label."
         )
 
     def _open_record(self, restart: bool) -> Record:
-        home, facts = self.home, self.request.facts(self.splits)
+        """Returns the record to resume, or a new record. Refuses another experiment's directory."""
+        directory = self.directory
+        identity = self.request.identity(self.splits)
         if restart:
-            home.set_aside()
-        record = Record.read(home)
-        found = changes.differences(record.request, facts) if record else []
-        if self.splits.is_recovered:  # and so verified against the first stage's own record
-            found = [line for line in found if not line.partition(":")[0].endswith(" data")]
-        if found or (home.is_run and not record):
-            lines = (f"{f.partition(':')[0]}: changed" if " data:" in f else f for f in found)
+            directory.set_aside()
+        record = Record.read(directory)
+        differences = changes.differences(record.request, identity) if record else []
+        if self.splits.is_recovered:
+            # Recovered data has already been verified against the first stage's own record.
+            differences = [
+                line for line in differences if not line.partition(":")[0].endswith(" data")
+            ]
+        if differences or (directory.is_run and not record):
+            # The data's fingerprints would mean nothing to the user, so they are not shown.
+            reasons = [
+                f"{line.partition(':')[0]}: changed" if " data:" in line else line
+                for line in differences
+            ]
             raise UserError(
-                f"{home.shown}: holds another experiment ({listing(lines) or 'a run of `train`'})"
-                ". Choose a new --model_dir, or use --restart, which sets it aside. Either way, "
-                "no image's features are computed twice."
+                f"{directory.shown}: holds another experiment "
+                f"({listing(reasons) or 'a run of `train`'}). Choose a new "
+                f"{argument('model_dir')}, or use {argument('restart', True)} to move the old "
+                "experiment aside. Either way, cached image features are reused."
             )
-        return record or Record(facts)
+        return record or Record(identity)
 
-    def _spent(self) -> float:
-        return time.monotonic() - self.began - self.planner.rungs.download_seconds
+    def _seconds_spent(self) -> float:
+        """Returns the time that this job and earlier jobs have used, not counting downloads."""
+        return time.monotonic() - self.began - self.planner.candidates.download_seconds
 
-    def _left(self) -> float:
-        return 60 * self.request.minutes - self._spent()
+    def _seconds_left(self) -> float:
+        return 60 * self.request.minutes - self._seconds_spent()
 
-    def _decide(self) -> None:
-        """On another stage, or else on the winner."""
-        stages, minutes = self.record.stages, self.request.minutes
+    def _add_stage_or_choose_winner(self) -> None:
+        stages = self.record.stages
+        minutes = self.request.minutes
         runtime = self.request.base.runtime
         with settings.for_training(deterministic=runtime.deterministic, xla=runtime.enable_xla):
-            stage = self.planner.next_stage(stages, self._left, self._harmless)
-        if stage is None:
-            scored = [each for each in stages if each.scores and not each.is_too_large]
-            self.record.winner = evidence.best_of(
-                scored, self._config(scored[0]).evaluation.monitor, self.planner.task
-            ).name
-            if self.request.training_keys and all(each.kind == "head" for each in scored):
-                log.warning(
-                    f"only a head was fitted in the time, so {listing(self.request.training_keys)} "
-                    "had no effect. Raise --minutes."
-                )
-            return
-        self._config(stage)  # a mistake in the user's keys is never recorded
-        needed = self._spent() + stage.seconds + stage.finishing_seconds
-        if any(each.scores and not each.is_too_large for each in stages):
-            reserved = max(each.finishing_seconds for each in [*stages, stage])
-            stage.most_seconds = max(self._left() + 60 * _GRACE * minutes - reserved, 1)
-        elif not stages and needed > 60 * minutes * STRETCHED:
-            log.warning(
-                f"--minutes {minutes:g} is too little here. With the start and the export, the "
-                f"quickest good model takes about {needed / 60:.1f} minutes. It is trained now."
+            new_stage = self.planner.next_stage(
+                stages, self._seconds_left, self._safe_augmentations
             )
-        stages.append(stage)
+        contenders = [stage for stage in stages if stage.scores and not stage.is_too_large]
+        if new_stage is None:
+            self._choose_winner(contenders)
+            return
+        self._config(new_stage)  # This raises a mistake in the overrides before it is recorded.
+        needed_seconds = self._seconds_spent() + new_stage.seconds + new_stage.finishing_seconds
+        if contenders:  # There is a model to fall back on, so the new stage gets a time limit.
+            reserved = max(stage.finishing_seconds for stage in [*stages, new_stage])
+            grace_seconds = 60 * _GRACE_FRACTION * minutes
+            new_stage.most_seconds = max(self._seconds_left() + grace_seconds - reserved, 1)
+        elif not stages and needed_seconds > 60 * minutes * MAX_OVERRUN:
+            log.warning(
+                f"{argument('minutes', minutes)} is too short for this data on this machine. The "
+                f"quickest good model takes about {needed_seconds / 60:.1f} minutes, including "
+                "startup and export. That model is trained anyway."
+            )
+        stages.append(new_stage)
 
-    def _audit(self, first: Stage) -> None:
-        """On the features that the first stage needs anyway."""
-        config, began = self._config(first), time.monotonic()
-        _announce(first)
-        features = features_of(config, self.splits) if first.kind == "head" else None
+    def _choose_winner(self, contenders: list[Stage]) -> None:
+        monitor = self._config(contenders[0]).evaluation.monitor
+        self.record.winner = evidence.best_of(contenders, monitor, self.planner.task).name
+        training_keys = self.request.training_keys
+        if training_keys and all(stage.kind == "head" for stage in contenders):
+            log.warning(
+                f"there was only time to fit a head, so {listing(training_keys)} had no effect. "
+                f"Raise {argument('minutes')}."
+            )
+
+    def _audit(self, first_stage: Stage) -> None:
+        """Finds duplicates and leaks, using the features that the first stage needs anyway."""
+        config = self._config(first_stage)
+        began = time.monotonic()
+        _announce(first_stage)
+        features = features_of(config, self.splits) if first_stage.kind == "head" else None
         audit = Audit(dict(self.splits), config.task, config.train_dataset, features, _AUDIT_EFFORT)
         self.record.duplicates = []
         if self.splits.is_held_out and not self.request.states("train_dataset.duplicates"):
             self.record.duplicates = audit.sets_to_keep_together()
-        if self.record.duplicates:  # which mends the leaks into the validation data
+        if self.record.duplicates:
+            # The data is about to be split again, which removes the leaks into the validation data.
             audit.findings = [
-                x._replace(kind="duplicate")
-                if x.kind == "leak" and audit.locate(x.image)[0] == "validation"
-                else x
-                for x in audit.findings
+                finding._replace(kind="duplicate")
+                if finding.kind == "leak" and audit.locate(finding.image).split == "validation"
+                else finding
+                for finding in audit.findings
             ]
         command = command_for("audit", self.request.base)
-        log.info(f"A quick audit: {audit.counts()}. For a closer one, with pictures: {command}")
+        log.info(
+            f"A quick audit found {audit.describe_counts()}. For a full audit, with pictures, "
+            f"run: {command}"
+        )
         self._keep_duplicates_together()
         self.record.leaks = audit.leaks_into(self.splits)
-        first.took = time.monotonic() - began
+        first_stage.took = time.monotonic() - began
 
     def _keep_duplicates_together(self) -> None:
-        if sets := self.record.duplicates:
-            log.info(f"Each set of duplicates ({len(sets):,}) is kept on one side of the split.")
-            self.request.take({"train_dataset.duplicates": sets})
-            self.splits.update(self._read())
+        """Splits the data again, so that no recorded set of duplicates is in both splits."""
+        duplicates = self.record.duplicates
+        if duplicates:
+            log.info(
+                f"Each set of duplicates ({len(duplicates):,} in all) is kept on one side of the "
+                "validation split."
+            )
+            self.request.add_defaults({"train_dataset.duplicates": duplicates})
+            self.splits.update(self._read_data())
 
-    def _find_harmless(self) -> evidence.Harmless:
-        head, flips = self._trained(self.record.stages[0]), self.request.users_flip
-        if not self.request.states("train_dataset.augmenter.flip"):
-            flips = evidence.survives_mirroring(head, self.splits["validation"])
-        return evidence.Harmless(flips, evidence.survives_relighting(head, self.splits["train"]))
+    def _find_safe_augmentations(self) -> evidence.SafeAugmentations:
+        head = self._ensure_trained(self.record.stages[0])
+        if self.request.states("train_dataset.augmenter.flip"):
+            flips = self.request.users_flip
+        else:
+            flips = evidence.are_flips_safe(head, self.splits["validation"])
+        color_jitter = evidence.is_color_jitter_safe(head, self.splits["train"])
+        return evidence.SafeAugmentations(flips, color_jitter)
 
-    def _trained(self, stage: Stage) -> RunDirectory:
-        """The run of a stage that has been scored. If it was deleted since, it is made again."""
-        place = self._place(stage.name)
-        if (place.summary().get("best") or {}).get("step") != stage.scores["step"]:
-            self._run(self._config(stage).replace(model_dir=place.shown), finishes=False)
+    def _ensure_trained(self, stage: Stage) -> RunDirectory:
+        """Returns the run of a scored stage, after training it again if the run was deleted."""
+        stage_run = self._stage_directory(stage.name)
+        best = stage_run.summary().get("best") or {}
+        if best.get("step") != stage.scores["step"]:
+            self._train(self._config(stage).replace(model_dir=stage_run.shown), finishes=False)
             signals.end_run()
-        return place
+        return stage_run
 
-    def _train(self, stage: Stage) -> None:
-        place, began = self._place(stage.name), time.monotonic()
+    def _train_stage(self, stage: Stage) -> None:
+        """Trains or resumes a stage, and fills in its outcome, scores and duration."""
+        stage_run = self._stage_directory(stage.name)
+        began = time.monotonic()
         _announce(stage)
         if stage.kind == "student":
-            self._trained(self.record.stages[0])
-        config, was_begun = self._config(stage).replace(model_dir=place.shown), place.is_run
+            self._ensure_trained(self.record.stages[0])
+        config = self._config(stage).replace(model_dir=stage_run.shown)
+        is_resumed = stage_run.is_run
         if stage.most_seconds:
             config = config.replace(train=config.train.replace(max_minutes=stage.most_seconds / 60))
         try:
-            stage.scores, stage.outcome = self._run(config, finishes=False), "scored"
+            stage.scores = self._train(config, finishes=False)
+            stage.outcome = "scored"
         except Stopped as stop:
             if stop.code != OUT_OF_TIME:
                 raise
             stage.outcome = "given up, since it ran late"
         except Diverged:
-            if not stage.most_seconds:  # there is no other model
+            if not stage.most_seconds:  # There is no other model to fall back on.
                 raise
             stage.outcome = "diverged"
         stage.took += time.monotonic() - began
-        if was_begun and stage.took < stage.seconds:  # earlier jobs have spent the rest
+        if is_resumed and stage.took < stage.seconds:
+            # Earlier jobs did not record their time, so assume that they used the rest.
             self.began -= stage.seconds - stage.took
             stage.took = stage.seconds
         signals.end_run()
 
-    def _finish(self, stage: Stage) -> tuple[ExperimentConfig, dict[str, Any]]:
-        if not self.home.is_run:
-            log.info(f"The best is {stage.title}. Its run now resumes, to be scored and exported.")
-            place = self._trained(stage)
-            with self.home.held(for_auto=True):
-                self.home.write_leaks(self.record.leaks)
-                self.home.copy_from(place)
-        config = self._config(stage).replace(model_dir=self.home.shown)
-        if self.home.spec().config.decision != config.decision and self.home.summary().get(
-            "export"
-        ):
+    def _finish(self, winner: Stage) -> FinishedRun:
+        """Copies the winner's run into `model_dir`, and resumes it there to score and export it."""
+        directory = self.directory
+        if not directory.is_run:
+            log.info(f"The best model is {winner.title}. It is now scored and exported.")
+            stage_run = self._ensure_trained(winner)
+            with directory.held(for_auto=True):
+                directory.write_leaks(self.record.leaks)
+                directory.copy_from(stage_run)
+        config = self._config(winner).replace(model_dir=directory.shown)
+        has_other_decision = directory.spec().config.decision != config.decision
+        if has_other_decision and directory.summary().get("export"):
             log.warning(
-                f"{self.home.shown} was last exported with other `decision` keys, which this "
-                "command's now replace. To keep them, give them to it with --set."
+                f"{directory.shown} was last exported with different `decision` keys, and this "
+                "command replaces them. To keep the earlier keys, pass them with --set."
             )
-        summary = self._run(config, finishes=True)
-        if most := self.request.max_megabytes:
-            self._export_within(most, summary)
-        return config, summary
+        summary = self._train(config, finishes=True)
+        if self.request.max_megabytes:
+            self._export_int8(self.request.max_megabytes, summary)
+        return FinishedRun(config, summary)
 
-    def _export_within(self, most: float, summary: dict[str, Any]) -> None:
-        place = ExportFolder(self.home / "tflite", LITERT)
-        wanted = {"precision": "int8", "step": summary["export"]["step"]}
-        wanted |= {"decision": summary["decision"]} if "decision" in summary else {}
-        if not (place.has_model and all(place.about().get(k) == x for k, x in wanted.items())):
+    def _export_int8(self, max_megabytes: float, summary: dict[str, Any]) -> None:
+        """Writes the int8 LiteRT export unless it is up to date, and checks the export's size."""
+        directory = self.directory
+        folder = ExportFolder(directory / "tflite", LITERT)
+        expected = {"precision": "int8", "step": summary["export"]["step"]}
+        if "decision" in summary:
+            expected["decision"] = summary["decision"]
+        is_up_to_date = folder.has_model and all(
+            folder.about().get(key) == value for key, value in expected.items()
+        )
+        if not is_up_to_date:
             signals.end_run()
+            max_bytes = 1e6 * max_megabytes
             try:
-                export(self.home.path, format="tflite", precision="int8", _most_bytes=1e6 * most)
+                export(directory.path, format="tflite", precision="int8", _most_bytes=max_bytes)
             except TooLossy:
                 raise UserError(
-                    f"--max_megabytes: no int8 export of at most {most:g} MB keeps this model's "
-                    f"answers. For a larger one: classifier export {shlex.quote(self.home.shown)} "
-                    "--format tflite --precision int8"
+                    f"{argument('max_megabytes')}: every int8 export of at most {max_megabytes:g} "
+                    "MB changes this model's predictions too much. For a larger export, run: "
+                    f"classifier export {shlex.quote(directory.shown)} --format tflite "
+                    "--precision int8"
                 ) from None
-        if (size := place.about()["check"]["bytes"] / 1e6) > most:
+        megabytes = folder.about()["check"]["bytes"] / 1e6
+        if megabytes > max_megabytes:
             raise UserError(
-                f"--max_megabytes: the int8 export of {self.winner.title} has {size:.2f} MB. Raise "
-                "the limit, or name a smaller model, in a new --model_dir."
+                f"{argument('max_megabytes')}: the int8 export of {self.winner.title} is "
+                f"{megabytes:.2f} MB, which is over the limit. Raise the limit or name a smaller "
+                f"model, and use a new {argument('model_dir')}."
             )
-        log.info(f"The int8 model is {self.home.shown}/tflite/{LITERT.marker}, of {size:.2f} MB.")
+        log.info(
+            f"The int8 model is {directory.shown}/tflite/{LITERT.marker} ({megabytes:.2f} MB)."
+        )
 
-    def _run(self, config: ExperimentConfig, finishes: bool) -> dict[str, Any]:
-        given = self.request.given
+    def _train(self, config: ExperimentConfig, finishes: bool) -> dict[str, Any]:
+        """Trains or resumes a run, and returns its summary.
+
+        Without `finishes`, the run stops before the test score and the export, and the result is
+        its best validation scores.
+        """
+        data = self.request.in_memory_data
         return train_and_eval(
-            config, self.strategy, data=given, _prepared=self.prepared, _finishes=finishes
+            config, self.strategy, data=data, _prepared=self.prepared, _finishes=finishes
         )
 
     def _config(self, stage: Stage) -> ExperimentConfig:
         return self.request.config(stage.keys, is_head=stage.kind == "head")
 
-    def _place(self, name: str) -> RunDirectory:
-        return RunDirectory(f"{self.home.shown}/{AUTO}/{name}")
+    def _stage_directory(self, name: str) -> RunDirectory:
+        return RunDirectory(f"{self.directory.shown}/{AUTO}/{name}")
 
 
 def _announce(stage: Stage) -> None:
