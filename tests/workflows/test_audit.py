@@ -1,4 +1,4 @@
-"""`audit`: its parts by themselves, and the command with its page in a browser."""
+"""Tests the findings of `audit`, and the whole command with its page in a browser."""
 
 import csv
 import dataclasses
@@ -23,13 +23,13 @@ from classifier.workflows.audit.findings import Audit
 
 
 def scenes(count, side=96):
-    """Different parts of two photos."""
+    """Returns `count` different crops of two photos."""
     photos = [Image.fromarray(load_sample_image(name)) for name in ("china.jpg", "flower.jpg")]
     corners = [(n % 2, 100 + n // 2 % 4 * 100, 110 + n // 8 * 70) for n in range(count)]
     return [photos[n].crop((x, y, x + side, y + side)) for n, x, y in corners]
 
 
-def saved(image, quality):
+def as_jpeg(image, quality):
     image.save(file := io.BytesIO(), "JPEG", quality=quality)
     return Image.open(file)
 
@@ -44,18 +44,17 @@ def examples(images, labels=None):
 
 
 def test_altered_copies_and_poor_images_are_found_and_nothing_else():
-    images = scenes(24)
+    crops = scenes(32)
+    images = crops[:24]
     copies = [
-        saved(images[0], 50),
+        as_jpeg(images[0], 50),
         images[2].resize((60, 60)),
         ImageOps.mirror(images[4]),
         images[10].crop((6, 3, 90, 88)),
         images[6],
     ]
-    dark, blurred = (
-        Image.eval(scenes(32)[26], lambda x: x // 12),
-        scenes(32)[24].filter(ImageFilter.GaussianBlur(5)),
-    )
+    dark = Image.eval(crops[26], lambda x: x // 12)
+    blurred = crops[24].filter(ImageFilter.GaussianBlur(5))
     poor = [Image.new("RGB", (9, 9), "gray"), dark, blurred]
     features = np.random.default_rng(0).normal(size=(32, 16)).astype("f4")
     features[[24, 25, 26, 27, 31]] = features[[0, 2, 4, 10, 6]] + 0.1
@@ -77,7 +76,7 @@ def test_altered_copies_and_poor_images_are_found_and_nothing_else():
 def test_a_near_copy_or_a_shared_group_in_the_test_data_is_a_leak():
     images = scenes(12)
     train = dataclasses.replace(examples(images[:8]), groups=np.array(list("aabbccdd"), object))
-    test = examples([saved(images[3], 60), *images[8:]])
+    test = examples([as_jpeg(images[3], 60), *images[8:]])
     test = dataclasses.replace(test, groups=np.array(list("efagh"), object))
     splits = {"train": train, "test": test}
     audit = audit_of(**splits)
@@ -99,9 +98,10 @@ def test_wrong_labels_come_first_with_the_right_one_and_an_outlier_is_found(task
         train = with_labels(train, ("012"[: labels[task].shape[1]], labels[task]))
     findings = audit_of(features, task, train=train).findings
     first = {x.image: float(x.note) for x in findings[:3] if x.kind == "label" and x.image != 7}
-    assert first == pytest.approx(
-        {3: 0, 40: 10 if task == "regression" else 1}, abs=3 * (task == "regression")
-    )
+    if task == "regression":
+        assert first == pytest.approx({3: 0, 40: 10}, abs=3)
+    else:
+        assert first == {3: 0, 40: 1}
     assert next(x.image for x in findings if x.kind == "outlier") == 7
 
 
@@ -138,9 +138,9 @@ def test_what_is_ticked_in_a_browser_changes_what_is_read_and_no_image(capsys):
     before, command = support.snapshot("photos"), ["audit", "photos", "--set=model.pretrained=vit"]
     assert cli.execute(cli.parse([*command, "--set=train.epochs=3"])) == 2
     assert cli.execute(cli.parse(command)) == 0
-    said = capsys.readouterr().out
-    suggested = cli.parse(shlex.split(said.splitlines()[-1])[1:])
-    assert "duplicates: 3" in said and suggested.set[0] == "model.pretrained=vit"
+    output = capsys.readouterr().out
+    suggested = cli.parse(shlex.split(output.splitlines()[-1])[1:])
+    assert "duplicates: 3" in output and suggested.set[0] == "model.pretrained=vit"
     rows = list(csv.DictReader(io.StringIO(Path("audit/findings.csv").read_text(), newline="")))
     moved = next(row for row in rows if row["path"].endswith("was blue.jpg"))
     assert (moved["kind"], moved["other"]) == ("label", "'=blue")
@@ -155,7 +155,7 @@ def test_what_is_ticked_in_a_browser_changes_what_is_read_and_no_image(capsys):
             tab.click("#save")
         saving.value.save_as("first.csv")
         assert cli.execute(cli.parse([*command, "--set=train_dataset.corrections=first.csv"])) == 0
-        tab.reload()  # a second round keeps the first one's
+        tab.reload()  # A second round keeps the first round's corrections.
         with tab.expect_download() as saving:
             tab.click("#save")
         saving.value.save_as("photos/corrections.csv")

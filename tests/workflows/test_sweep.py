@@ -1,3 +1,5 @@
+"""Tests `sweep`: its flags, its folds, its intervals and whole sweeps."""
+
 import csv
 import itertools
 from pathlib import Path
@@ -17,7 +19,7 @@ from classifier.evaluation.spread import mean_and_interval
 from classifier.runs.directory import RunDirectory
 from classifier.tasks.base import make_task
 from classifier.training import finish
-from classifier.workflows.sweep import Trial, _means
+from classifier.workflows.sweep import Trial, _mean_scores
 
 
 def sweep(*flags):
@@ -85,7 +87,7 @@ def test_a_sweep_leaves_a_held_run_to_its_job_and_completes_the_table_later(caps
     with RunDirectory(f"all/{table()[1]['run']}").held():
         assert sweep(*flags) == 0
     assert [row["status"] for row in table()] == ["finished", "waiting", "failed", "failed"]
-    assert "Other jobs have 1 of the runs" in capsys.readouterr().out
+    assert "Other jobs are still training 1 of the runs" in capsys.readouterr().out
     assert sweep(*flags) == 0
     rows = table()
     settings = [(row["model.learning_rate.initial_lr"], row["fold"]) for row in rows]
@@ -111,14 +113,14 @@ def test_an_invalid_combination_is_listed_and_the_others_are_trained(capsys):
 def test_folds_that_agree_keep_the_interval_of_their_examples():
     trials = [Trial({}, fold, support.config()) for fold in (1, 2)]
     rows = [{"accuracy": 0.5, "examples": 50}] * 2
-    (mean,) = _means(make_task("multiclass", ()), "accuracy", trials, rows)
+    (mean,) = _mean_scores(make_task("multiclass", ()), "accuracy", trials, rows)
     assert mean.interval == pytest.approx((0.4038, 0.5962), abs=1e-4)  # Wilson's, of 50 in 100
 
 
 def test_the_least_error_comes_first_and_its_interval_may_pass_one():
     trials = [Trial({"a": a}, fold, support.config()) for a in "xy" for fold in (1, 2)]
     rows = [{"mean_absolute_error": error} for error in (30, 32, 20, 20.1)]
-    means = _means(make_task("regression", ()), "mean_absolute_error", trials, rows)
+    means = _mean_scores(make_task("regression", ()), "mean_absolute_error", trials, rows)
     assert [mean.title for mean in means] == ["a=y", "a=x"] and means[0].interval[0] > 18
 
 
