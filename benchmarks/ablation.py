@@ -55,13 +55,13 @@ def held_out(recipe: str, overrides: list[str], data: Path, run: Path) -> dict[s
 def unflipped(run: Path) -> float:
     """Averaging changes no step, so the same weights serve."""
     from classifier.data.batching.pipeline import Pipeline
-    from classifier.data.run_data import own_data
+    from classifier.data.run_data import read_run_split
     from classifier.evaluation.evaluator import Evaluator
     from classifier.runs.directory import RunDirectory, open_saved
     from classifier.runtime.devices.strategy import one_device
 
     spec, checkpoint = open_saved(place := RunDirectory(run), "latest")
-    pipeline = Pipeline(own_data(place, spec, "validation"), spec.config.train_dataset)
+    pipeline = Pipeline(read_run_split(place, spec, "validation"), spec.config.train_dataset)
     plain = spec.config.replace(model=spec.config.model.replace(average_flips=False))
     evaluator = Evaluator(one_device(), dataclasses.replace(spec, config=plain), {"": pipeline})
     labels, logits = evaluator.outputs("", checkpoint.weights)

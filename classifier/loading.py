@@ -8,7 +8,7 @@ from typing import Any
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.files import reading
 from classifier.config.files.layers import Layer
-from classifier.config.user_code import search_also
+from classifier.config.user_code import add_import_folder
 from classifier.errors import UserError
 from classifier.garden.translate import translate
 
@@ -51,7 +51,7 @@ def load(
         layer = overrides.over(layer)
     config = reading.build(translate([layer]))
     if file and (config.model.import_path or config.train.callbacks.custom):
-        search_also(os.path.abspath(file.parent))
+        add_import_folder(os.path.abspath(file.parent))
     return config
 
 

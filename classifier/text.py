@@ -36,7 +36,7 @@ def decode_text(data: bytes, name: str, fix: str, stated: str | None = None) -> 
     except (UnicodeError, LookupError) as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise UserError(f"{name}:{line}: {error}. {fix}") from None
-    doubt = None if stated else doubt_about(text, encoding)
+    doubt = None if stated else encoding_warning(text, encoding)
     if doubt:
         line = next(
             number for number, content in enumerate(text.split("\n"), 1) if not content.isascii()
@@ -45,7 +45,7 @@ def decode_text(data: bytes, name: str, fix: str, stated: str | None = None) -> 
     return text
 
 
-def doubt_about(text: str, guessed_encoding: str) -> str | None:
+def encoding_warning(text: str, guessed_encoding: str) -> str | None:
     """Returns a warning that quotes the first non-ASCII line, so that the user can check it.
 
     Returns None if the guessed encoding is Unicode, or if the text is all ASCII.
@@ -56,7 +56,7 @@ def doubt_about(text: str, guessed_encoding: str) -> str | None:
     return f"is read as {guessed_encoding}: {line.strip()[:80]!r}. Is that wrong?"
 
 
-def as_cell(text: str) -> str:
+def escape_cell(text: str) -> str:
     """Escapes `text` for a CSV cell, so that a spreadsheet does not run it as a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NEGATIVE_NUMBER.fullmatch(
         text
@@ -64,6 +64,6 @@ def as_cell(text: str) -> str:
     return f"'{text}" if is_formula else text
 
 
-def from_cell(cell: str) -> str:
-    """Removes the escape that `as_cell` adds."""
-    return cell[1:] if cell.startswith("'") and as_cell(cell[1:]) == cell else cell
+def unescape_cell(cell: str) -> str:
+    """Removes the escape that `escape_cell` adds."""
+    return cell[1:] if cell.startswith("'") and escape_cell(cell[1:]) == cell else cell

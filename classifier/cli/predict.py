@@ -17,7 +17,7 @@ from classifier.cli.flags import add_model_argument
 from classifier.errors import UserError, listing
 from classifier.runtime.console import printable
 from classifier.runtime.startup import IMPORTING
-from classifier.text import as_cell
+from classifier.text import escape_cell
 
 if TYPE_CHECKING:
     from classifier.tasks.base import Task
@@ -148,13 +148,13 @@ def _table_writer(task: "Task", keys: list[str]) -> ResultWriter:
 
 
 def _csv_writer(task: "Task", keys: list[str]) -> ResultWriter:
-    from classifier.evaluation.answers import cells_of
+    from classifier.evaluation.answers import csv_cells
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     header: list[str] = []
 
     def write(result: dict[str, Any]) -> None:
-        cells = {key: as_cell(result.get(key, "")) for key in keys} | cells_of(task, result)
+        cells = {key: escape_cell(result.get(key, "")) for key in keys} | csv_cells(task, result)
         if not header:
             header.extend(cells)
             writer.writerow(map(_one_line, header))

@@ -30,7 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     import_tensorflow()
-    from classifier.evaluation.details import details_of, stored_details
+    from classifier.evaluation.details import compute_details, stored_details
     from classifier.reports import page
     from classifier.runs.directory import RunDirectory
     from classifier.runtime.devices.strategy import one_device
@@ -45,7 +45,7 @@ def run(flags: argparse.Namespace) -> None:
             log.warning(warning)
     else:
         try:
-            details = stored_details(runs[0]) or details_of(runs[0])
+            details = stored_details(runs[0]) or compute_details(runs[0])
         except UserError as error:
             log.warning(f"the report has only curves: {error}")
             details = None

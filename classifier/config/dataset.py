@@ -51,7 +51,7 @@ class Source(Section):
     """Describes where the data of a dataset or an environment is, and how to read it."""
 
     # These are the builder-specific keys that each builder reads.
-    KEYS_OF: ClassVar[dict[str, tuple[str, ...]]] = {
+    KEYS_BY_BUILDER: ClassVar[dict[str, tuple[str, ...]]] = {
         "folder": ("layout", *TABLE_KEYS, *_PATTERNS, "encoding"),
         "csv": ("layout", *TABLE_KEYS, *_PATTERNS, "encoding"),
         "parquet": ("image_key", *_COLUMNS, *_PATTERNS),
@@ -186,7 +186,9 @@ class Source(Section):
                     "builder",
                 )
         for key in Source.fields():
-            builders_using_key = [name for name, keys in self.KEYS_OF.items() if key in keys]
+            builders_using_key = [
+                name for name, keys in self.KEYS_BY_BUILDER.items() if key in keys
+            ]
             may_apply = builder == "auto" and key != "num_examples"
             if (
                 builders_using_key
@@ -225,7 +227,7 @@ class Environment(Source):
     )
 
     @property
-    def is_elsewhere(self) -> bool:
+    def has_own_source(self) -> bool:
         """Tells whether the environment has its own data source, apart from its dataset's."""
         return any(map(self.states, ("builder", "data_dir", "filenames", "name")))
 
@@ -237,7 +239,7 @@ class Environment(Source):
     def check(self) -> None:
         self.check_source(self.builder)
         for key in Source.fields():
-            if self.states(key) and key != "split" and not self.is_elsewhere:
+            if self.states(key) and key != "split" and not self.has_own_source:
                 raise ConfigError(
                     key,
                     "has no effect in an environment that has no data_dir of its own. Move it up "
@@ -291,11 +293,11 @@ class Dataset(Source):
         object.__setattr__(self, "environments", environments)
 
     @property
-    def is_all_elsewhere(self) -> bool:
+    def all_environments_have_own_source(self) -> bool:
         """Tells whether every environment of the dataset has its own data source."""
         environments = self.environments
         return isinstance(environments, dict) and all(
-            environment.is_elsewhere for environment in environments.values()
+            environment.has_own_source for environment in environments.values()
         )
 
 
@@ -532,7 +534,7 @@ class EvalDataset(Dataset):
         keys = ("builder", "data_dir", "split", "filenames", "name", "num_examples", "environments")
         return any(map(self.states, keys))
 
-    def builder_beside(self, train: TrainDataset) -> str:
+    def inherited_builder(self, train: TrainDataset) -> str:
         """Returns this dataset's builder, which is inherited from `train` if it is `auto`."""
         is_fileless = train.builder in (*GENERATED, "python")
         inherits = self.builder == "auto" and not (self.data_dir and is_fileless)
@@ -544,9 +546,12 @@ class EvalDataset(Dataset):
         `data_dir` is inherited too, if this section only selects a part of the data, such as a
         split.
         """
-        builder = self.builder_beside(train)
+        builder = self.inherited_builder(train)
         keys = {
-            key for name, keys in self.KEYS_OF.items() if builder in (name, "auto") for key in keys
+            key
+            for name, keys in self.KEYS_BY_BUILDER.items()
+            if builder in (name, "auto")
+            for key in keys
         }
         keys -= {"filenames", "num_examples"}
         if self.data_dir:
@@ -563,8 +568,8 @@ class EvalDataset(Dataset):
 
     def without_inherited(self, train: TrainDataset, builder: str) -> "EvalDataset":
         """Returns a copy without the keys that `beside` inherited but `builder` does not use."""
-        builder_keys = {key for keys in self.KEYS_OF.values() for key in keys}
-        unused = builder_keys - set(self.KEYS_OF.get(builder, ()))
+        builder_keys = {key for keys in self.KEYS_BY_BUILDER.values() for key in keys}
+        unused = builder_keys - set(self.KEYS_BY_BUILDER.get(builder, ()))
         inherited = [key for key in unused if getattr(self, key) == getattr(train, key)]
         return self.replace(**{key: self.default(key) for key in inherited})
 

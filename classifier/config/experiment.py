@@ -7,7 +7,13 @@ from classifier.config import values as v
 from classifier.config.dataset import Datasets, EvalDataset, TrainDataset
 from classifier.config.model import ModelSection
 from classifier.config.runtime import Runtime
-from classifier.config.section import ConfigError, Section, not_one_of, option, subsection
+from classifier.config.section import (
+    ConfigError,
+    Section,
+    option,
+    subsection,
+    unknown_value_message,
+)
 from classifier.config.tasks import TASKS, Decision
 from classifier.config.train import Evaluation, Export, Train
 
@@ -96,7 +102,7 @@ class ExperimentConfig(Section):
         for name in ("validation_dataset", "test_dataset", "unlabelled_dataset"):
             dataset: EvalDataset = getattr(self, name)
             try:
-                dataset.check_source(dataset.builder_beside(train))
+                dataset.check_source(dataset.inherited_builder(train))
             except ConfigError as error:
                 raise error.under(name) from None
             if dataset.image_size and train.image_size not in (None, dataset.image_size):
@@ -130,7 +136,7 @@ class ExperimentConfig(Section):
     def _check_task(self) -> None:
         """Refuses keys that do not apply to the task, and fills in the task's default metrics."""
         if self.task not in TASKS:
-            raise ConfigError("task", not_one_of(self.task, TASKS))
+            raise ConfigError("task", unknown_value_message(self.task, TASKS))
         if self.train_dataset.num_classes == 1 and TASKS[self.task].labels == "classes":
             problem = "should be 2 or more, because one class is no choice for a classifier."
             raise ConfigError("train_dataset.num_classes", problem)
@@ -146,11 +152,13 @@ class ExperimentConfig(Section):
             object.__setattr__(self, "evaluation", self.evaluation.replace(monitor=known[0]))
         monitor = self.evaluation.monitor
         if unknown := [name for name in self.train.metrics if name not in known]:
-            raise ConfigError("train.metrics", not_one_of(unknown[0], known))
+            raise ConfigError("train.metrics", unknown_value_message(unknown[0], known))
         monitorable = (*known, "loss")
         if self.evaluation.metric not in monitorable:
             worst = (f"worst/{name}" for name in monitorable)
-            raise ConfigError("evaluation.monitor", not_one_of(monitor, [*monitorable, *worst]))
+            raise ConfigError(
+                "evaluation.monitor", unknown_value_message(monitor, [*monitorable, *worst])
+            )
 
     def _check_self_training(self) -> None:
         unlabelled = self.unlabelled_dataset

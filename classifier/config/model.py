@@ -5,7 +5,13 @@ from typing import Any, Literal
 
 from classifier.config import values as v
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES, Optimizer, Schedule
-from classifier.config.section import ConfigError, Section, not_one_of, option, subsection
+from classifier.config.section import (
+    ConfigError,
+    Section,
+    option,
+    subsection,
+    unknown_value_message,
+)
 
 # This maps each built-in model to its module in `models/families`, which is imported on first use.
 FAMILIES = {
@@ -152,7 +158,7 @@ class ModelSection(Section):
         """Returns `name` if it refers to a user's own model function, and None otherwise."""
         return self.name if self.name and v.is_import_path(self.name) else None
 
-    def with_every_option(self) -> "ModelSection":
+    def with_default_params(self) -> "ModelSection":
         """Returns a copy with every default in `model_params`, even if `pretrained` is set."""
         if not self.name or self.import_path:
             return self
@@ -180,5 +186,5 @@ class ModelSection(Section):
             params = parsed
         elif self.name and not v.is_import_path(self.name):
             known = [*FAMILIES, "package.module:function"]
-            raise ConfigError("name", not_one_of(self.name, known))
+            raise ConfigError("name", unknown_value_message(self.name, known))
         object.__setattr__(self, "model_params", params)

@@ -126,7 +126,7 @@ class LARS(Optimizer, name="lars"):
 
 
 OPTIMIZERS = Choice.of(SGD, Momentum, RMSprop, Adam, AdamW, LAMB, LARS, Muon, default="adamw")
-USUAL_RATES = {
+DEFAULT_LEARNING_RATES = {
     "sgd": 0.1,
     "momentum": 0.02,
     "rmsprop": 1e-3,
@@ -147,7 +147,7 @@ class Schedule(Section):
     initial_lr: v.NonNegative | None = option(
         None,
         "The peak learning rate. The default depends on the optimizer: "
-        + ", ".join(f"`{name}` {rate:g}" for name, rate in USUAL_RATES.items())
+        + ", ".join(f"`{name}` {rate:g}" for name, rate in DEFAULT_LEARNING_RATES.items())
         + ".",
     )
     warmup_epochs: v.NonNegative = option(

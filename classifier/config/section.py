@@ -173,7 +173,7 @@ class Choice:
                 f"{{initial_lr: {name}}}.",
             )
         if not isinstance(name, str) or name not in self.kinds:
-            raise ConfigError("name", not_one_of(name, self.kinds))
+            raise ConfigError("name", unknown_value_message(name, self.kinds))
         for key in values:
             owners = [other for other, kind in self.kinds.items() if key in kind.fields()]
             if owners and name not in owners:
@@ -191,7 +191,7 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     return by_lower[close[0]] if close else None
 
 
-def not_one_of(value: Any, known: Iterable[str]) -> str:
+def unknown_value_message(value: Any, known: Iterable[str]) -> str:
     """Returns the message for a value that is not in `known`, with a suggested fix."""
     guess = nearest(str(value), known)
     fix = f"Did you mean {guess}?" if guess else f"Use one of {listing(known, 20)}."
@@ -234,7 +234,7 @@ def validated(kind: pydantic.TypeAdapter[Any], value: Any) -> Any:
         cause = max(error.errors(), key=lambda detail: len(detail["loc"]))
     if cause["type"] == "literal_error":
         known = cause["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        raise ConfigError((), not_one_of(cause["input"], known))
+        raise ConfigError((), unknown_value_message(cause["input"], known))
     if value is None:
         raise ConfigError(
             (), "has no value. Give it a value, or remove the key to use its default."

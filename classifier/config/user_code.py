@@ -11,7 +11,7 @@ from classifier.errors import UserError
 _added_folders: list[str] = []
 
 
-def search_also(folder: str, *, is_last_resort: bool = False) -> None:
+def add_import_folder(folder: str, *, is_last_resort: bool = False) -> None:
     """Adds `folder` to `sys.path`, so that a user's modules can be imported from it.
 
     The folder comes after the caller's own entries, but before the folders that earlier calls
@@ -35,7 +35,7 @@ def _unload_shadowed_modules(folder: str, earlier_folders: list[str]) -> None:
     that was imported for the earlier one.
     """
     for name in list(sys.modules):
-        if "." in name or root_of(name) not in earlier_folders:
+        if "." in name or import_root_of(name) not in earlier_folders:
             continue
         path = os.path.join(folder, name)
         if os.path.exists(path) or os.path.exists(f"{path}.py"):
@@ -44,7 +44,7 @@ def _unload_shadowed_modules(folder: str, earlier_folders: list[str]) -> None:
                     del sys.modules[loaded_name]
 
 
-def root_of(path: str) -> str | None:
+def import_root_of(path: str) -> str | None:
     """Returns the folder that the top-level module of an import path was imported from.
 
     Returns None if that module is not imported, or has no file.
@@ -61,7 +61,7 @@ def import_named(path: str, key: str) -> Any:
     Errors name the config key `key`. The working directory is searched too, as a last resort.
     """
     module_name, _, attribute = path.partition(":")
-    search_also(os.getcwd(), is_last_resort=True)
+    add_import_folder(os.getcwd(), is_last_resort=True)
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

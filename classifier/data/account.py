@@ -33,7 +33,7 @@ class Hint(NamedTuple):
         )
 
 
-class OtherKind(UserError):
+class WrongLabelKind(UserError):
     """Reports labels that cannot be read as classes, and that look like tags or numbers."""
 
     def __init__(self, problem: str, hint: Hint) -> None:

@@ -17,7 +17,7 @@ from classifier.runtime.files import Entry, absolute, files_at, is_remote
 _FORMAT_VERSION = "v1"  # Change this whenever the same source would give a different entry.
 
 
-class Vanished(UserError):
+class CacheEntryDeleted(UserError):
     """Signals that an entry's folder was deleted while the entry was being written."""
 
 
@@ -78,7 +78,7 @@ def writing(path: str) -> Iterator[None]:
     except OSError as error:
         if error.errno is None:  # An error without an errno comes from the source, not the cache.
             raise
-        error_type = Vanished if isinstance(error, FileNotFoundError) else UserError
+        error_type = CacheEntryDeleted if isinstance(error, FileNotFoundError) else UserError
         raise error_type(
             f"train_dataset.cache_dir: cannot write {path}: {error.strerror}. Choose another "
             "folder."

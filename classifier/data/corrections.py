@@ -7,7 +7,7 @@ from classifier.config.section import nearest
 from classifier.data.sources.layouts.paths import composed
 from classifier.data.sources.tables import delimited
 from classifier.errors import UserError, listing
-from classifier.text import from_cell
+from classifier.text import unescape_cell
 
 COLUMNS = ("path", "action", "label")
 FIX = "Name the file that audit.html has saved."
@@ -33,7 +33,7 @@ def parse(text: str, path: str) -> list[Correction]:
     if rows and tuple(rows[0][1]) != COLUMNS:
         raise UserError(f"{path}: should have the columns {listing(COLUMNS)}. {FIX}")
     for line, cells in rows[1:]:
-        image, action, label, *rest = (*map(from_cell, cells), "", "")
+        image, action, label, *rest = (*map(unescape_cell, cells), "", "")
         if action not in ("exclude", "relabel") or any(rest):
             raise UserError(
                 f"{path}:{line}: should have a path, then exclude, or relabel and a label. "

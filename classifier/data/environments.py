@@ -43,7 +43,7 @@ def read(
     environments: dict[str, Examples] = {}
     for name, options in stated.items():
         check_environment_name(name)
-        if options.is_elsewhere or (options.split and not is_inherited):
+        if options.has_own_source or (options.split and not is_inherited):
             if is_inherited:
                 own_location = locate(options.replace(split=None), "train", context)
                 own_location = own_location.beside(split) or own_location
@@ -117,7 +117,7 @@ def _own_location(
     location: Location, options: Environment, split: str, context: ReadContext
 ) -> Location:
     """Locates an environment that states its own source or its own split."""
-    if options.is_elsewhere:
+    if options.has_own_source:
         return locate(options, split, context)
     return locate(location.source.replace(split=options.split, environments=None), split, context)
 

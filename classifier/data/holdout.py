@@ -65,7 +65,7 @@ def folds_of(examples: Examples, count: int) -> np.ndarray:
     return folds
 
 
-def with_linked(examples: Examples, sets: Sequence[Sequence[str]]) -> Examples:
+def with_merged_groups(examples: Examples, sets: Sequence[Sequence[str]]) -> Examples:
     """Returns the examples with the images of each set of names merged into one group.
 
     If an image is in a group already, that whole group is merged too.
@@ -81,11 +81,11 @@ def with_linked(examples: Examples, sets: Sequence[Sequence[str]]) -> Examples:
         linked_groups = [group_ids[indices[name]] for name in names if name in indices]
         pairs.extend(itertools.pairwise(linked_groups))
     return dataclasses.replace(
-        examples, groups=group_names[lowest_linked(len(group_names), pairs)[group_ids]]
+        examples, groups=group_names[lowest_in_component(len(group_names), pairs)[group_ids]]
     )
 
 
-def lowest_linked(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+def lowest_in_component(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
     """Returns the lowest node in the connected component of each of a graph's `count` nodes.
 
     `pairs` are the graph's undirected edges.

@@ -19,7 +19,7 @@ UNKNOWN = -1  # an unknown tag, or the class of an unlabelled image
 LabelNames = Sequence[str]
 
 
-def spelt_as(name: str, known: Collection[str]) -> str:
+def match_case_insensitively(name: str, known: Collection[str]) -> str:
     """Returns the one known name that differs from `name` only in case, or else `name`."""
     if name in known:
         return name
@@ -125,7 +125,9 @@ class Classes:
     ) -> np.ndarray:
         """Returns the index in `names` of each old name, or -1 for one that no example has."""
         known = {name: index for index, name in enumerate(names)}
-        indices = np.array([known.get(spelt_as(name, known), -1) for name in old_names], np.int32)
+        indices = np.array(
+            [known.get(match_case_insensitively(name, known), -1) for name in old_names], np.int32
+        )
         pairs = zip(old_names, self.counts(labels, old_names), indices, strict=True)
         if unknown := [name for name, count, index in pairs if count and index < 0]:
             raise UserError(
@@ -277,10 +279,13 @@ class Numbers(Classes):
         self, labels: np.ndarray, old_names: LabelNames, names: LabelNames, origin: str
     ) -> np.ndarray:
         if len(old_names) == len(names) == 1:
-            if spelt_as(old_names[0], names) != names[0] and "value" not in (*old_names, *names):
+            if match_case_insensitively(old_names[0], names) != names[0] and "value" not in (
+                *old_names,
+                *names,
+            ):
                 log.warning(f"{origin}: its {old_names[0]} is taken for the target {names[0]}.")
             return labels
-        spelt = [spelt_as(name, names) for name in old_names]
+        spelt = [match_case_insensitively(name, names) for name in old_names]
         if sorted(spelt) != sorted(names):
             raise UserError(
                 f"{origin}: has the targets {listing(old_names)}, and the training data "

@@ -18,8 +18,8 @@ from classifier.data.account import EXCLUDED, IGNORED, Account
 from classifier.data.corrections import Correction
 from classifier.data.examples import Examples
 from classifier.data.images.formats import is_image_name
-from classifier.data.labels import spelt_as
-from classifier.data.sources.layouts.paths import composed, steps_of
+from classifier.data.labels import match_case_insensitively
+from classifier.data.sources.layouts.paths import composed, path_components
 from classifier.data.sources.layouts.tree import is_under, within
 from classifier.errors import UserError, listing
 from classifier.runtime.files import absolute, files_at
@@ -77,7 +77,7 @@ class Rules:
         If the label is not among the known `class_names`, the rules match it in any letter case.
         """
         if class_names and label not in class_names:
-            label = spelt_as(label, self.new_names)
+            label = match_case_insensitively(label, self.new_names)
         self._seen_labels.add(label)
         renamed = self.new_names.get(label, label)
         return None if renamed in self.new_names and not self.new_names[renamed] else renamed
@@ -155,7 +155,7 @@ class Rules:
             examples, class_names=tuple(names), labels=labels, is_corrected=is_corrected
         )
 
-    def in_force(self) -> list[tuple[str, str | None]]:
+    def applied_corrections(self) -> list[tuple[str, str | None]]:
         """Returns each corrected image's path and its new label, or None if it is left out."""
         return [
             (min(self._matches[entry], default=entry), rows[-1].label)
@@ -324,7 +324,7 @@ def _within_data(path: str, root: str) -> str:
 
 def _as_entry(path: str) -> str:
     """Normalises a path for matching. Invalid UTF-8 is escaped, as in this package's outputs."""
-    return "/".join(steps_of(composed(path.encode(errors="backslashreplace").decode())))
+    return "/".join(path_components(composed(path.encode(errors="backslashreplace").decode())))
 
 
 def _read_text(key: str, path: str, fix: str) -> str:

@@ -21,7 +21,7 @@ from classifier.config.files.layers import Layer, keys_in
 from classifier.config.suggesting import DATASETS, TRAINING_KEYS
 from classifier.data import environments, findings, manifest, recovery, splits
 from classifier.data.examples import Examples
-from classifier.data.labels import spelt_as
+from classifier.data.labels import match_case_insensitively
 from classifier.data.rules import exclude_file
 from classifier.data.sources import evidence
 from classifier.data.sources.context import BadImages, ReadContext
@@ -56,7 +56,7 @@ _TRAINING_DATA_KEYS = (
 _COLUMN_KEYS = ("label_column", "path_column", "split_column", "label_pattern")
 
 
-def scored_data(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples]:
+def read_held_out_split(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples]:
     """Returns the name and examples of the run's validation split, or else of its test split."""
     split = next((name for name in ("validation", "test") if name in spec.data), None)
     if split is None:
@@ -64,7 +64,7 @@ def scored_data(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples]:
             f"{run.shown}: has no validation or test data. Name some with {argument('data_dir')}."
         )
     try:
-        return split, own_data(run, spec, split)
+        return split, read_run_split(run, spec, split)
     except UserError as error:
         if spec.config.train_dataset.builder == "python":
             raise
@@ -75,7 +75,7 @@ def scored_data(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples]:
         ) from None
 
 
-def own_data(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
+def read_run_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
     """Reads one of the run's splits, and warns if the split has changed since training."""
     examples = _read_split(run, spec, split, given)
     if manifest.fingerprint(examples) != spec.data[split]:
@@ -113,7 +113,10 @@ def _without_new_classes(examples: Examples, spec: RunSpec) -> Examples:
     """Leaves out the classes or tags that were added to a run's data after it was trained."""
     known = set(spec.class_names)
     kind = examples.kind
-    kept = [name if spelt_as(name, known) in known else None for name in examples.class_names]
+    kept = [
+        name if match_case_insensitively(name, known) in known else None
+        for name in examples.class_names
+    ]
     if None not in kept or not any(kept):
         return examples
     new = [name for name, same in zip(examples.class_names, kept, strict=True) if same is None]
@@ -141,7 +144,7 @@ def reading_keys(overrides: Iterable[str], spec: RunSpec) -> dict[str, Any]:
     return {name: getattr(getattr(config, section), name) for section, name in stated}
 
 
-def named_data(
+def read_data_to_score(
     run: RunDirectory | None,
     spec: RunSpec,
     path: str | None,
@@ -158,8 +161,8 @@ def named_data(
     examples = _read_other_data(run, spec, path, image_dir, given, keys or {})
     moved_spec = moved(spec, path, image_dir)
     train = spec.config.train_dataset
-    is_elsewhere = path != train.data_dir or image_dir not in (None, train.image_dir)
-    may_be_own = train.builder == "python" if given is not None else is_elsewhere
+    has_own_source = path != train.data_dir or image_dir not in (None, train.image_dir)
+    may_be_own = train.builder == "python" if given is not None else has_own_source
     if run and may_be_own and not keys and _has_all_training_images(run, examples):
         with contextlib.suppress(UserError):
             split = next((name for name in ("validation", "test") if name in spec.data), "train")
@@ -167,7 +170,7 @@ def named_data(
                 log.info(
                     f"{path or 'data'} is this run's own data, so only its {split} split is scored."
                 )
-                return split, own_data(run, moved_spec, split, given)
+                return split, read_run_split(run, moved_spec, split, given)
     return "test", examples
 
 
@@ -231,7 +234,7 @@ def _read_other_data(
         location = locate(section, "validation", context)
     if spec.config.train_dataset.environments:
         location = _with_environments(location, spec, context)
-    evidence.weigh_images(location, context)
+    evidence.check_evaluation_images(location, context)
     try:
         examples = environments.read(location, "test", context)
     except BadImages as bad:

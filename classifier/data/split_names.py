@@ -26,7 +26,7 @@ def standard_split(name: str) -> str | None:
     return next((standard for standard, known in SPLIT_NAMES.items() if word in known), None)
 
 
-def split_among(name: str) -> str | None:
+def split_in_words(name: str) -> str | None:
     """Returns the split that any word of a name gives, as in `trainLabels` or `2019_Test_Input`.
 
     A name with words for several splits, such as `train_test`, gives None.
@@ -52,6 +52,6 @@ def words(name: str) -> list[str]:
 
 
 @functools.lru_cache
-def spelt_once(split: str) -> str:
+def standardized_split(split: str) -> str:
     """Returns a split's standard name, or the name unchanged if it has no standard one."""
     return standard_split(split) or split

@@ -9,9 +9,9 @@ import numpy as np
 
 from classifier.config.dataset import Datasets
 from classifier.data import environments, grouping, recovery
-from classifier.data.account import Account, OtherKind
+from classifier.data.account import Account, WrongLabelKind
 from classifier.data.examples import Examples
-from classifier.data.holdout import folds_of, held_out, with_linked
+from classifier.data.holdout import folds_of, held_out, with_merged_groups
 from classifier.data.images import settling
 from classifier.data.sources import evidence, items
 from classifier.data.sources.arrays import Unlabelled
@@ -34,7 +34,7 @@ class Splits(dict[str, Examples]):
         self.is_recovered = False
         self.account = context.account
         self.given = context.given
-        self.corrections = context.rules.in_force()
+        self.corrections = context.rules.applied_corrections()
         table_names = sorted({os.path.basename(path) for path in context.account.tables})
         # A run stores this, so that it can read the same data in the same way again.
         self.stored = context.stored or Stored(table_names, splits["train"].class_names)
@@ -57,9 +57,9 @@ def load_splits(
     try:
         loaded = recovery.as_recorded(lambda: _load(datasets, context), datasets, context)
     except UserError as error:
-        if not context.account.hint or isinstance(error, BadImages | OtherKind):
+        if not context.account.hint or isinstance(error, BadImages | WrongLabelKind):
             raise
-        raise OtherKind(str(error), context.account.hint) from None
+        raise WrongLabelKind(str(error), context.account.hint) from None
     if isinstance(loaded, Splits):
         return loaded
     # The account describes a fresh reading that was discarded, so it starts anew.
@@ -85,7 +85,7 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     examples = splits["train"]
     # A stored run's `num_classes` was not set by the user, and its fingerprint explains any change.
     _check_classes(examples, None if context.stored else train.num_classes)
-    linked = with_linked(examples, train.duplicates or ())
+    linked = with_merged_groups(examples, train.duplicates or ())
     if train.fold:
         fold_number, fold_count = train.fold
         held = folds_of(linked, fold_count) == fold_number - 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from classifier.config.dataset import TrainDataset
 from classifier.runs.directory import RunDirectory
-from classifier.runs.spec import READING_RULES, RunSpec, as_read_under
+from classifier.runs.spec import READING_RULES, RunSpec, with_reading_rules
 
 
 class RecordedSplit(NamedTuple):
@@ -36,4 +36,4 @@ class Stored(NamedTuple):
 
     def applied_to(self, train: TrainDataset) -> TrainDataset:
         """Returns the section with the settings that reproduce the run's reading rules."""
-        return as_read_under(self.rules, train)
+        return with_reading_rules(self.rules, train)

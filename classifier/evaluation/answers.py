@@ -12,7 +12,7 @@ from classifier.runs.directory import RunDirectory
 from classifier.runtime import ownership
 from classifier.tasks.base import Task
 from classifier.tasks.records import Decided
-from classifier.text import as_cell
+from classifier.text import escape_cell
 
 log = logging.getLogger(__name__)
 _FILE = "answers.csv"
@@ -27,7 +27,7 @@ def answers_of(task: Task, decided: Decided, top_k: int = 1) -> Iterator[dict[st
         yield task.presentation.answer(row, top_k) | verdict
 
 
-def cells_of(task: Task, answer: dict[str, Any]) -> dict[str, str]:
+def csv_cells(task: Task, answer: dict[str, Any]) -> dict[str, str]:
     """Formats one image's answer as CSV cells, keyed by column name."""
     cells = dict(task.presentation.cells(answer))
     if "decision" in answer:
@@ -48,16 +48,16 @@ def write_answers(run: RunDirectory, task: Task, splits: Iterable[AnsweredSplit]
     writer = csv.writer(buffer, lineterminator="\n")
     for split, examples, _, decided in splits:
         for index, answer in enumerate(answers_of(task, decided)):
-            cells = cells_of(task, answer)
+            cells = csv_cells(task, answer)
             if buffer.tell() == 0:
                 writer.writerow([*_FIRST_COLUMNS, *cells])
-            image_path = as_cell(examples.path(index))
-            label = as_cell(examples.label_text(index))
+            image_path = escape_cell(examples.path(index))
+            label = escape_cell(examples.label_text(index))
             writer.writerow([split, image_path, label, *cells.values()])
     run.files.write(path, buffer.getvalue().encode(errors="backslashreplace"))
 
 
 def _format_cell(column: str, value: str | float) -> str:
     if isinstance(value, str):
-        return as_cell(value)
+        return escape_cell(value)
     return f"{value:.6f}" if column.startswith("probability") else f"{value:.8g}"

@@ -18,7 +18,7 @@ from classifier.evaluation import pictures
 from classifier.evaluation.answers import answers_of
 from classifier.evaluation.evaluate import answer_split
 from classifier.evaluation.heatmaps import Heatmaps, overlay_heatmap
-from classifier.evaluation.shipped import Seen, shipped_scores
+from classifier.evaluation.shipped import SeenImages, shipped_scores
 from classifier.inference.decisions import Decisions
 from classifier.inference.model import AnsweredSplit
 from classifier.inference.opening import open_checkpoint
@@ -40,7 +40,7 @@ def make_details(
     spec: RunSpec,
     decisions: Decisions,
     answered: AnsweredSplit,
-    seen: Seen,
+    seen: SeenImages,
     step: int,
     network: Network | None = None,
 ) -> Details:
@@ -92,17 +92,19 @@ def _worst_mistakes(
     return mistakes
 
 
-def details_of(run: RunDirectory) -> Details:
+def compute_details(run: RunDirectory) -> Details:
     """Computes the report's data for a run that has not stored it, by scoring the run's data."""
     spec, checkpoint = open_saved(run)
     model = open_checkpoint(run, spec, checkpoint)
     if "test" in run.summary():
-        split, examples = "test", run_data.own_data(run, spec, "test")
+        split, examples = "test", run_data.read_run_split(run, spec, "test")
     else:
-        split, examples = run_data.scored_data(run, spec)
+        split, examples = run_data.read_held_out_split(run, spec)
     answered = answer_split(model, split, examples)
     network = model.network.keras()
-    return make_details(spec, model.decisions, answered, Seen.by(run), checkpoint.step, network)
+    return make_details(
+        spec, model.decisions, answered, SeenImages.by(run), checkpoint.step, network
+    )
 
 
 def _by_column(

@@ -8,7 +8,7 @@ from typing import Any
 from classifier.data import run_data
 from classifier.data.examples import Examples
 from classifier.errors import UserError, argument
-from classifier.evaluation.shipped import Seen, describe_scores, shipped_scores, warnings_of
+from classifier.evaluation.shipped import SeenImages, describe_scores, shipped_scores, warnings_of
 from classifier.inference.model import AnsweredSplit, Model
 from classifier.inference.opening import open_model, run_around
 from classifier.runs.checkpoints import Checkpoint
@@ -48,9 +48,9 @@ def evaluate(
     image_path = _absolute(image_dir)
     keys = run_data.reading_keys([overrides] if isinstance(overrides, str) else overrides, spec)
     if data_path is not None or data is not None:
-        split, examples = run_data.named_data(run, spec, data_path, image_path, data, keys)
+        split, examples = run_data.read_data_to_score(run, spec, data_path, image_path, data, keys)
     elif run and not keys:
-        split, examples = run_data.scored_data(run, run_data.moved(spec, None, image_path))
+        split, examples = run_data.read_held_out_split(run, run_data.moved(spec, None, image_path))
     else:
         if run:
             problem = "the train_dataset overrides apply only to new data, and none was given"
@@ -64,12 +64,12 @@ def evaluate(
             "The model's run is not available, so it is not known whether the model was trained "
             "on these images."
         )
-    seen = Seen.by(run) if run else Seen()
+    seen = SeenImages.by(run) if run else SeenImages()
     return score_model(model, split, examples, seen, spec.config.logged_metrics)
 
 
 def score_model(
-    model: Model, split: str, examples: Examples, seen: Seen, metrics: Sequence[str]
+    model: Model, split: str, examples: Examples, seen: SeenImages, metrics: Sequence[str]
 ) -> Scores:
     """Scores a model on `examples`, logs any warnings, and returns the same dict as `evaluate`."""
     answered = answer_split(model, split, examples)
@@ -111,12 +111,12 @@ def scores_to_export(run: RunDirectory, checkpoint: Checkpoint, model: Model) ->
         predates_decisions = "warnings" not in scores
         if model.decisions.options.is_stated and predates_decisions:
             try:
-                examples = run_data.own_data(run, spec, split)
+                examples = run_data.read_run_split(run, spec, split)
             except UserError:
                 continue
             answered = answer_split(model, split, examples)
             metrics = spec.config.logged_metrics
-            scores = shipped_scores(spec, model.decisions, answered, Seen.by(run), metrics)
+            scores = shipped_scores(spec, model.decisions, answered, SeenImages.by(run), metrics)
         by_split[split] = scores | {"warnings": warnings_of(spec, model.task, split, scores)}
     return by_split
 

@@ -61,7 +61,7 @@ class Evaluator:
             return False
         return self.network.features is not None
 
-    def can_keep_features(self) -> bool:
+    def can_cache_features(self) -> bool:
         """Tells whether each example's features stay the same throughout training."""
         config = self.spec.config
         is_fixed = (
@@ -69,7 +69,7 @@ class Evaluator:
         )
         return is_fixed and self.can_score_features
 
-    def keep_features(self, weights: Tensors, splits: Iterable[str]) -> None:
+    def cache_features(self, weights: Tensors, splits: Iterable[str]) -> None:
         """Computes the splits' features, so that their batches now hold features, not images."""
         network = self._for_encoding(weights)
         for split in splits:
@@ -81,7 +81,7 @@ class Evaluator:
     def features(self, split: str, weights: Tensors) -> np.ndarray:
         """Returns a split's pooled features under `weights`.
 
-        Features from `keep_features` are reused, so they must come from the same weights.
+        Features from `cache_features` are reused, so they must come from the same weights.
         """
         pipeline = self.pipelines[split]
         if pipeline.features is not None:
@@ -98,8 +98,8 @@ class Evaluator:
             lambda: self.pipelines["train"].examples,
         )
 
-    def forget_features(self, splits: Iterable[str]) -> None:
-        """Undoes `keep_features`, so that the splits' batches hold images again."""
+    def drop_cached_features(self, splits: Iterable[str]) -> None:
+        """Undoes `cache_features`, so that the splits' batches hold images again."""
         for split in splits:
             if self.pipelines[split].features is not None:
                 self.pipelines[split].features = None

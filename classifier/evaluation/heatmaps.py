@@ -41,7 +41,7 @@ class Heatmaps:
         maps = np.maximum(maps - np.maximum(maps.min((1, 2), keepdims=True), 0), 0)
         return maps / np.maximum(maps.max((1, 2), keepdims=True), 1e-30)
 
-    def over_photo(self, heatmap: np.ndarray, height: int, width: int) -> np.ndarray:
+    def align_to_photo(self, heatmap: np.ndarray, height: int, width: int) -> np.ndarray:
         """Maps a heatmap onto the original photo of that size, by undoing the crop or padding.
 
         The parts of the photo that were cropped away get 0.

@@ -20,7 +20,7 @@ from classifier.tasks.records import Scores
 _NO_DIGESTS = np.zeros(0, np.uint64)
 
 
-class Seen(NamedTuple):
+class SeenImages(NamedTuple):
     """Holds the digests of the images that a model was trained or validated on."""
 
     trained: np.ndarray = _NO_DIGESTS
@@ -28,7 +28,7 @@ class Seen(NamedTuple):
     validated: np.ndarray = _NO_DIGESTS
 
     @classmethod
-    def by(cls, run: RunDirectory) -> "Seen":
+    def by(cls, run: RunDirectory) -> "SeenImages":
         """Reads the digests from a run's manifests and its record of leaks."""
         trained, validated = (
             manifest.known_facts([run.manifest(split)])["digest"]
@@ -38,7 +38,11 @@ class Seen(NamedTuple):
 
 
 def shipped_scores(
-    spec: RunSpec, decisions: Decisions, answered: AnsweredSplit, seen: Seen, metrics: Sequence[str]
+    spec: RunSpec,
+    decisions: Decisions,
+    answered: AnsweredSplit,
+    seen: SeenImages,
+    metrics: Sequence[str],
 ) -> Scores:
     """Returns the named metrics, the outcome of the decisions, and a list of `warnings`.
 

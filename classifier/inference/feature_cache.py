@@ -65,7 +65,7 @@ class FeatureCache:
         self._seen.add(name)
         try:
             cache.put(f"{self.folder}/{name}", [data])
-        except cache.Vanished:  # the cache is being cleared
+        except cache.CacheEntryDeleted:  # the cache is being cleared
             pass
         except _FAILURES:
             self._keep_in_memory(digests, rows)

@@ -66,7 +66,7 @@ def open_checkpoint(run: RunDirectory, spec: RunSpec, checkpoint: Checkpoint) ->
 
     def read(split: str) -> Examples:
         try:
-            return run_data.own_data(run, spec, split)
+            return run_data.read_run_split(run, spec, split)
         except UserError as error:
             raise UserError(
                 f"{checkpoint.path}: its thresholds have not been fitted, and that takes the run's "

@@ -68,7 +68,7 @@ def zero_head(network: Network) -> None:
                     weight.assign(tf.zeros(weight.shape))
 
 
-def keep_shared_rows(
+def copy_shared_classes(
     network: Network,
     values: Mapping[str, np.ndarray],
     pretrained_classes: Sequence[str],

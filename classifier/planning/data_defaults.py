@@ -71,7 +71,7 @@ def _default_size(
 def _median_size(model: str | None, sides: np.ndarray) -> tuple[int, int]:
     """Returns the median height and width of the images, limited to the model's usual range."""
     height, width = (round(np.median(lengths)) for lengths in sides)
-    min_side, max_side = (family_of(model) or Family).usual_sides
+    min_side, max_side = (family_of(model) or Family).default_side_range
     if max(height, width) > max_side:
         return max_side, max_side
     return max(height, min_side), max(width, min_side)

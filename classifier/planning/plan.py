@@ -9,10 +9,10 @@ import numpy as np
 
 from classifier.config.dataset import EvalDataset, TrainDataset
 from classifier.config.experiment import ExperimentConfig
-from classifier.config.optimizer import USUAL_RATES
-from classifier.config.section import not_one_of
+from classifier.config.optimizer import DEFAULT_LEARNING_RATES
+from classifier.config.section import unknown_value_message
 from classifier.config.timeline import Timeline
-from classifier.config.user_code import search_also
+from classifier.config.user_code import add_import_folder
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
@@ -100,7 +100,7 @@ def make_plan(
     epochs = config.train.epochs or _default_epochs(steps, bool(config.model.pretrained))
     schedule = config.model.learning_rate
     if schedule.initial_lr is None:
-        schedule = schedule.replace(initial_lr=USUAL_RATES[config.model.optimizer.name])
+        schedule = schedule.replace(initial_lr=DEFAULT_LEARNING_RATES[config.model.optimizer.name])
     resolved = config.replace(
         model_dir=absolute(config.run_path),
         train_dataset=dataset,
@@ -256,7 +256,9 @@ def _class_weights(
         return task.objective.balanced_weights(labels)
     for name in stated or ():
         if name not in names:
-            raise UserError(f"model.loss.class_weights: the class {not_one_of(name, names)}")
+            raise UserError(
+                f"model.loss.class_weights: the class {unknown_value_message(name, names)}"
+            )
     return tuple(stated.get(name, 1.0) for name in names) if stated else None
 
 
@@ -281,7 +283,7 @@ def _teacher_spec(
             "Train the teacher on these labels."
         )
     if spec.import_root:
-        search_also(spec.import_root, is_last_resort=True)
+        add_import_folder(spec.import_root, is_last_resort=True)
     return dataclasses.replace(spec, resumed_at=[], saved_step=None)
 
 

@@ -10,7 +10,7 @@ from classifier.config.dataset import CROPS, PREPROCESSING_KEYS, takes_interpola
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import FAMILIES, find_family
 from classifier.config.section import ConfigError
-from classifier.config.user_code import search_also
+from classifier.config.user_code import add_import_folder
 from classifier.errors import UserError, listing
 from classifier.models import hub
 from classifier.models.published import Published
@@ -68,12 +68,12 @@ def adopt(config: ExperimentConfig, origin: Origin) -> ExperimentConfig:
         if dataset.crop_fraction:
             keys["resize"] = "center_crop"
     if origin.import_root:
-        search_also(origin.import_root)
+        add_import_folder(origin.import_root)
     try:
         params = pretrained_model["model_params"] | (model.model_params or {})
         model = model.replace(
             name=pretrained_model["name"], model_params=params
-        ).with_every_option()
+        ).with_default_params()
     except ConfigError as error:
         raise error.under("model") from None
     return config.replace(model=model, train_dataset=dataset.replace(**keys))

@@ -80,14 +80,14 @@ class History:
         """Reads a run's history. It writes nothing, so it is safe while the run is training."""
         spec = run.spec()
         summary = run.summary()
-        checkpoint = None if summary else run.checkpoints.newest_whole()[0]
+        checkpoint = None if summary else run.checkpoints.newest_intact()[0]
         best = checkpoint.metadata.progress.best if checkpoint else summary.get("best")
         try:
             text = run.files.read(run / "metrics.jsonl")
             # Whatever follows the last newline is still being written.
             lines = [json.loads(line) for line in text.split(b"\n")[:-1]]
         except (FileNotFoundError, ValueError):
-            checkpoint = checkpoint or run.checkpoints.newest_whole()[0]
+            checkpoint = checkpoint or run.checkpoints.newest_intact()[0]
             lines = checkpoint.metadata.progress.lines if checkpoint else []
         images_by_split = {
             split: manifest.labelled_digests(run.manifest(split))
@@ -300,13 +300,13 @@ def _inline_script(name: str) -> dict[str, str]:
 
 
 def write(html: str, path: str) -> None:
-    """Writes a page to `path`, unless `check_place` refuses that path."""
+    """Writes a page to `path`, unless `check_page_path` refuses that path."""
     path = absolute(os.path.expanduser(path))
-    check_place(path)
+    check_page_path(path)
     files_at(path).write(path, html.encode(errors="replace"))
 
 
-def check_place(path: str) -> None:
+def check_page_path(path: str) -> None:
     """Raises if `path` is not an HTML file name, or holds a file that classifier did not write."""
     destination = argument("destination")
     if not path.lower().endswith((".html", ".htm")):

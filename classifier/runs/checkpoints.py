@@ -154,7 +154,7 @@ class Checkpoints:
         if not self._holds_other_files(step):
             self.files.delete(self.path(step), marker=METADATA)
 
-    def newest_whole(
+    def newest_intact(
         self, before: float = float("inf")
     ) -> tuple[Checkpoint | None, dict[int, str]]:
         """Returns the newest intact checkpoint before a step, and the faults of newer ones by step.

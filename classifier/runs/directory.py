@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from classifier.config.files.reading import dump_config
-from classifier.config.user_code import search_also
+from classifier.config.user_code import add_import_folder
 from classifier.errors import StorageError, UserError, listing
 from classifier.runs import garden
 from classifier.runs.checkpoints import METADATA, Checkpoint, Checkpoints, read_checkpoint
@@ -118,7 +118,7 @@ class RunDirectory:
         may_be_int8 = model.finetune.fit_head and model.name in ("vit", "convnext")
         if spec.feature_precision or not may_be_int8 or spec.config.runtime.precision == "float32":
             return spec
-        saved = self.checkpoints.newest_whole()[0]
+        saved = self.checkpoints.newest_intact()[0]
         was_on_cpu = saved is not None and not saved.metadata.hardware.get("gpus")
         return dataclasses.replace(spec, feature_precision=UNCHECKED_INT8) if was_on_cpu else spec
 
@@ -192,7 +192,7 @@ class RunDirectory:
                     raise
 
     def _best_or_latest(self, which: str | os.PathLike[str]) -> Checkpoint:
-        latest, faults = self.checkpoints.newest_whole()
+        latest, faults = self.checkpoints.newest_intact()
         faults = {
             step: fault for step, fault in faults.items() if self.checkpoints.is_committed(step)
         }
@@ -298,7 +298,7 @@ def open_saved(
     checkpoint = run.checkpoint(which or spec.config.export.checkpoint)
     check_classes(checkpoint, spec, run)
     if spec.import_root:
-        search_also(spec.import_root)
+        add_import_folder(spec.import_root)
     return spec, checkpoint
 
 

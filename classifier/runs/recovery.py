@@ -19,7 +19,7 @@ def recover(run: RunDirectory, spec: RunSpec) -> Checkpoint | None:
     for step in checkpoints.steps():
         if step > (spec.saved_step or 0) and not checkpoints.is_committed(step):
             checkpoints.delete(step)  # This save was interrupted.
-    chosen, faults = checkpoints.newest_whole()
+    chosen, faults = checkpoints.newest_intact()
     if chosen is None:
         if faults or spec.saved_step:
             details = "; ".join(f"step {step}: {fault}" for step, fault in list(faults.items())[:3])
@@ -55,7 +55,7 @@ def _rewind_if_best_is_lost(
         checkpoints.read(best)
         return chosen
     except DamagedCheckpoint as damage:
-        earlier, _ = checkpoints.newest_whole(before=best)
+        earlier, _ = checkpoints.newest_intact(before=best)
         fault = damage.fault
     if earlier:
         later = [step for step in checkpoints.steps() if step > earlier.step]

@@ -19,7 +19,7 @@ UNCHECKED_INT8 = "unchecked int8"  # a `feature_precision` that only runs of ear
 READING_RULES = 2
 
 
-def as_read_under(rules: int, train: TrainDataset) -> TrainDataset:
+def with_reading_rules(rules: int, train: TrainDataset) -> TrainDataset:
     """Returns the dataset config that reads data as this version of the reading rules did.
 
     Version 1 read every file as an image viewer shows it, and had no `bands` key to say so.
@@ -103,8 +103,10 @@ class RunSpec:
         check_format(values.pop("format", None), path)
         try:
             config = ExperimentConfig.parse(values["config"])
-            dataset = as_read_under(values.setdefault("reading_rules", 1), config.train_dataset)
-            model = config.model.with_every_option()
+            dataset = with_reading_rules(
+                values.setdefault("reading_rules", 1), config.train_dataset
+            )
+            model = config.model.with_default_params()
             values["config"] = config.replace(model=model, train_dataset=dataset)
             values["pretrained"] = values.get("pretrained") and Origin(**values["pretrained"])
             return cls(microbatch_size=values.pop("part_size"), **values)

@@ -19,7 +19,7 @@ def printable(text: str) -> str:
     return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
 
 
-class Forgiving:
+class ErrorIgnoringStream:
     """Wraps a stream and ignores write errors, such as those of a closed pipe or a full disk."""
 
     def __init__(self, stream: TextIO | None) -> None:
@@ -55,7 +55,7 @@ def take_over_streams() -> None:
             )
             os.set_inheritable(descriptor, True)
             setattr(sys, name, open(descriptor, "w" if descriptor else "r", closefd=False))  # noqa: SIM115
-    sys.stderr = Forgiving(sys.stderr)
+    sys.stderr = ErrorIgnoringStream(sys.stderr)
 
 
 def discard_stdout() -> None:
@@ -70,7 +70,11 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         # `sys.stderr` is looked up each time, because a progress bar replaces it while it is shown.
-        print(prefix + printable(record.getMessage()), file=Forgiving(sys.stderr), flush=True)
+        print(
+            prefix + printable(record.getMessage()),
+            file=ErrorIgnoringStream(sys.stderr),
+            flush=True,
+        )
 
 
 def show_logs() -> None:
@@ -83,7 +87,7 @@ def show_logs() -> None:
 
 
 @contextlib.contextmanager
-def once_each() -> Iterator[None]:
+def deduplicated_logs() -> Iterator[None]:
     """Prints each distinct log message only once, for commands that make several similar runs."""
     seen: set[str] = set()
 
@@ -144,13 +148,13 @@ def progress(
 @contextlib.contextmanager
 def progress_bar(work: str, total: int, unit: str, first: int) -> Iterator[Callable[[int], None]]:
     """Yields a function like that of `progress`, which draws a bar if stderr is a terminal."""
-    if not (Forgiving(sys.stderr).isatty() and log.isEnabledFor(logging.INFO)):
+    if not (ErrorIgnoringStream(sys.stderr).isatty() and log.isEnabledFor(logging.INFO)):
         yield progress(work, total, unit, first=first)
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console = Console(file=cast(TextIO, Forgiving(sys.stderr)))
+    console = Console(file=cast(TextIO, ErrorIgnoringStream(sys.stderr)))
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         console.show_cursor()  # A killed process would otherwise leave the cursor hidden.

@@ -129,13 +129,15 @@ def keep_from_xla(operation: tf.Operation) -> None:
     operation._set_attr("_XlaCompile", AttrValue(b=False))
 
 
-def untimed(callbacks: tf_keras.callbacks.CallbackList) -> tf_keras.callbacks.CallbackList:
+def without_timing_check(
+    callbacks: tf_keras.callbacks.CallbackList,
+) -> tf_keras.callbacks.CallbackList:
     """Turns off Keras's warning about slow callbacks, which any evaluation would trigger."""
     callbacks._check_timing = False
     return callbacks
 
 
-def called_function(*signature: tf.TensorSpec) -> Callable:
+def non_inlined_function(*signature: tf.TensorSpec) -> Callable:
     """Returns a `tf.function` decorator whose function is never inlined.
 
     An inlined function costs time even in a branch that is not taken.

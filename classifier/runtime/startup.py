@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from classifier.runtime.console import Forgiving
+from classifier.runtime.console import ErrorIgnoringStream
 
 _M_ARENA_MAX = -8  # glibc's `mallopt` parameter for the maximum number of arenas
 IMPORTING = threading.RLock()  # While this is held, output to stderr may be hidden.
@@ -93,7 +93,7 @@ def native_stderr_hidden() -> Iterator[None]:
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3" or sys.stderr is None:
         yield
         return
-    Forgiving(sys.stderr).flush()
+    ErrorIgnoringStream(sys.stderr).flush()
     original = os.dup(2)
     with tempfile.TemporaryFile() as hidden:
         os.dup2(hidden.fileno(), 2)

@@ -56,7 +56,7 @@ class Explainer:
         """
         coarse = self._coarse_heatmap(file)
         photo = self._decode(file, max(FULL_SIZE))
-        full_size = self.heatmaps.over_photo(coarse, photo.height, photo.width)
+        full_size = self.heatmaps.align_to_photo(coarse, photo.height, photo.width)
         return {"heatmap": full_size, "picture": self._overlay(coarse, photo)}
 
     def picture(self, file: bytes) -> Image.Image:
@@ -73,7 +73,7 @@ class Explainer:
     def _overlay(self, coarse_heatmap: np.ndarray, photo: Image.Image) -> Image.Image:
         """Shrinks the photo in place, and returns a copy with the heatmap blended over it."""
         photo.thumbnail((_MAX_PICTURE_SIDE, _MAX_PICTURE_SIDE))
-        heatmap = self.heatmaps.over_photo(coarse_heatmap, photo.height, photo.width)
+        heatmap = self.heatmaps.align_to_photo(coarse_heatmap, photo.height, photo.width)
         return overlay_heatmap(np.asarray(photo), heatmap)
 
     @exact_float32()
@@ -111,7 +111,7 @@ class Explainer:
             log.info("To see the nearest training images too, give the run's folder as the model.")
             return None
         try:
-            train = run_data.own_data(run, spec, "train")
+            train = run_data.read_run_split(run, spec, "train")
         except UserError as error:
             log.warning(f"the nearest training images are not shown: {error}")
             return None

@@ -85,7 +85,7 @@ def export(
     *,
     format: str = "saved_model",
     precision: str = "float32",
-    _most_bytes: float = math.inf,  # `auto`'s limit on the size of the model
+    _max_bytes: float = math.inf,  # `auto`'s limit on the size of the model
 ) -> str:
     """Exports a run as a `saved_model`, `tflite` or `onnx` folder, by default inside the run.
 
@@ -116,7 +116,7 @@ def export(
         write_export(spec, saved, model.decisions, path, data.examples, scores)
         return path
     served = ServedModel(model)
-    converted, check = _convert(run, served, format, precision, data, _most_bytes)
+    converted, check = _convert(run, served, format, precision, data, _max_bytes)
     about = _about(spec, saved, served, scores)
     about["precision"] = precision
     about["check"] = check | {
@@ -185,7 +185,7 @@ def _check_data(run: RunDirectory, spec: RunSpec) -> _CheckData:
     """Loads the run's validation split, or else its test split, or else its training split."""
     split = next(name for name in ("validation", "test", "train") if name in spec.data)
     try:
-        return _CheckData(split, run_data.own_data(run, spec, split))
+        return _CheckData(split, run_data.read_run_split(run, spec, split))
     except UserError as error:
         log.warning(
             "the export is verified on generated images, because the run's data cannot be read: "
@@ -246,7 +246,7 @@ def _training_data(run: RunDirectory, spec: RunSpec, precision: str) -> Examples
     float16 loses almost nothing, so for float16 missing data gives None and is not an error.
     """
     try:
-        return run_data.own_data(run, spec, "train")
+        return run_data.read_run_split(run, spec, "train")
     except UserError as error:
         if precision == "float16":
             return None

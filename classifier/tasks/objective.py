@@ -38,7 +38,7 @@ class Objective(abc.ABC):
 
     step_metrics: ClassVar[tuple[str, ...]] = ()  # the metrics that `measure` computes
     # True if cropping or slightly rotating an image leaves its label valid.
-    survives_reframing: ClassVar[bool] = False
+    labels_survive_cropping: ClassVar[bool] = False
 
     def __init__(self, task: Task) -> None:
         self.task = task

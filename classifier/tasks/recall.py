@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from classifier.config.section import not_one_of
+from classifier.config.section import unknown_value_message
 from classifier.errors import UserError
 from classifier.tasks import arrays
 from classifier.tasks.thresholds import Ranking, min_examples_for, share
@@ -53,7 +53,7 @@ def targets_of(
         members = [key] if key in class_names else [name.strip() for name in key.split(SEPARATOR)]
         for name in members:
             if name not in class_names:
-                raise UserError(f"decision.recall: {not_one_of(name, class_names)}")
+                raise UserError(f"decision.recall: {unknown_value_message(name, class_names)}")
             if key_by_class.setdefault(name, key) != key:
                 raise UserError(
                     f"decision.recall: the class {name} is in both {key_by_class[name]} and {key}. "

@@ -13,7 +13,8 @@ from classifier.tasks.records import Outputs, Scores
 if TYPE_CHECKING:
     from classifier.tasks.base import Task
 
-SUSPECT = 0.9  # a label whose `Scoring.suspicion` is at least this is likely to be wrong
+# A label whose `Scoring.suspicion` is at least this high is likely to be wrong.
+SUSPICION_THRESHOLD = 0.9
 
 
 class Suspicion(NamedTuple):

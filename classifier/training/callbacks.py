@@ -41,7 +41,7 @@ def make_user_callbacks(
         epochs=plan.timeline.total_epochs,
         steps=plan.timeline.steps_per_epoch,
     )
-    return private.untimed(callback_list)
+    return private.without_timing_check(callback_list)
 
 
 def _make_callback(options: dict[str, Any]) -> tf_keras.callbacks.Callback:

@@ -15,7 +15,7 @@ from classifier.config.tasks import TASKS
 from classifier.data.splits import Splits
 from classifier.planning.notices import describe_plan
 from classifier.planning.plan import Plan
-from classifier.runtime.console import Forgiving
+from classifier.runtime.console import ErrorIgnoringStream
 from classifier.runtime.devices.strategy import strategy_name
 from classifier.runtime.hardware import device_type
 from classifier.tasks.base import Task
@@ -66,21 +66,25 @@ class Display:
         self._bar: Progress | None = None
 
     def __enter__(self) -> "Display":
-        if self._shows_steps and Forgiving(sys.stderr).isatty() and log.isEnabledFor(logging.INFO):
+        if (
+            self._shows_steps
+            and ErrorIgnoringStream(sys.stderr).isatty()
+            and log.isEnabledFor(logging.INFO)
+        ):
             columns = (
                 TextColumn("{task.description}"),
                 BarColumn(None),
                 TextColumn("{task.fields[text]}"),
             )
             console = Console(
-                file=cast(TextIO, Forgiving(sys.stderr)), highlight=False, markup=False
+                file=cast(TextIO, ErrorIgnoringStream(sys.stderr)), highlight=False, markup=False
             )
             self._bar = Progress(
                 *columns,
                 console=console,
                 transient=True,
                 auto_refresh=False,
-                redirect_stdout=Forgiving(sys.stdout).isatty(),
+                redirect_stdout=ErrorIgnoringStream(sys.stdout).isatty(),
             )
             self._row = self._bar.add_task(
                 "Starting", total=self.plan.timeline.total_steps, text=""

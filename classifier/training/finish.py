@@ -12,7 +12,7 @@ from classifier.evaluation.answers import write_answers
 from classifier.evaluation.details import make_details, store_details
 from classifier.evaluation.evaluator import Evaluator
 from classifier.evaluation.scores import score
-from classifier.evaluation.shipped import Seen, shipped_scores
+from classifier.evaluation.shipped import SeenImages, shipped_scores
 from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.model import AnsweredSplit
 from classifier.planning.plan import Plan
@@ -84,10 +84,10 @@ def check_new_targets(job: Job, evaluator: Evaluator) -> None:
     checkpoint = workers.from_chief(lambda: job.run.checkpoint(config.export.checkpoint))
     if evaluator.can_score_features:  # The feature cache may already have them.
         with workers.together():
-            evaluator.keep_features(checkpoint.weights, ["validation"])
+            evaluator.cache_features(checkpoint.weights, ["validation"])
     outputs = evaluator.outputs("validation", checkpoint.weights)
     task = task_of(evaluator.spec)
-    evaluator.forget_features(["validation"])
+    evaluator.drop_cached_features(["validation"])
     rule = workers.from_chief(lambda: task.calibration.fit_rule(outputs, config.decision))
     Decisions(dataclasses.replace(task, rule=rule)).require_targets()
 
@@ -99,7 +99,7 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
     pipelines = loop.evaluator.pipelines
     # Another run's checkpoint may have another backbone, for which no kept feature is valid.
     is_own_checkpoint = config.export.checkpoint in _OWN_CHECKPOINTS
-    loop.evaluator.forget_features(["train"] if is_own_checkpoint else pipelines)
+    loop.evaluator.drop_cached_features(["train"] if is_own_checkpoint else pipelines)
     checkpoint = None
     if config.train.callbacks.enable_checkpoint_and_export:
         writer.save()
@@ -124,7 +124,7 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
         scores = score(decisions.task, test.outputs, test.examples, config.logged_metrics)
         results["test"] = raw_scores | scores
         writer.log({"split": "test", **results["test"]})
-    seen = job.workers.from_chief(lambda: Seen.by(job.run))
+    seen = job.workers.from_chief(lambda: SeenImages.by(job.run))
     export_scores = {
         answered.split: shipped_scores(
             writer.spec, decisions, answered, seen, config.logged_metrics
@@ -263,7 +263,7 @@ def _fit_decisions(
                 for split in splits
                 if split in evaluator.pipelines and evaluator.pipelines[split].features is None
             ]
-            evaluator.keep_features(weights, without_features)
+            evaluator.cache_features(weights, without_features)
     is_own_checkpoint = config.export.checkpoint in _OWN_CHECKPOINTS
     has_outputs = is_own_checkpoint and ("validation", step) in loop.outputs
     # Outputs from images and from features differ in their last bits, so `unfamiliar` never

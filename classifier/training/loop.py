@@ -95,7 +95,7 @@ class Loop(tf_keras.callbacks.Callback):
             with self._iterator_setup:
                 self._iterator_setup.enter_context(private.parallel_iterators())
                 callbacks = tf_keras.callbacks.CallbackList([self], model=self.learner)
-                callbacks = private.untimed(callbacks)
+                callbacks = private.without_timing_check(callbacks)
                 self.learner.fit(
                     batches, steps_per_epoch=steps_left, callbacks=callbacks, verbose=0
                 )

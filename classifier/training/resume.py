@@ -7,7 +7,7 @@ import numpy as np
 
 from classifier.config import changes
 from classifier.config.experiment import ExperimentConfig
-from classifier.config.user_code import search_also
+from classifier.config.user_code import add_import_folder
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.data.prepared import PreparedData
@@ -61,7 +61,7 @@ def plan_run(
         lambda: run.spec() if not job.is_restart and _has_saved_progress(run) else None
     )
     if stored_spec and stored_spec.import_root:
-        search_also(stored_spec.import_root, is_last_resort=True)
+        add_import_folder(stored_spec.import_root, is_last_resort=True)
     stored_data = workers.from_chief(lambda: Stored.of(run, stored_spec)) if stored_spec else None
     fetched = origin = None
     if name := config.model.pretrained:

@@ -192,7 +192,7 @@ def _load_pretrained(learner: Learner, pretrained: Pretrained) -> None:
     if config.model.finetune.fit_head:
         head = "a fitted last layer"
     elif not is_head_kept and pretrained.class_names:
-        shared_count = weights.keep_shared_rows(
+        shared_count = weights.copy_shared_classes(
             learner.network, pretrained.weights, pretrained.class_names, class_names
         )
         if shared_count:

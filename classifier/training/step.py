@@ -182,7 +182,7 @@ class Learner(tf_keras.Model):
         if not tf.executing_eagerly():
             state.traced_graph = tf.compat.v1.get_default_graph()
             if config.runtime.enable_xla and config.runtime.deterministic and self.is_for_gpu:
-                gpu.spare_from_xla(state.traced_graph)
+                gpu.exclude_nondeterministic_from_xla(state.traced_graph)
         dense_gradients = {
             name: (
                 tf.zeros(weights[name].shape)

@@ -86,5 +86,5 @@ def compute_teacher_logits(
     evaluator = Evaluator(strategy, teacher_spec, {"train": Pipeline(examples, dataset)})
     weights = {name.removeprefix(TEACHER_PREFIX): value for name, value in teacher_weights.items()}
     if evaluator.can_score_features:
-        evaluator.keep_features(weights, ["train"])
+        evaluator.cache_features(weights, ["train"])
     return evaluator.outputs("train", weights).logits

@@ -171,7 +171,7 @@ def _precompute_frozen_features(
     """Replaces images with their features in the splits that this job uses, if those are fixed."""
     plan = learner.plan
     state = learner.state
-    if any(method.needs_images for method in state.methods) or not evaluator.can_keep_features():
+    if any(method.needs_images for method in state.methods) or not evaluator.can_cache_features():
         return
     if not plan.config.only_fits_head:
         log.info("The backbone is frozen, so the run computes each image's features once.")
@@ -184,7 +184,7 @@ def _precompute_frozen_features(
         "test": evaluates and scores_test,
     }
     splits = [split for split in evaluator.pipelines if is_needed.get(split)]
-    evaluator.keep_features(inference_weights(state.tensors("model/")), splits)
+    evaluator.cache_features(inference_weights(state.tensors("model/")), splits)
 
 
 def _training_batches(

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.config.dataset import PREPROCESSING_KEYS
-from classifier.config.user_code import root_of
+from classifier.config.user_code import import_root_of
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.errors import RunError, Stopped
@@ -83,7 +83,7 @@ class RunWriter:
         import_path = self.plan.config.model.import_path
         self.spec = dataclasses.replace(
             self.spec,
-            import_root=root_of(import_path) if import_path else None,
+            import_root=import_root_of(import_path) if import_path else None,
             resumed_at=[*self.spec.resumed_at, host.step] if is_resumed else [],
             saved_step=host.step if is_resumed else None,
         )

@@ -69,11 +69,12 @@ def _describe_details(learner: Learner, splits: Splits) -> Iterator[str]:
     yield f"Examples by {train.kind.noun} ({'/'.join(labelled)}): {class_counts}"
     if ignored := len(splits.account.others):
         yield f"Ignored {ignored:,} files and folders that are hidden or are not images."
-    steps = np.unique(np.linspace(0, plan.timeline.total_steps - 1, 6).astype(int))
-    rates = (f"{float(learner.state.schedule(step)):.3g} at step {step + 1:,}" for step in steps)
-    yield (
-        f"Global batch {plan.spec.global_batch} on one replica. Learning rate: {', '.join(rates)}."
-    )
+    if not plan.config.only_fits_head:
+        steps = np.unique(np.linspace(0, plan.timeline.total_steps - 1, 6).astype(int))
+        rates = ", ".join(
+            f"{float(learner.state.schedule(step)):.3g} at step {step + 1:,}" for step in steps
+        )
+        yield f"Global batch {plan.spec.global_batch} on one replica. Learning rate: {rates}."
     state_bytes = sum(value.nbytes for value in learner.state.tensors().values())
     pixel_bytes = sum(map(len, splits.values())) * math.prod(plan.preprocessing.shape)
     yield (

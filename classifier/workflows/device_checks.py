@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.data.batching.pipeline import Batch, on_device
+from classifier.data.batching.pipeline import Batch, cast_for_device
 from classifier.data.examples import Examples
 from classifier.data.labels import KINDS
 from classifier.data.sources.labels.classes import with_labels
@@ -175,7 +175,7 @@ def _dummy_batch(plan: Plan) -> Batch:
     """Returns a batch of zeros with the keys, shapes and types of a real training batch."""
     size = plan.spec.global_batch
     blank = KINDS[plan.config.datasets.labels].blank(size, plan.spec.class_names)
-    batch = {"labels": on_device(tf.zeros_like(blank)), "keys": tf.zeros([size], tf.int32)}
+    batch = {"labels": cast_for_device(tf.zeros_like(blank)), "keys": tf.zeros([size], tf.int32)}
     if plan.spec.teacher and has_fixed_views(plan.config.train_dataset):
         batch["teacher_logits"] = tf.zeros([size, plan.task.width])
     if plan.config.train_dataset.augmenter.mixes:

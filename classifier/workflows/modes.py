@@ -14,7 +14,7 @@ from classifier.data.sources.locating import locate
 from classifier.data.splits import load_splits
 from classifier.errors import UserError
 from classifier.evaluation.evaluate import evaluate, score_model
-from classifier.evaluation.shipped import Seen
+from classifier.evaluation.shipped import SeenImages
 from classifier.inference.decisions import Decisions
 from classifier.inference.model import Model
 from classifier.inference.opening import open_checkpoint
@@ -39,7 +39,9 @@ def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
         checkpoint = _garden_checkpoint(config)
         examples = _evaluation_examples(config)
         model = Model.of_checkpoint(_spec_for(config, examples), checkpoint)
-        return score_model(model, "validation", examples, Seen(), model.spec.config.logged_metrics)
+        return score_model(
+            model, "validation", examples, SeenImages(), model.spec.config.logged_metrics
+        )
     _check_keys_match_run(config, run)
     data_dirs = _data_dirs(config)
     if not any(data_dirs) or data_dirs == _data_dirs(run.spec().config):
@@ -47,7 +49,7 @@ def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
     spec, checkpoint = open_saved(run, config.export.checkpoint)
     examples = _evaluation_examples(config, spec.class_names).labelled_as(spec.class_names)
     model = open_checkpoint(run, spec, checkpoint)
-    return score_model(model, "test", examples, Seen.by(run), spec.config.logged_metrics)
+    return score_model(model, "test", examples, SeenImages.by(run), spec.config.logged_metrics)
 
 
 def export_only(config: ExperimentConfig) -> str:

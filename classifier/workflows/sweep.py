@@ -17,9 +17,9 @@ from classifier.reports import page
 from classifier.runs.directory import RunDirectory
 from classifier.runs.lock import Busy
 from classifier.runtime import ownership, signals
-from classifier.runtime.console import once_each, show_logs
+from classifier.runtime.console import deduplicated_logs, show_logs
 from classifier.tasks.base import Task, make_task
-from classifier.text import as_cell
+from classifier.text import escape_cell
 from classifier.training.loop import OUT_OF_TIME
 from classifier.training.resume import OtherExperiment
 from classifier.training.state import Diverged
@@ -80,7 +80,7 @@ def sweep(trials: list[Trial], folder: str, restart: bool) -> list[str]:
             log.warning(f"{trial.title_and_fold} is left out: {trial.problem}")
     runnable = [index for index, trial in enumerate(trials) if not trial.problem]
     trials = list(trials)
-    with once_each():
+    with deduplicated_logs():
         for number, index in enumerate(runnable, 1):
             trial = trials[index]
             config = trial.config.replace(model_dir=f"{directory.shown}/{trial.folder_name}")
@@ -118,7 +118,7 @@ def _check_directory(directory: RunDirectory) -> None:
         )
     header = ownership.starts_with(",".join(_FIRST_COLUMNS))
     ownership.require_replaceable(directory / "sweep.csv", header, argument("model_dir"))
-    page.check_place(directory / "sweep.html")
+    page.check_page_path(directory / "sweep.html")
 
 
 def _write_results(
@@ -166,7 +166,10 @@ def _as_csv(rows: list[dict[str, Any]]) -> bytes:
     writer.writeheader()
     for row in rows:
         writer.writerow(
-            {key: as_cell(value) if isinstance(value, str) else value for key, value in row.items()}
+            {
+                key: escape_cell(value) if isinstance(value, str) else value
+                for key, value in row.items()
+            }
         )
     return text.getvalue().encode(errors="replace")
 

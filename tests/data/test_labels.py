@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import classifier
-from classifier.data.account import OtherKind
+from classifier.data.account import WrongLabelKind
 from classifier.data.examples import Examples
 from classifier.data.findings import findings
 from classifier.data.holdout import folds_of, held_out
@@ -193,7 +193,7 @@ def hint_of(words, keys):
     """Reads the labels as classes, expects `words` in a warning or error, and returns the hint."""
     try:
         splits = load("multiclass", **keys)
-    except OtherKind as error:
+    except WrongLabelKind as error:
         assert words in str(error)
         return error.hint
     assert any(words in finding for finding in findings(splits))

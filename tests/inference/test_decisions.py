@@ -188,6 +188,6 @@ def test_a_heatmap_lies_on_the_photo_where_the_model_saw_it(height, width, how):
     photo, top, left = np.zeros((height, width, 3), np.uint8), height // 2 - 12, width // 2 + 2
     photo[top : top + 10, left : left + 10] = 255
     seen = maps.preprocessing.from_pixels(tf.constant(photo[None])).numpy()[0, ..., 0].astype("f4")
-    heat = maps.over_photo(seen, height, width)
+    heat = maps.align_to_photo(seen, height, width)
     centre = [np.average(axis, weights=heat) for axis in np.indices(heat.shape)]
     assert heat.shape == (height, width) and centre == pytest.approx([top + 4.5, left + 4.5], abs=4)

@@ -12,7 +12,7 @@ from browsing import browser, cells
 from classifier import cli
 from classifier.data.sources import embedded
 from classifier.evaluation.details import make_details
-from classifier.evaluation.shipped import Seen
+from classifier.evaluation.shipped import SeenImages
 from classifier.inference.decisions import Decisions
 from classifier.inference.model import AnsweredSplit
 from classifier.planning.plan import make_plan
@@ -60,7 +60,7 @@ def write_page(names, count):
     logits += 3 * np.eye(len(names))[examples.labels]
     decisions, outputs = Decisions(plan.task), Outputs(examples.labels, logits)
     answered = AnsweredSplit("test", examples, outputs, decisions.of_split(logits, None))
-    details = make_details(plan.spec, decisions, answered, Seen(), 1)
+    details = make_details(plan.spec, decisions, answered, SeenImages(), 1)
     page.write(page.report(page.History.read(RunDirectory("run")), details), "many.html")
 
 

@@ -34,7 +34,7 @@ def test_a_called_function_is_not_inlined():
     def sine(x):
         return tf.sin(x)
 
-    called = private.called_function(tf.TensorSpec([]))(sine)
+    called = private.non_inlined_function(tf.TensorSpec([]))(sine)
     assert "Sin" in operations(tf.function(sine)) and "Sin" not in operations(called)
 
 

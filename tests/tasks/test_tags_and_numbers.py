@@ -150,7 +150,7 @@ def test_one_target_or_tag_is_enough():
         support.config("train_dataset.num_classes=1")
 
 
-def write_colours(header, cells_of):
+def write_colours(header, csv_cells):
     """Flat colours, labelled by a function of them. 48 train, and 37 validate."""
     colours = np.random.default_rng(0).integers(0, 256, (85, 3))
     Path("photos").mkdir(exist_ok=True)
@@ -159,7 +159,7 @@ def write_colours(header, cells_of):
         for index, colour in enumerate(colours):
             Image.new("RGB", (8, 8), tuple(colour)).save(f"photos/{index:02}.png")
             split = "val" if index < 37 else "train"
-            writer.writerow([f"{index:02}.png", split, "xyz"[index % 3], *cells_of(index, colour)])
+            writer.writerow([f"{index:02}.png", split, "xyz"[index % 3], *csv_cells(index, colour)])
     keys = (*support.PHOTOS, f"train_dataset.label_column={json.dumps(header)}")
     return colours[:37], keys, [f"photos/{index:02}.png" for index in range(37)]
 

@@ -66,7 +66,7 @@ def test_features_that_are_computed_once_train_the_same_head(monkeypatch, capsys
     assert classifier.evaluate("run", "latest")["loss"] == pytest.approx(
         support.summary()["validation"]["loss"], rel=1e-5
     )
-    monkeypatch.setattr(Evaluator, "can_keep_features", lambda self: False)
+    monkeypatch.setattr(Evaluator, "can_cache_features", lambda self: False)
     support.train(*DEEP, *frozen, "model_dir=images")
     for name, value in support.tensors("images").items():
         np.testing.assert_allclose(support.tensors()[name], value, atol=1e-5)

@@ -60,7 +60,7 @@ def test_what_a_users_model_would_hit_is_named():
 @pytest.mark.slow
 def test_the_faults_that_a_gpu_would_have_met_are_found_if_they_return(monkeypatch):
     monkeypatch.setattr(gpu, "unfuse", lambda norms: None)
-    monkeypatch.setattr(gpu, "spare_from_xla", lambda graph: None)
+    monkeypatch.setattr(gpu, "exclude_nondeterministic_from_xla", lambda graph: None)
     monkeypatch.setattr(workers, "WORD", tf.int32)
     monkeypatch.setattr(settings, "exact_float32", contextlib.nullcontext)
     monkeypatch.setattr(Cluster, "own_gpus", lambda self, visible, _: range(visible))
@@ -84,7 +84,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from classifier.runtime.devices import gpu
 tf.config.experimental.enable_op_determinism()
-for spare in (lambda graph: None, gpu.spare_from_xla):
+for spare in (lambda graph: None, gpu.exclude_nondeterministic_from_xla):
     @tf.function
     def step(x):
         with tf.GradientTape() as tape:

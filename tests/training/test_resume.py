@@ -15,7 +15,7 @@ from tensorflow.python.eager import context
 
 import classifier
 import support
-from classifier.config.optimizer import USUAL_RATES
+from classifier.config.optimizer import DEFAULT_LEARNING_RATES
 from classifier.data.sources import embedded
 from classifier.errors import RunError, UserError
 from datasets import write_records
@@ -414,7 +414,7 @@ def test_a_file_in_the_exports_way_is_refused_before_training_and_others_stay(st
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", USUAL_RATES)
+@pytest.mark.parametrize("optimizer", DEFAULT_LEARNING_RATES)
 def test_no_sum_in_the_step_depends_on_the_threads_timing(optimizer):
     """Grappler turns any chain of sums into an `AddN`, whose order matters beyond two terms."""
     examples = embedded.synthetic("", 8, 3, 3)

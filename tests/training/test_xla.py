@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.framework import config
 
 import support
-from classifier.config.optimizer import USUAL_RATES
+from classifier.config.optimizer import DEFAULT_LEARNING_RATES
 from classifier.data.batching.pipeline import Pipeline
 from classifier.data.sources import embedded
 from classifier.evaluation.evaluator import Evaluator
@@ -61,7 +61,7 @@ def assert_static(program):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "schedule"), list(zip(USUAL_RATES, itertools.cycle(SCHEDULES)))
+    ("optimizer", "schedule"), list(zip(DEFAULT_LEARNING_RATES, itertools.cycle(SCHEDULES)))
 )
 @pytest.mark.slow
 def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):

@@ -140,7 +140,9 @@ class Pipeline:
 
         def add_labels(share: Batch) -> Batch:
             ids = share.pop("ids")
-            gathered = {name: on_device(tf.gather(values, ids)) for name, values in rows.items()}
+            gathered = {
+                name: cast_for_device(tf.gather(values, ids)) for name, values in rows.items()
+            }
             return (
                 share | gathered | ({"checksums": tf.gather(checksums, ids)} if reads_files else {})
             )
@@ -185,7 +187,9 @@ class Pipeline:
             ids = share.pop("ids")
             rows = tf.numpy_function(features.__getitem__, [ids], tf.float32, stateful=False)
             rows = tf.ensure_shape(rows, [size, *features.shape[1:]])
-            gathered = {name: on_device(tf.gather(values, ids)) for name, values in others.items()}
+            gathered = {
+                name: cast_for_device(tf.gather(values, ids)) for name, values in others.items()
+            }
             return finish(share | gathered | {"features": rows})
 
         return _without_autotune(windows.unbatch().unbatch().map(fetch).repeat().prefetch(2))
@@ -271,7 +275,7 @@ def make_pipelines(
     return {name: Pipeline(examples, options(name), decoded) for name, examples in splits.items()}
 
 
-def on_device(labels: tf.Tensor) -> tf.Tensor:
+def cast_for_device(labels: tf.Tensor) -> tf.Tensor:
     """Casts all but int32 to float32, since a TPU has no float64 and few kernels for int8."""
     return labels if labels.dtype == tf.int32 else tf.cast(labels, tf.float32)
 

@@ -12,7 +12,7 @@ from classifier.runtime import private
 _FILE = tf.TensorSpec([], tf.string)
 
 
-@private.called_function(_FILE, tf.TensorSpec([2], tf.int32))
+@private.non_inlined_function(_FILE, tf.TensorSpec([2], tf.int32))
 def decode(data: tf.Tensor, needed_size: tf.Tensor) -> tf.Tensor:
     """Decodes a file to uint8 [H, W, 3]. A JPEG far larger than `needed_size` is downscaled."""
 

@@ -26,7 +26,7 @@ def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return tf.cond(tf.size(axes) > 0, lambda: tf.reverse(turned, axes), lambda: turned)
 
 
-@private.called_function(tf.TensorSpec([], tf.string))
+@private.non_inlined_function(tf.TensorSpec([], tf.string))
 def orientation_of(data: tf.Tensor) -> tf.Tensor:
     """Returns a file's EXIF orientation, from 1 to 8. A missing or damaged tag gives 1."""
     file = _ByteReader(data)

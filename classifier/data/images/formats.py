@@ -111,25 +111,25 @@ def decoders_prepared() -> Iterator[None]:
 def check(
     data: bytes,
     options: PixelOptions = _NO_OPTIONS,
-    may_be_litter: bool = False,
-    most_pixels: int = MAX_JPEG_PIXELS,
+    may_be_non_image: bool = False,
+    max_pixels: int = MAX_JPEG_PIXELS,
 ) -> Checked:
     """Decodes a whole image to validate it, and converts it to PNG if TensorFlow needs that.
 
-    A bad image raises whatever its decoder raises, which may be any exception. `may_be_litter` says
-    that the file may not be an image at all, so only formats with a signature are tried.
+    A bad image raises whatever its decoder raises, which may be any exception. With
+    `may_be_non_image`, only formats with a signature are tried.
     """
-    max_values = min(4 * most_pixels, rasters.MAX_VALUES)
-    if dicom.is_dicom(data) or (not may_be_litter and dicom.may_be_bare_dicom(data)):
+    max_values = min(4 * max_pixels, rasters.MAX_VALUES)
+    if dicom.is_dicom(data) or (not may_be_non_image and dicom.may_be_bare_dicom(data)):
         return _check_dicom(data, options, max_values)
     if not tiff.is_tiff(data):
-        return _check_picture(data, options, may_be_litter, most_pixels)
+        return _check_picture(data, options, may_be_non_image, max_pixels)
     has_options = options.chosen_bands or options.value_range
     if options.bands == AS_SHOWN or tiff.is_picture(data):
         try:
             if not (has_options and tiff.has_plain_colours(data)):
-                return _check_picture(data, options, may_be_litter, most_pixels)
-        except (TooLarge, rasters.Unsettled):
+                return _check_picture(data, options, may_be_non_image, max_pixels)
+        except (TooLarge, rasters.NeedsPixelOptions):
             raise
         except Exception:  # `tifffile` reads more variants than Pillow.
             if not tiff.has_plain_colours(data):
@@ -158,11 +158,11 @@ def _convert_raster(raster: Raster, options: PixelOptions, traits: Trait) -> Che
 
 
 def _check_picture(
-    data: bytes, options: PixelOptions, may_be_litter: bool, most_pixels: int
+    data: bytes, options: PixelOptions, may_be_non_image: bool, max_pixels: int
 ) -> Checked:
     """Does the work of `check` for the formats that Pillow reads."""
     other_formats = (
-        () if may_be_litter else [name for name in Image.ID if name not in _UNSUPPORTED_FORMATS]
+        () if may_be_non_image else [name for name in Image.ID if name not in _UNSUPPORTED_FORMATS]
     )
     try:
         image = Image.open(io.BytesIO(data), formats=(*_FORMATS_WITH_SIGNATURE, *other_formats))
@@ -172,7 +172,7 @@ def _check_picture(
         raise ValueError(f"is cut off or damaged ({error})") from None
     width, height = image.size
     is_jpeg = image.format in ("JPEG", "MPO")
-    limit = min(most_pixels, MAX_JPEG_PIXELS if is_jpeg else MAX_OTHER_PIXELS)
+    limit = min(max_pixels, MAX_JPEG_PIXELS if is_jpeg else MAX_OTHER_PIXELS)
     if width * height > limit:
         raise TooLarge(f"is {width:,} x {height:,} pixels, over the limit of {limit:,}")
     channels = 1 if image.mode.split(";")[0] in ("1", "L", "LA", "I", "F") else 3

@@ -49,7 +49,7 @@ class TooLarge(ValueError):
     """Signals that an image exceeds a size limit, and has not been decoded."""
 
 
-class Unsettled(ValueError):
+class NeedsPixelOptions(ValueError):
     """Signals that neither the file nor the options say which bands or value range to use."""
 
     def __init__(
@@ -104,7 +104,9 @@ def as_pixels(raster: Raster, options: PixelOptions) -> np.ndarray:
     return pixels
 
 
-def _unsettled_error(raster: Raster, bands: tuple[int, ...] | None, has_range: bool) -> Unsettled:
+def _unsettled_error(
+    raster: Raster, bands: tuple[int, ...] | None, has_range: bool
+) -> NeedsPixelOptions:
     count = raster.values.shape[2]
     problems = []
     suggested = bands or _suggested_bands(count)
@@ -112,7 +114,7 @@ def _unsettled_error(raster: Raster, bands: tuple[int, ...] | None, has_range: b
         problems.append(f"{count} bands (train_dataset.bands is not set)")
     if not has_range:
         problems.append("values of no known range (train_dataset.value_range is not set)")
-    return Unsettled(
+    return NeedsPixelOptions(
         f"has {' and '.join(problems)}",
         None if bands else suggested,
         None if has_range else _suggested_range(raster, suggested),

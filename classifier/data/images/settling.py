@@ -8,11 +8,11 @@ import numpy as np
 
 from classifier.config.dataset import AS_SHOWN
 from classifier.data.examples import Examples, Trait
-from classifier.data.images.rasters import PixelOptions, Unsettled
+from classifier.data.images.rasters import NeedsPixelOptions, PixelOptions
 from classifier.errors import UserError, listing
 
 
-def proposal(unsettled: Mapping[str, Unsettled]) -> UserError:
+def proposal(unsettled: Mapping[str, NeedsPixelOptions]) -> UserError:
     """Returns an error that suggests `bands` and `value_range` from the images' own values."""
     (first_image, first_error), *others = unsettled.items()
     settings = []

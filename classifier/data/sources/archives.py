@@ -18,7 +18,7 @@ from classifier.data import unpacked as entries
 from classifier.data.sources.tables.formats import library_errors
 from classifier.errors import UserError
 from classifier.runtime.files import files_at, is_remote
-from classifier.text import doubt_about, encoding_of, warn_once
+from classifier.text import encoding_of, encoding_warning, warn_once
 
 log = logging.getLogger(__name__)
 MAX_FILES = 1_000_000
@@ -201,7 +201,7 @@ def _decode_names(
         decoded = {index: name.decode(encoding) for index, name in raw_names.items()}
     except (UnicodeError, LookupError):
         raise UserError(f"{path}: its names are not in {encoding}. {_NAMES_FIX}") from None
-    doubt = None if stated else doubt_about("\n".join(decoded.values()), encoding)
+    doubt = None if stated else encoding_warning("\n".join(decoded.values()), encoding)
     return [name or decoded[index] for index, name in enumerate(names)], doubt
 
 

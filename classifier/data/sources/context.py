@@ -13,7 +13,7 @@ from classifier.data import cache
 from classifier.data.account import UNREADABLE, Account
 from classifier.data.examples import FACTS
 from classifier.data.images import settling
-from classifier.data.images.rasters import PixelOptions, Unsettled
+from classifier.data.images.rasters import NeedsPixelOptions, PixelOptions
 from classifier.data.rules import Rules
 from classifier.data.sources.layouts.tree import Tree
 from classifier.data.stored import Stored
@@ -73,14 +73,16 @@ class ReadContext:
     def pixels(self) -> PixelOptions:
         return PixelOptions.of(self.train)
 
-    def report(self, problems: Mapping[str, str | Unsettled], total: int = 0) -> None:
+    def report(self, problems: Mapping[str, str | NeedsPixelOptions], total: int = 0) -> None:
         """Raises an error for the bad images, or leaves them out if `on_bad_image` is `skip`.
 
         Images that need `bands` or `value_range` are never skipped if they exceed a fifth of
         `total`.
         """
         unsettled = {
-            image: problem for image, problem in problems.items() if isinstance(problem, Unsettled)
+            image: problem
+            for image, problem in problems.items()
+            if isinstance(problem, NeedsPixelOptions)
         }
         if unsettled and (self.train.on_bad_image != "skip" or 5 * len(unsettled) > total):
             raise settling.proposal(unsettled)
@@ -92,9 +94,9 @@ class ReadContext:
             log.warning(f"{len(lines):,} of the images are left out:{_as_lines(lines)}")
 
 
-def problem_of(error: Exception) -> str | Unsettled:
+def problem_of(error: Exception) -> str | NeedsPixelOptions:
     """Returns what to report about an unreadable image, without keeping its values in memory."""
-    if isinstance(error, Unsettled):
+    if isinstance(error, NeedsPixelOptions):
         return error.with_traceback(None)
     return str(getattr(error, "strerror", None) or error)
 

@@ -79,7 +79,7 @@ def read_arrays(
     pairs: dict[str | None, Any], source: Source, split: str | None, context: ReadContext
 ) -> Examples:
     origin = f"data[{split!r}]" if split else "data"
-    if stated := next(filter(source.states, ("data_dir", *source.KEYS_OF["python"])), None):
+    if stated := next(filter(source.states, ("data_dir", *source.KEYS_BY_BUILDER["python"])), None):
         raise UserError(f"train_dataset.{stated}: has no meaning for arrays. Remove it.")
     images, labels = pairs[split]
     names = list(map(str, labels.columns)) if is_frame(labels) else None

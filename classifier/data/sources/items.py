@@ -19,7 +19,6 @@ from classifier.errors import UserError, listing
 
 # An indexer returns the items' FACTS, their `Examples.images`, and their shards' reader if any.
 Indexer = Callable[[list[Item], ReadContext], tuple[np.ndarray, np.ndarray, Shards | None]]
-Index = Indexer  # the name that `readers.py` uses
 
 
 def of_split(layout: Layout, split: str | None) -> Split:
@@ -39,8 +38,8 @@ def environments(layout: Layout, split: str | None, is_unlabelled: bool) -> list
 
 def index_files(items: list[Item], context: ReadContext) -> tuple[np.ndarray, np.ndarray, None]:
     paths = [item.path for item in items]
-    may_be_litter = [item.may_be_litter for item in items]
-    return *probe.read_files(paths, may_be_litter, context), None
+    may_be_non_image = [item.may_be_non_image for item in items]
+    return *probe.read_files(paths, may_be_non_image, context), None
 
 
 def read(
@@ -61,7 +60,7 @@ def read(
     order = np.flatnonzero(facts["channels"]).tolist()
     order = order if shards else sorted(order, key=names.__getitem__)
     if not order:
-        if items and not items[0].may_be_litter:
+        if items and not items[0].may_be_non_image:
             raise UserError(f"{origin}: none of its images can be read. Check image_dir.")
         if context.is_unlabelled:
             raise UserError(f"{origin}: has no images. Name the folder that holds them.")

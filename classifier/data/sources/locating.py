@@ -59,7 +59,7 @@ def locate(section: Source, standard: str, context: ReadContext) -> Location:
     key = f"{standard}_dataset"
     if isinstance(section, EvalDataset):
         section = section.beside(context.train)
-    if getattr(section, "is_all_elsewhere", False):
+    if getattr(section, "all_environments_have_own_source", False):
         return Location(section, None, None)
     context = dataclasses.replace(context, is_unlabelled=standard == "unlabelled")
     source = _with_builder(section, key, context)

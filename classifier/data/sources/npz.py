@@ -11,7 +11,7 @@ from classifier.data.sources import arrays
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.layouts.tree import Tree
 from classifier.data.sources.tables.formats import library_errors
-from classifier.data.split_names import split_among
+from classifier.data.split_names import split_in_words
 from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 
@@ -31,7 +31,7 @@ def files_in(tree: Tree, path: str) -> list[str]:
     found = [
         f"{path}/{name}" for name in tree.contents(path).files if name.lower().endswith(".npz")
     ]
-    return [] if found and tree.has_data_in_images(path) else found
+    return [] if found and tree.has_many_image_files(path) else found
 
 
 def splits(source: Source, context: ReadContext) -> list[str]:
@@ -71,7 +71,7 @@ def _array_names(path: str) -> dict[str | None, dict[str, str]]:
         kind = next((kind for kind in ("labels", "images") if parts & _WORDS[kind]), None)
         if not kind:
             continue
-        first = found.setdefault(split_among(name), {}).setdefault(kind, name)
+        first = found.setdefault(split_in_words(name), {}).setdefault(kind, name)
         if first != name:
             raise UserError(
                 f"{path}: both {first} and {name} may be the {kind}. Save it with only one of them."

@@ -13,7 +13,7 @@ import numpy as np
 from classifier.data import cache
 from classifier.data.examples import FACTS
 from classifier.data.images import formats
-from classifier.data.images.rasters import PixelOptions, Unsettled
+from classifier.data.images.rasters import NeedsPixelOptions, PixelOptions
 from classifier.data.sources.context import ReadContext, problem_of
 from classifier.data.sources.layouts.layout import Item
 from classifier.runtime.console import progress
@@ -111,7 +111,7 @@ def index(
         facts["stamp"], context.known["stamp"], return_indices=True
     )
     facts[matched] = context.known[known_rows]
-    problems = dict[str, str | Unsettled]()
+    problems = dict[str, str | NeedsPixelOptions]()
     show_progress = progress("Indexing", len(shards), "shards")
 
     def inspect(number: int) -> str:

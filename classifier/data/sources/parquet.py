@@ -23,7 +23,7 @@ from classifier.data.sources.layouts.layout import Item, Layout, Subset
 from classifier.data.sources.layouts.tree import Tree, within
 from classifier.data.sources.tables import formats as tables
 from classifier.data.sources.tables.table import Table, parse
-from classifier.data.split_names import spelt_once
+from classifier.data.split_names import standardized_split
 from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 
@@ -114,7 +114,7 @@ def _items(
         name = table.cell(row, "path") or ""
         cell = table.cell(row, "split")
         label = folders.search(pattern, name) if pattern else table.label(row)
-        row_split = None if cell is None or split else spelt_once(cell)
+        row_split = None if cell is None or split else standardized_split(cell)
         item_path = f"{path}#{row}/{name}".rstrip("/")
         yield Item(item_path, name or str(first + row), label, row_split, table, row)
 

@@ -17,7 +17,7 @@ from classifier.data.sources.layouts.tree import Tree
 from classifier.data.sources.tables import formats
 from classifier.data.sources.tables.grid import Grid, as_text
 from classifier.data.sources.tables.table import Table, parse, plain
-from classifier.data.split_names import spelt_once, split_among, standard_split
+from classifier.data.split_names import split_in_words, standard_split, standardized_split
 from classifier.errors import UserError, listing
 from classifier.runtime.files import files_at
 from classifier.text import encoding_of
@@ -43,7 +43,7 @@ def files_in(tree: Tree, path: str) -> list[str]:
     is_folder = files_at(path).is_folder(path)
     paths = [f"{path}/{name}" for name in tree.contents(path).files] if is_folder else [path]
     found = [file for file in paths if file.lower().endswith(".csv") and _holds_pixels(file)]
-    return [] if found and is_folder and tree.has_data_in_images(path) else found
+    return [] if found and is_folder and tree.has_many_image_files(path) else found
 
 
 def splits(source: Source, context: ReadContext) -> list[str]:
@@ -58,7 +58,7 @@ def splits(source: Source, context: ReadContext) -> list[str]:
                 f"{table.place(row)}: the split {cell[:40]!r} is not train, validation or test. "
                 "Change it, or name each dataset's split."
             )
-    return list(dict.fromkeys(spelt_once(cell) for cell in cells if cell is not None))
+    return list(dict.fromkeys(standardized_split(cell) for cell in cells if cell is not None))
 
 
 def read(source: Source, split: str | None, context: ReadContext) -> Examples:
@@ -67,7 +67,7 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
     table = loaded.table
     rows = list(range(len(table.rows)))
     if split and None in paths:
-        rows = [row for row in rows if spelt_once(table.split(row) or "") == split]
+        rows = [row for row in rows if standardized_split(table.split(row) or "") == split]
     labels = [table.label(row) for row in rows] if table.has_labels else None
     origin = f"{table.grid.path}[{split}]" if split and None in paths else table.grid.path
     return arrays.of_file(origin, loaded.images(rows), labels, context)
@@ -78,7 +78,7 @@ def _paths_by_split(source: Source, context: ReadContext) -> dict[str | None, st
     paths = files_in(context.tree, source.folder)
     if len(paths) == 1:
         return {None: paths[0]}
-    found = {split_among(os.path.basename(path).partition(".")[0]): path for path in paths}
+    found = {split_in_words(os.path.basename(path).partition(".")[0]): path for path in paths}
     if None in found or len(found) < max(len(paths), 1):
         raise UserError(
             f"{source.folder}: has {listing(paths, 3) or 'no table of pixels'}. Name one table "

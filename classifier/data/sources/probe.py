@@ -10,7 +10,7 @@ import numpy as np
 from classifier.data import cache
 from classifier.data.examples import FACTS, digest
 from classifier.data.images import formats
-from classifier.data.images.rasters import Unsettled
+from classifier.data.images.rasters import NeedsPixelOptions
 from classifier.data.sources.context import ReadContext, problem_of
 from classifier.errors import RunError, UserError
 from classifier.runtime.console import progress
@@ -23,11 +23,11 @@ _SMALL_FILE_BYTES = 16_000
 
 
 def read_files(
-    paths: Sequence[str], may_be_litter: Sequence[bool], context: ReadContext
+    paths: Sequence[str], may_be_non_image: Sequence[bool], context: ReadContext
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each file's FACTS, and the path to decode: its own, or its converted PNG's.
 
-    A file with `may_be_litter` and no image extension is not reported if it isn't an image.
+    A file with `may_be_non_image` and no image extension is not reported if it isn't an image.
     """
     facts = np.zeros(len(paths), FACTS)
     files = files_at(paths[0] if paths else "")
@@ -50,7 +50,7 @@ def read_files(
     for index in np.flatnonzero(facts["is_converted"]).tolist():
         if not files_at(context.cache_dir).exists(converted_path(index)):
             facts["channels"][index] = 0  # This marks the file to be read and converted again.
-    context.report(_inspect_all(paths, may_be_litter, facts, context), len(paths))
+    context.report(_inspect_all(paths, may_be_non_image, facts, context), len(paths))
     decoded = np.array(list(map(os.fsencode, paths)), object)
     for index in np.flatnonzero(facts["is_converted"]).tolist():
         decoded[index] = os.fsencode(converted_path(index))
@@ -63,19 +63,19 @@ def _converted_path(key: int, bits: int, context: ReadContext) -> str:
 
 
 def _inspect_all(
-    paths: Sequence[str], may_be_litter: Sequence[bool], facts: np.ndarray, context: ReadContext
-) -> dict[str, str | Unsettled]:
+    paths: Sequence[str], may_be_non_image: Sequence[bool], facts: np.ndarray, context: ReadContext
+) -> dict[str, str | NeedsPixelOptions]:
     """Fills in the `facts` that aren't known yet, and returns each bad image's problem."""
     unread = np.flatnonzero(facts["channels"] == 0)
     show_progress = progress("Indexing", len(unread), "files")
 
     threads, chunk = _threads_and_chunk([paths[i] for i in unread[:: len(unread) // 32 + 1]])
 
-    def inspect_chunk(start: int) -> dict[str, str | Unsettled]:
+    def inspect_chunk(start: int) -> dict[str, str | NeedsPixelOptions]:
         problems = {}
         for index in unread[start : start + chunk]:
             path = paths[index]
-            may_be_other_file = may_be_litter[index] and not formats.is_image_name(path)
+            may_be_other_file = may_be_non_image[index] and not formats.is_image_name(path)
             try:
                 facts[index] = _inspect(path, facts["stamp"][index], may_be_other_file, context)
             # These errors come from the cache or the store, not from this image.
@@ -118,10 +118,12 @@ def read_limited(path: str) -> bytes:
     return files.read(path) if entry.size else b""
 
 
-def _inspect(path: str, stamp: int, may_be_litter: bool, context: ReadContext) -> tuple[int, ...]:
+def _inspect(
+    path: str, stamp: int, may_be_non_image: bool, context: ReadContext
+) -> tuple[int, ...]:
     """Returns the file's FACTS, and puts its converted form into the cache if it needs one."""
     data = read_limited(path)
-    checked = formats.check(data, context.pixels, may_be_litter)
+    checked = formats.check(data, context.pixels, may_be_non_image)
     if checked.converted:
         cache.put(_converted_path(digest(data), checked.bits, context), [checked.converted])
     return checked.facts(stamp, data)

@@ -78,7 +78,7 @@ def _open_numbered(
     return open_source
 
 
-def _open_named(find: FindLayout, index: items.Index = items.index_files) -> Open:
+def _open_named(find: FindLayout, index: items.Indexer = items.index_files) -> Open:
     """Returns the `open` function for a source whose images have file names, and so a `Layout`."""
 
     def open_source(source: Source, key: str, path: str, context: ReadContext) -> OpenedSource:

@@ -18,10 +18,10 @@ from tensorboard.summary.writer.record_writer import masked_crc32c
 
 from classifier.config.dataset import AS_SHOWN
 from classifier.data import cache
-from classifier.data.account import Hint, OtherKind
+from classifier.data.account import Hint, WrongLabelKind
 from classifier.data.examples import FACTS
 from classifier.data.images import formats
-from classifier.data.images.rasters import PixelOptions, Unsettled
+from classifier.data.images.rasters import NeedsPixelOptions, PixelOptions
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.labels import hints
 from classifier.errors import UserError, listing
@@ -234,7 +234,7 @@ def _inspect(
             if checked.converted and not data.startswith(b"\x89PNG"):
                 raise ValueError(_NOT_DECODED)
         except Exception as error:
-            is_unsettled = isinstance(error, Unsettled)
+            is_unsettled = isinstance(error, NeedsPixelOptions)
             problems[f"{path}: record {number}"] = _NOT_DECODED if is_unsettled else str(error)
             checked = formats.Checked(0, 0, 0, None)
         row = np.array(checked._replace(converted=None).facts(0, data), FACTS)
@@ -304,7 +304,7 @@ def _with_hint(error: _NotOneClass, path: str, seekable: str, key: str) -> UserE
     records = itertools.islice(_records(path, seekable), 1000)
     rows = [_values(_features(record, path)[key]) for _, record in records]
     if any(len(row) > 1 for row in rows):
-        return OtherKind(str(error), hints.of_lists(rows))
+        return WrongLabelKind(str(error), hints.of_lists(rows))
     if all(row and isinstance(row[0], float) for row in rows):
-        return OtherKind(str(error), Hint("numbers", "they are stored as floats"))
+        return WrongLabelKind(str(error), Hint("numbers", "they are stored as floats"))
     return UserError(str(error))

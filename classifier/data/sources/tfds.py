@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from classifier.config.dataset import Source
-from classifier.data.account import Hint, OtherKind
+from classifier.data.account import Hint, WrongLabelKind
 from classifier.data.examples import Examples
 from classifier.data.sources import records
 from classifier.data.sources.arrays import Unlabelled
@@ -129,7 +129,7 @@ def _label_key(info: Any, source: Source, context: ReadContext) -> str:
         dtypes = tf.nest.flatten(info.features[named[0]].np_dtype)
         is_numbers = all(np.issubdtype(dtype, np.floating) for dtype in dtypes)
         hint = Hint("numbers" if is_numbers else "tags", f"{named[0]} is no single class")
-        raise OtherKind(str(error), hint) from None
+        raise WrongLabelKind(str(error), hint) from None
 
 
 def _label_names(feature: Any) -> list[str] | None:

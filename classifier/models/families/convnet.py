@@ -56,4 +56,4 @@ def _default_filters(shape: Shape) -> list[int]:
     return [16, 16, 32, 32, 64, 64, 128, *[128, 128] * (doublings - 1)]
 
 
-FAMILY = Family(Options, build, usual_sides=(1, 64))
+FAMILY = Family(Options, build, default_side_range=(1, 64))

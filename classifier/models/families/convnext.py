@@ -100,7 +100,7 @@ def read(repository: Repository, architecture: str) -> Published:
 FAMILY = Family(
     Options,
     build,
-    usual_sides=(32, 224),
+    default_side_range=(32, 224),
     has_int8_activations=False,  # As in a transformer, the activations have outliers.
     is_mostly_dense=True,
     published=tuple(f"convnext_{size}" for size in _SIZES),

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from classifier.config import values as v
-from classifier.config.section import ConfigError, Section, not_one_of, option
+from classifier.config.section import ConfigError, Section, option, unknown_value_message
 from classifier.garden.model_keys import EFFICIENTNET_SIDES
 from classifier.models.family import L2_DOC, MOMENTUM_DOC, Family, Graph, Shape
 
@@ -38,7 +38,9 @@ class Options(Section):
 
     def check(self) -> None:
         if self.model_name not in EFFICIENTNET_SIDES:
-            raise ConfigError("model_name", not_one_of(self.model_name, EFFICIENTNET_SIDES))
+            raise ConfigError(
+                "model_name", unknown_value_message(self.model_name, EFFICIENTNET_SIDES)
+            )
 
 
 def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:

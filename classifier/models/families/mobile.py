@@ -206,7 +206,7 @@ def read(repository: Repository, architecture: str) -> Published:
 FAMILY = Family(
     Options,
     build,
-    usual_sides=(32, 224),
+    default_side_range=(32, 224),
     published=(*_SIZES, *(f"tf_{name}" for name in _SIZES)),
     read=read,
     example="timm/mobilenetv3_large_100.ra_in1k",

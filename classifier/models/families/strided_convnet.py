@@ -30,4 +30,4 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     return Graph(images, blocks, layers.Dense(outputs, name="logits")(blocks[-1]))
 
 
-FAMILY = Family(Options, build, usual_sides=(1, 64))
+FAMILY = Family(Options, build, default_side_range=(1, 64))

@@ -38,4 +38,4 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     return Graph(images, blocks, x)
 
 
-FAMILY = Family(Options, build, usual_sides=(32, 224))
+FAMILY = Family(Options, build, default_side_range=(32, 224))

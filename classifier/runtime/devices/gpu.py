@@ -40,7 +40,7 @@ def unfuse(norms: Iterable[tf_keras.layers.BatchNormalization]) -> None:
         layer.fused = False
 
 
-def spare_from_xla(graph: tf.Graph) -> None:
+def exclude_nondeterministic_from_xla(graph: tf.Graph) -> None:
     """Excludes from XLA the operations that it cannot compile under op determinism."""
     for operation in graph.get_operations():
         if operation.type in _NONDETERMINISTIC_XLA_OPS:

@@ -139,7 +139,7 @@ def checked(uploads: list[Upload], options: PixelOptions) -> list[bytes]:
     for name, data, is_decoded in uploads:
         upload_options = PixelOptions() if is_decoded else options
         try:
-            converted = formats.check(data, upload_options, most_pixels=MAX_PIXELS).converted
+            converted = formats.check(data, upload_options, max_pixels=MAX_PIXELS).converted
         except Exception as error:  # the decoders raise errors of many kinds
             status = 413 if isinstance(error, TooLarge) else 400
             raise HTTPException(status, f"{name or 'the body'}: {error}") from None

@@ -26,7 +26,7 @@ class MulticlassObjective(Objective):
 
     task: Multiclass
     step_metrics = ("accuracy", "top_5")
-    survives_reframing = True
+    labels_survive_cropping = True
 
     def targets(self, labels: tf.Tensor) -> tf.Tensor:
         return tf.one_hot(labels, self.task.width)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from classifier.tasks.records import Outputs, Scores
-from classifier.tasks.scoring import SUSPECT, Scoring, Suspicion, none_if_nan
+from classifier.tasks.scoring import SUSPICION_THRESHOLD, Scoring, Suspicion, none_if_nan
 from classifier.tasks.thresholds import Ranking
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class MultilabelScoring(Scoring):
         label suspect only if its probability is below about 2%.
         """
         scores = (-np.expm1(-tag_losses(outputs))) ** 5
-        suggested = np.where(scores >= SUSPECT, 1 - outputs.labels, outputs.labels)
+        suggested = np.where(scores >= SUSPICION_THRESHOLD, 1 - outputs.labels, outputs.labels)
         return Suspicion(scores.max(1), suggested)
 
     def survives(self, before: Outputs, after: Outputs) -> bool:

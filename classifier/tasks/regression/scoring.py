@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from classifier.tasks.records import Outputs, Scores
-from classifier.tasks.scoring import SUSPECT, Scoring, Suspicion
+from classifier.tasks.scoring import SUSPICION_THRESHOLD, Scoring, Suspicion
 
 if TYPE_CHECKING:
     from classifier.tasks.regression import Regression
@@ -70,13 +70,15 @@ class RegressionScoring(Scoring):
         return np.abs(outputs.logits - self.task.logits_of(outputs.labels)).mean(1)
 
     def suspicion(self, outputs: Outputs) -> Suspicion:
-        """Scores each label so that an error of six times the median error reaches `SUSPECT`."""
+        """Scores each label. An error of six times the median reaches `SUSPICION_THRESHOLD`."""
         residuals = self._residuals(outputs)
         errors = np.abs(residuals)
         median_errors = np.maximum(np.median(errors, 0), 1e-6 * self.task.statistic("deviation"))
         ratios = errors / median_errors
-        scores = ratios / (ratios + 6 * (1 / SUSPECT - 1))
-        return Suspicion(scores.max(1), outputs.labels + residuals * (scores >= SUSPECT))
+        scores = ratios / (ratios + 6 * (1 / SUSPICION_THRESHOLD - 1))
+        return Suspicion(
+            scores.max(1), outputs.labels + residuals * (scores >= SUSPICION_THRESHOLD)
+        )
 
     def survives(self, before: Outputs, after: Outputs) -> bool:
         """Returns True if every target is predicted well, and little worse after the transform.

@@ -19,7 +19,7 @@ from classifier.reports import page
 from classifier.runtime import ownership
 from classifier.runtime.console import show_logs
 from classifier.runtime.files import absolute, files_at
-from classifier.text import as_cell
+from classifier.text import escape_cell
 from classifier.workflows.audit.findings import KINDS, Audit, Finding
 from classifier.workflows.auto import evidence, recipes
 from classifier.workflows.auto.request import Request
@@ -50,7 +50,7 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     csv_path = f"{folder}/findings.csv"
     html_path = f"{folder}/audit.html"
     _check_destination(folder, csv_path)
-    page.check_place(html_path)
+    page.check_page_path(html_path)
 
     defaults = ["train_dataset.validation_fraction=0", "train_dataset.on_bad_image=skip"]
     request = Request(data, 1, None, [*defaults, *overrides], calibrates=False)
@@ -128,7 +128,9 @@ def _findings_csv(audit: Audit, unreadable: list[str]) -> bytes:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_CsvRow._fields)
     for row in sorted(rows, key=lambda row: (list(KINDS).index(row.kind), -row.score)):
-        writer.writerow([row.kind, as_cell(row.path), as_cell(row.other), f"{row.score:.6f}"])
+        writer.writerow(
+            [row.kind, escape_cell(row.path), escape_cell(row.other), f"{row.score:.6f}"]
+        )
     return text.getvalue().encode(errors="backslashreplace")
 
 

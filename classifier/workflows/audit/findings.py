@@ -10,12 +10,12 @@ import numpy as np
 
 from classifier.config.dataset import TrainDataset
 from classifier.data.examples import Examples
-from classifier.data.holdout import lowest_linked
+from classifier.data.holdout import lowest_in_component
 from classifier.inference import heads, neighbours
 from classifier.inference.decisions import NEIGHBOUR
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
-from classifier.tasks.scoring import SUSPECT
+from classifier.tasks.scoring import SUSPICION_THRESHOLD
 from classifier.workflows.audit import duplicates
 from classifier.workflows.audit.thumbnails import Thumbnails, make_thumbnails, quality_problems
 
@@ -85,7 +85,7 @@ class Audit:
         self._pairs += duplicates.confirm_pairs(thumbnails, candidates)
         # All copies of a photo have one id, which is the index of the first copy.
         links = [(pair.earlier, pair.later) for pair in self._pairs]
-        self._photo_ids = lowest_linked(len(self._digests), links)
+        self._photo_ids = lowest_in_component(len(self._digests), links)
 
         findings = [*self._find_copies(), *self._find_shared_groups()]
         for problem in quality_problems(thumbnails):
@@ -218,7 +218,7 @@ class Audit:
             task.objective.head_problem(labels), features, folds[self._photo_ids]
         )
         scores, suggested = task.scoring.suspicion(Outputs(labels, logits))
-        for image in np.flatnonzero(scores >= SUSPECT).tolist():
+        for image in np.flatnonzero(scores >= SUSPICION_THRESHOLD).tolist():
             label = train.kind.text(suggested[image], train.class_names)
             yield Finding("label", image, float(scores[image]), note=label)
 

@@ -160,7 +160,7 @@ def finetune(
     reframing = {"crop": 0.4, "shift": 0.05, "rotate": 15}
     augmenter = {
         "name": "basic",
-        **(reframing if task.objective.survives_reframing else _NO_REFRAMING),
+        **(reframing if task.objective.labels_survive_cropping else _NO_REFRAMING),
         "flip": augmentations.flips,
         "color_jitter": 0.4 if augmentations.color_jitter else 0.0,
     }
@@ -199,7 +199,7 @@ def scratch(
     `is_default_model` is False if the user has set `model.name`.
     """
     is_thumbnail = image_side <= 32
-    if not task.objective.survives_reframing:
+    if not task.objective.labels_survive_cropping:
         reframing = _NO_REFRAMING
     elif is_thumbnail:
         reframing = {"crop": 1, "rotate": 0, "shift": 0.07, "erase": 0.5}

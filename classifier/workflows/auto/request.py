@@ -15,7 +15,7 @@ from classifier.config.files import reading
 from classifier.config.files.layers import Layer, keys_in
 from classifier.config.tasks import TASKS, task_for
 from classifier.data import manifest
-from classifier.data.account import OtherKind
+from classifier.data.account import WrongLabelKind
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
 from classifier.errors import UserError, argument
@@ -112,7 +112,7 @@ class Request:
             hint = splits.account.hint
             if not hint or not hint.is_clear or self.states("task"):
                 return splits
-        except OtherKind as error:
+        except WrongLabelKind as error:
             hint = error.hint
             if not hint.is_clear or self.states("task"):
                 raise

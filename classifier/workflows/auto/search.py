@@ -22,7 +22,7 @@ from classifier.runs.directory import AUTO, RunDirectory
 from classifier.runs.export_folder import LITERT, ExportFolder
 from classifier.runs.lock import Lock
 from classifier.runtime import hardware, settings, signals
-from classifier.runtime.console import once_each, show_logs
+from classifier.runtime.console import deduplicated_logs, show_logs
 from classifier.serving.export import export
 from classifier.serving.exporters.verification import TooLossy
 from classifier.serving.predictor import Predictor
@@ -128,7 +128,7 @@ class Search:
     def run(self) -> FinishedRun:
         """Trains stages until the planner has no more, then scores and exports the best one."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(once_each())
+            stack.enter_context(deduplicated_logs())
             with self.directory.held(for_auto=True):
                 lock = Lock(self.directory.files, self.directory.path, ".auto")
                 self.lock = stack.enter_context(lock)
@@ -386,7 +386,7 @@ class Search:
             signals.end_run()
             max_bytes = 1e6 * max_megabytes
             try:
-                export(directory.path, format="tflite", precision="int8", _most_bytes=max_bytes)
+                export(directory.path, format="tflite", precision="int8", _max_bytes=max_bytes)
             except TooLossy:
                 raise UserError(
                     f"{argument('max_megabytes')}: every int8 export of at most {max_megabytes:g} "

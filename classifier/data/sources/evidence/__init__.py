@@ -56,7 +56,7 @@ def weigh(places: Mapping[str, Location], context: ReadContext) -> None:
             check(chosen)
 
 
-def weigh_images(place: Location, context: ReadContext) -> None:
+def check_evaluation_images(place: Location, context: ReadContext) -> None:
     """Refuses masks and thumbnails in the data that a trained model is evaluated on.
 
     The other checks are not needed, because the model's classes are known.

@@ -75,7 +75,7 @@ def check_sub_folders(chosen: ChosenLayout) -> None:
 
 def _lie_in_sub_folders(items: list[Item]) -> bool:
     """Tells whether each class folder has its images in sub-folders, apart from a few strays."""
-    if not all(item.may_be_litter for item in items):
+    if not all(item.may_be_non_image for item in items):
         return False
     totals = collections.Counter(item.label for item in items)
     strays = collections.Counter(item.label for item in items if item.name.count("/") < 2)
@@ -86,7 +86,7 @@ def _lie_in_sub_folders(items: list[Item]) -> bool:
 def _sub_folders_by_class(items: Iterable[Item]) -> _SubFolders:
     """Returns the sub-folders of each class folder, without generic names such as `images`."""
     sub_folders = collections.defaultdict[str, set[str]](set)
-    for folder in {item.name.rpartition("/")[0] for item in items if item.may_be_litter}:
+    for folder in {item.name.rpartition("/")[0] for item in items if item.may_be_non_image}:
         class_name, *inner = folder.split("/")
         sub_folders[class_name].update(name for name in inner if not folders.are_generic([name]))
     return sub_folders
@@ -138,7 +138,9 @@ def classes_of(items: list[Item]) -> set[str]:
     return {
         item.label
         for item in items
-        if not item.may_be_litter or is_image_name(item.path) or not os.path.splitext(item.path)[1]
+        if not item.may_be_non_image
+        or is_image_name(item.path)
+        or not os.path.splitext(item.path)[1]
     } - {""}
 
 

@@ -73,7 +73,7 @@ def check_label_among_tags(chosen: ChosenLayout) -> None:
         spare = table.spare_columns()
         binary = [x for x, index in spare.items() if table.is_binary(index) and not marked_split(x)]
         are_all_binary = len(binary) == len(spare) > 1
-        if table.is_marks and binary and (are_tags_asked or are_all_binary):
+        if table.has_yes_no_labels and binary and (are_tags_asked or are_all_binary):
             tags = [name for name in table.header if name in (*binary, table.label_name)]
             task = "" if are_tags_asked else "--set task=multilabel "
             only_label = chosen.flags(label_column=table.label_name)
@@ -133,7 +133,7 @@ def _tables_with_guessed_label(chosen: ChosenLayout) -> Iterator[tuple[Table, li
         return
     by_table = dict[Table, list[Item]]()
     for item in chosen.items:
-        if item.table and not item.may_be_litter:
+        if item.table and not item.may_be_non_image:
             by_table.setdefault(item.table, []).append(item)
     for table, items in by_table.items():
         is_guessed = table.label_name and table.label_name not in table.grid.label_columns

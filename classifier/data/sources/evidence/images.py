@@ -117,7 +117,7 @@ def check_labels_were_found(chosen: ChosenLayout) -> None:
         return
     items = chosen.by_split.get("train", [])
     classes = classes_of(items)
-    if len(classes) == 1 and items[0].may_be_litter:
+    if len(classes) == 1 and items[0].may_be_non_image:
         has_unread_labels = unread.describe_labels(list(chosen.labels), chosen.layout.others)
         if has_unread_labels or folders.are_generic(classes):
             raise finding.no_labels_error(chosen.layout, chosen.context.tree, "train_dataset")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from classifier.data.account import IGNORED, OtherKind
+from classifier.data.account import IGNORED, WrongLabelKind
 from classifier.data.examples import Examples
 from classifier.data.labels import LabelNames
 from classifier.data.sources.context import ReadContext
@@ -65,7 +65,7 @@ class ClassReader:
         if labels.size != len(labels) or hints.is_ragged(rows):
             shape = list(labels.shape)
             problem = f"{origin}: has labels of shape {shape}. Give each image one label."
-            raise OtherKind(problem, hints.of_lists(rows))
+            raise WrongLabelKind(problem, hints.of_lists(rows))
         texts = [as_text(label) for label in labels.ravel().tolist()]
         if not context.class_names:
             context.account.hint = hints.of_texts(texts, may_be_tags=True)
@@ -82,7 +82,7 @@ class ClassReader:
         return examples
 
     def _check_label(self, item: Item, label: str) -> None:
-        if item.table and item.table.label_columns and not item.table.is_marks:
+        if item.table and item.table.label_columns and not item.table.has_yes_no_labels:
             raise UserError(
                 f"label_column: the listed columns of {item.table.grid.path} are not all 0 and 1. "
                 "Name a single column, or one-hot columns."
@@ -114,7 +114,7 @@ def place_of(item: Item) -> str:
 
 def leave_out(item: Item, reason: str, context: ReadContext) -> None:
     """Records why an item is left out, unless it is a stray file that is not an image."""
-    is_image = not item.may_be_litter or item.path in context.account.reasons
+    is_image = not item.may_be_non_image or item.path in context.account.reasons
     context.account.leave_out([item.path] if is_image else [], reason)
 
 

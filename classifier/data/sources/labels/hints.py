@@ -18,7 +18,7 @@ def note_items(items: list[Item], account: Account) -> None:
     """Records in `account` a hint or a note if the training labels suggest another task."""
     texts = [item.label for item in items]
     table = items[0].table if items else None
-    if table and table.label_columns and not table.is_marks:
+    if table and table.label_columns and not table.has_yes_no_labels:
         account.hint = Hint("numbers", "label_column lists columns of more than 0 and 1")
         return
     account.hint = (table and _hint_from_repeated_rows(items)) or of_texts(

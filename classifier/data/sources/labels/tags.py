@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from classifier.data.examples import Examples
-from classifier.data.labels import TAGS, UNKNOWN, LabelNames, spelt_as
+from classifier.data.labels import TAGS, UNKNOWN, LabelNames, match_case_insensitively
 from classifier.data.sources.context import ReadContext
 from classifier.data.sources.labels import cells, classes, hints
 from classifier.data.sources.labels.classes import ClassReader, Labels, Rows
@@ -78,7 +78,7 @@ class TagReader(ClassReader):
         names, labels, _ = TAGS.relabelled(labels, new)
         if has_columns:
             # A training tag that has no column here is unknown, not absent.
-            spelt = {spelt_as(name, context.class_names or ()) for name in names}
+            spelt = {match_case_insensitively(name, context.class_names or ()) for name in names}
             lacking = [name for name in context.class_names or () if name not in spelt]
             return [*names, *lacking], np.hstack([labels, TAGS.blank(len(items), lacking)])
         return names, labels
@@ -121,7 +121,9 @@ def _values(label: str) -> tuple[str, ...]:
 
 def _has_columns(table: Table | None) -> bool:
     """Tells whether the table has a column for each tag."""
-    return bool(table and (table.label_columns or (table.is_marks and not table.grid.class_names)))
+    return bool(
+        table and (table.label_columns or (table.has_yes_no_labels and not table.grid.class_names))
+    )
 
 
 def _marks(table: Table, row: int) -> Values:

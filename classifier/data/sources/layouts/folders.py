@@ -45,7 +45,7 @@ def by_class(tree: Tree, folder: str) -> list[Item]:
     for path in tree.files(folder):
         name = within(path, folder)
         if "/" in name:
-            items.append(Item(path, name, name.partition("/")[0], may_be_litter=True))
+            items.append(Item(path, name, name.partition("/")[0], may_be_non_image=True))
     return items
 
 

@@ -24,7 +24,7 @@ class Item(NamedTuple):
     split: str | None = None
     table: Table | None = None  # the table that has a row for this file
     row: int = 0
-    may_be_litter: bool = False  # True if it was found in a class folder, and may be no image
+    may_be_non_image: bool = False  # True if it was found in a class folder, and may be no image
 
 
 class Subset(NamedTuple):

@@ -12,12 +12,17 @@ from classifier.config.dataset import Source
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources.layouts import folders, sidecars
 from classifier.data.sources.layouts.layout import FoundTable, Item
-from classifier.data.sources.layouts.paths import Endings, FileFinder, steps_of
+from classifier.data.sources.layouts.paths import Endings, FileFinder, path_components
 from classifier.data.sources.layouts.tree import Tree, is_under, within
 from classifier.data.sources.tables import formats
 from classifier.data.sources.tables.grid import Grid
 from classifier.data.sources.tables.table import NoSuchColumn, Table, parse
-from classifier.data.split_names import spelt_once, split_among, split_of_folder, standard_split
+from classifier.data.split_names import (
+    split_in_words,
+    split_of_folder,
+    standard_split,
+    standardized_split,
+)
 from classifier.errors import UserError
 from classifier.runtime.files import files_at
 
@@ -66,7 +71,7 @@ def split_of_table(path: str, folder: str | None = None) -> str | None:
         return "train"
     if _SUBMISSION_TEMPLATE.search(name):
         return "test"
-    by_name = split_among(name.partition(".")[0])
+    by_name = split_in_words(name.partition(".")[0])
     return by_name or next(filter(None, map(split_of_folder, reversed(parents))), None)
 
 
@@ -130,7 +135,7 @@ def _items_of_rows(
     rows_by_split = collections.defaultdict(list)
     for row in range(len(table.rows)):
         cell = table.split(row)
-        rows_by_split[sheet_split if cell is None else spelt_once(cell)].append(row)
+        rows_by_split[sheet_split if cell is None else standardized_split(cell)].append(row)
     pattern = source.label_pattern
     items = list[Item]()
     is_any_found = False
@@ -332,7 +337,7 @@ def _candidate_tables(tree: Tree, folder: str, parent: str) -> Iterator[str]:
         image_stems = {name.rpartition(".")[0] for name in contents.files if is_image_name(name)}
         names = [name for name in names if name.rpartition(".")[0] not in image_stems]
         if len(names) > _MAX_TABLES:
-            names = [x for x in names if "label" in x or split_among(x.partition(".")[0])]
+            names = [x for x in names if "label" in x or split_in_words(x.partition(".")[0])]
         yield from (os.path.join(home, name) for name in names[:_MAX_TABLES])
 
 
@@ -351,6 +356,10 @@ def _sample_of_listed_images(grid: Grid, finder: FileFinder) -> list[str]:
     by_column = collections.defaultdict(list)
     for _, cells in _rejoin_paths(grid, finder).rows[:200]:
         for column, cell in enumerate(cells[:50]):
-            if finder.endings and steps_of(cell) and (paths := finder.endings.matches(cell).paths):
+            if (
+                finder.endings
+                and path_components(cell)
+                and (paths := finder.endings.matches(cell).paths)
+            ):
                 by_column[column].append(paths[0])
     return max(by_column.values(), key=len, default=[])

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 
-from classifier.data.split_names import split_among, words
+from classifier.data.split_names import split_in_words, words
 from classifier.runtime.files import files_at
 
 _SEARCHED_EXTENSIONS = (
@@ -77,7 +77,7 @@ def is_harmless(path: str) -> bool:
 def is_named_for_splits(path: str) -> bool:
     """Tells whether a file's name has a word such as `split`, `partition` or `train`."""
     name_words = _name_words(path)
-    return bool(_SPLIT_WORDS & set(name_words) or split_among(" ".join(name_words)))
+    return bool(_SPLIT_WORDS & set(name_words) or split_in_words(" ".join(name_words)))
 
 
 def _is_named_for_labels(path: str) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources.layouts.tree import Tree, is_under, within
-from classifier.data.split_names import split_among
+from classifier.data.split_names import split_in_words
 from classifier.errors import UserError, listing
 
 _SAMPLED_CELLS = 50
@@ -53,7 +53,7 @@ def comparable(name: str) -> str:
     return composed(name).casefold()
 
 
-def steps_of(cell: str) -> list[str]:
+def path_components(cell: str) -> list[str]:
     """Splits a path into its components, at slashes and backslashes."""
     return [step for step in cell.replace("\\", "/").split("/") if step not in ("", ".")]
 
@@ -75,7 +75,7 @@ class Endings:
 
         Images that match in letter case too, and images that are not set aside, are preferred.
         """
-        for steps in map(steps_of, _spellings(cell)):
+        for steps in map(path_components, _spellings(cell)):
             paths, length = self._longest_match(steps)
             if paths:
                 exact = [path for path in paths if path.split("/")[-length:] == steps[-length:]]
@@ -155,7 +155,7 @@ class FileFinder:
 
     def is_whole_path(self, cell: str) -> bool:
         """Tells whether all of the cell, and not just its end, is part of a file's path."""
-        is_ending = self.endings and self.endings.matches(cell).length == len(steps_of(cell))
+        is_ending = self.endings and self.endings.matches(cell).length == len(path_components(cell))
         return bool(is_ending) or self.leads_to_file(cell)
 
     def find(self, cells: Sequence[str], split: str | None) -> list[FoundFile | None]:
@@ -198,7 +198,7 @@ class FileFinder:
         of_split = {
             root: count
             for root, count in hits.items()
-            if count and split and split == split_among(os.path.basename(root))
+            if count and split and split == split_in_words(os.path.basename(root))
         }
         if of_split:
             best = [root for root, count in of_split.items() if count == max(of_split.values())]
@@ -235,7 +235,7 @@ class FileFinder:
 
     def _follow(self, root: str, cell: str) -> FoundFile | None:
         """Follows a cell's path from a root, allowing another letter case or no extension."""
-        steps = steps_of(cell)
+        steps = path_components(cell)
         if not steps:
             return None
         name = "/" if cell.startswith("/") else ""
@@ -278,7 +278,7 @@ class FileFinder:
 
 def split_of(path: str) -> str | None:
     """Returns the first split that a folder in a relative path is named after."""
-    return next(filter(None, map(split_among, path.split("/")[:-1])), None)
+    return next(filter(None, map(split_in_words, path.split("/")[:-1])), None)
 
 
 def _with_stem(name: str) -> list[str]:

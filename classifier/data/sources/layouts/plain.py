@@ -18,7 +18,7 @@ def read(source: Source, root: str, context: ReadContext) -> Layout:
         folder = f"{root}/{name}" if name else root
         if context.is_unlabelled:
             paths = tree.files(folder)
-            items = [Item(path, within(path, folder), "", may_be_litter=True) for path in paths]
+            items = [Item(path, within(path, folder), "", may_be_non_image=True) for path in paths]
         else:
             items = folders.by_class(tree, folder)
         splits[name] = Split(folder, items)

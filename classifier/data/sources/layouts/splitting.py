@@ -162,7 +162,7 @@ def _group_by_split(subsets: list[Subset], stated_split: str | None) -> dict[str
             split = name if item.split is None else item.split
             key = keys.get(split, split)
             if key not in splits:
-                table = None if item.may_be_litter else item.table
+                table = None if item.may_be_non_image else item.table
                 splits[key] = Split(table.grid.path if table else origin, [])
             splits[key].items.append(item)
     if None in splits and len(splits) > 1:

@@ -102,7 +102,7 @@ class Tree:
                     self.contents(path)
                     yield path
 
-    def has_data_in_images(self, folder: str) -> bool:
+    def has_many_image_files(self, folder: str) -> bool:
         """Tells whether a folder has more image files than the few that illustrate a README."""
         return sum(map(is_image_name, self.images(folder))) > _MAX_ILLUSTRATIONS
 

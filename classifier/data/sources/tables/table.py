@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from classifier.config.dataset import Source
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources.tables.grid import SIGNS, Cells, Grid, Values, as_text, is_several
-from classifier.data.split_names import split_among, words
+from classifier.data.split_names import split_in_words, words
 from classifier.errors import UserError, listing
 
 _MAX_ROWS_ABOVE_DATA = 50
@@ -115,7 +115,7 @@ class Table:
             cell = self.rows[row][1][self.columns["label"]] if self.has_labels else ""
             return _parse_choices(cell) if cell.startswith('{"choices"') else cell
         cells = self.label_cells(row)
-        if self.is_marks:
+        if self.has_yes_no_labels:
             return Values.of(name for name, cell in cells.items() if self.marks[cell.lower()])
         return Values.of(cells.values()) if any(cells.values()) else ""
 
@@ -125,7 +125,7 @@ class Table:
         return {name: cell for name, cell in cells.items() if name != "Unlabeled"}
 
     @functools.cached_property
-    def is_marks(self) -> bool:
+    def has_yes_no_labels(self) -> bool:
         """Tells whether every label cell says yes, no or unknown."""
         return self.has_labels and all(
             cells[index].lower() in self.marks
@@ -231,7 +231,7 @@ def is_group_name(name: str) -> bool:
 
 def marked_split(column: str) -> str | None:
     """Returns the split that a column such as `is_valid` marks, or None for other names."""
-    return split_among(column) if words(column)[:1] == ["is"] else None
+    return split_in_words(column) if words(column)[:1] == ["is"] else None
 
 
 def _padded_rows(path: str, header: Sequence[str], body: list[Cells]) -> list[Cells]:
