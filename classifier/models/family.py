@@ -38,10 +38,7 @@ class Family:
 
     options: type[Section]  # the schema of `model.model_params`
     build: Callable[[str, Shape, int, Any], Graph]  # (name, image shape, outputs, options)
-    default_side_range: tuple[int, int] = (
-        1,
-        224,
-    )  # the minimum and maximum of the default `image_size`
+    default_side_range: tuple[int, int] = (1, 224)  # the limits of the default `image_size`
     has_int8_activations: bool = True  # True if activations can be quantized with fixed ranges
     is_mostly_dense: bool = False  # True if int8 matrix products speed up feature extraction
     published: tuple[str, ...] = ()  # the architectures in a `config.json` that `read` supports
