@@ -163,7 +163,8 @@ def _spec_of_export(
     about: dict[str, Any], preprocessing: Preprocessing, has_architecture: bool
 ) -> RunSpec:
     dataset = about.get("dataset", {}) | preprocessing.pixel_options._asdict()
-    keys = {"task": about.get("task"), "train_dataset": dataset}
+    task = about.get("task", "multiclass")  # The first release had no other, and recorded none.
+    keys = {"task": task, "train_dataset": dataset}
     if has_architecture:
         keys["model"] = {
             "name": about["model"],

@@ -35,8 +35,8 @@ def custom_network(path: str, shape: Shape, classes: int, params: Mapping[str, A
         signature.bind(**arguments | dict(params))
     except TypeError as error:
         raise UserError(
-            f"model.model_params: the call of {path} fails: {error}. The function is called with "
-            "input_shape, num_classes and the model_params, all as keyword arguments."
+            f"model.model_params: does not match the parameters of {path}: {error}. The function "
+            "gets them as keyword arguments, with input_shape and num_classes if it accepts those."
         ) from None
     model = function(**arguments | dict(params))
     if not isinstance(model, tf_keras.Model):

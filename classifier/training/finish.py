@@ -144,6 +144,7 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
                 folder = job.run / "export"
                 write_export(writer.spec, checkpoint, decisions, folder, examples, export_scores)
     if status := job.workers.vote(job.stop.exit_status):
+        job.workers.wait_before_exit()
         raise Stopped(status)
 
     summary = writer.make_summary("finished", **results)

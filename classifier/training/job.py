@@ -103,3 +103,4 @@ def start_job(
             tpu_name=tpu_name,
             feature_rounding=feature_rounding,
         )
+        workers.wait_before_exit()

@@ -207,7 +207,7 @@ class Loop(tf_keras.callbacks.Callback):
         return min(next_multiples + [fixed for fixed in fixed_steps if fixed > step])
 
     def _choose_execution_steps(self) -> None:
-        """Sets the length of the next execution, so that it does not run past a due step."""
+        """Sets how many steps to run at once, up to the next log line, evaluation or save."""
         step = self.host.step
         self.execution_steps = min(self.learner.steps_per_loop, self._next_due_step(step) - step)
         if self.learner.steps_per_loop > 1:
@@ -342,6 +342,7 @@ class Loop(tf_keras.callbacks.Callback):
     def _save_and_stop(self, exit_status: int) -> None:
         self.writer.save()
         self.workers.vote(0)  # This tells the other workers whether the chief's save failed.
+        self.workers.wait_before_exit()
         raise Stopped(exit_status)
 
     def _step_and_epoch(self) -> dict[str, Any]:

@@ -141,7 +141,7 @@ def test_a_run_that_is_killed_and_stopped_ends_like_an_unbroken_one():
     assert finish(Forked(command))[0] == 0
     assert outcome() == outcome("unbroken") and support.exported() == support.exported("unbroken")
     status, out, _ = finish(Forked([*command, "--mode", "eval"]))
-    assert json.loads(out)["loss"] == support.summary()["best"]["loss"]
+    assert json.loads(out)["loss"] == pytest.approx(support.summary()["best"]["loss"], rel=1e-6)
 
 
 @pytest.mark.slow

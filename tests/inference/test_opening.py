@@ -110,7 +110,7 @@ def test_an_export_elsewhere_is_scored_on_named_data_which_keys_describe(finishe
     scores = classifier.evaluate(export, data_dir="table.csv", overrides=keys)
     assert scores["loss"] == pytest.approx(expected)
     for arguments, words in (
-        ({}, "has no data of its own. Name some with data_dir"),
+        ({}, "has no data of its own. Name the data to score"),
         ({"checkpoint": "best"}, "^checkpoint: only a run"),
         ({"overrides": "train_dataset.image_size=9"}, "image_size: is not for `evaluate`"),
         ({"overrides": "train.epochs=9"}, "^train: is not for `evaluate`"),

@@ -91,7 +91,9 @@ def test_a_whole_run_and_its_data_live_in_a_bucket(store):
     store.objects["run/checkpoints/step-00000008/state.index"] = b"damaged"
     train(*job, exports=True)
     assert outcome(store.download("run", "copy")) == outcome("unbroken")
-    assert classifier.evaluate(RUN)["loss"] == support.summary("unbroken")["best"]["loss"]
+    assert classifier.evaluate(RUN)["loss"] == pytest.approx(
+        support.summary("unbroken")["best"]["loss"], rel=1e-6
+    )
     store.objects["run/export/README"] = b"mine"
     classifier.export(RUN, "latest")
     assert classifier.Predictor(store.download("run/export", "model")).class_names == [

@@ -22,8 +22,17 @@ import support
 from classifier import cli
 from classifier.config import model
 from classifier.config.section import option
+from classifier.runs import lock
+from classifier.runtime import hardware
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _without_bfloat16(monkeypatch):
+    """The runs were stored on a CPU without bfloat16, and some leave the precision to the CPU."""
+    flags = hardware.cpu_flags() - {"avx512_bf16", "amx_bf16"}
+    monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
 
 
 def unpack(name):
@@ -104,7 +113,10 @@ def released_as(archive, name):
 
 
 @pytest.mark.parametrize("name", ["head", "finetune", "scratch", "student", "chosen"])
-def test_an_auto_that_was_stopped_in_any_stage_finishes_with_its_releases_model(name, capsys):
+def test_an_auto_that_was_stopped_in_any_stage_finishes_with_its_releases_model(
+    name, capsys, monkeypatch
+):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1)  # The killed jobs left their leases behind.
     released = released_as("format1-auto", name)
     assert (
         cli.execute(cli.parse(["auto", "photos", f"--model_dir={name}", *released["flags"]])) == 0

@@ -221,7 +221,7 @@ def test_a_run_of_format_1_keeps_the_classes_that_it_took_the_splits_for():
     job = (*GIVEN, "train_dataset={data_dir: data, batch_size: 4}")
     train_until(2, *job, "train_dataset.layout=class_folders")
     stored = json.loads(Path("run/run.json").read_text())
-    del stored["found_tables"], stored["config"]["train_dataset"]["layout"]
+    del stored["reading_rules"], stored["found_tables"], stored["config"]["train_dataset"]["layout"]
     Path("run/run.json").write_text(json.dumps(stored))
     assert train(*job)["status"] == "finished"
     assert list(classifier.evaluate("run")["classes"]) == ["test", "train", "valid"]

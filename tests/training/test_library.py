@@ -19,6 +19,7 @@ import support
 from classifier.config.user_code import import_named
 from classifier.data.images import formats
 from classifier.evaluation.evaluator import Evaluator
+from classifier.models.keras_engine import KerasEngine
 from classifier.runtime import console
 
 
@@ -54,6 +55,12 @@ def test_a_run_keeps_its_switches_to_itself_and_float32_is_exact(monkeypatch, ca
     classifier.export("run", format="tflite")
     classifier.Predictor("run").predict(np.zeros((3, 3), np.uint8))
     assert draws() == expected
+    # On a GPU, `predict` and `evaluate` run the network through this engine.
+    model = classifier.Predictor("run").model
+    engine = KerasEngine(model.network.keras, model.spec.config, "float32")
+    network = engine._whole_network
+    engine._whole_network = lambda images: seen.append(switches()) or network(images)
+    engine.outputs(np.zeros((1, 8, 8, 3), np.uint8))
     assert seen == [(True, True, False), (False, False, False)]
 
 

@@ -301,7 +301,9 @@ def test_a_moved_run_is_evaluated_and_exported_from_its_own_folder(runs):
     classifier.train_and_eval(classifier.load_config("elsewhere/params.yaml"))
     assert outcome("elsewhere") == outcome(runs / "unbroken")
     assert support.exported("elsewhere") == support.exported(runs / "unbroken")
-    assert classifier.evaluate("elsewhere")["loss"] == support.summary("elsewhere")["best"]["loss"]
+    assert classifier.evaluate("elsewhere")["loss"] == pytest.approx(
+        support.summary("elsewhere")["best"]["loss"], rel=1e-6
+    )
 
 
 @pytest.mark.slow

@@ -68,10 +68,18 @@ class Workers:
         error, self._failure = self._failure, None
         report = json.dumps([isinstance(error, UserError), str(error) or repr(error)]).encode()
         is_user_error, message = json.loads(self._broadcast(report, worker))
-        # Nobody exits until all have the message. The first to exit may break this last exchange.
-        with contextlib.suppress(tf.errors.OpError):
-            self._all_gather(0)
+        self.wait_before_exit()
         raise error or (UserError if is_user_error else RunError)(f"worker {worker}: {message}")
+
+    def wait_before_exit(self) -> None:
+        """Waits until every worker has completed all the exchanges before this one.
+
+        A worker that exits breaks an exchange that a slower worker is still completing. So a job
+        ends with this extra exchange, whose failure does not matter.
+        """
+        if self.size > 1:
+            with contextlib.suppress(tf.errors.OpError):
+                self._all_gather(0)
 
     def from_chief(self, decide: Callable[[], T]) -> T:
         """Calls `decide` on the chief only, and returns its result on every worker.

@@ -121,7 +121,7 @@ class Verifier:
         return best
 
     def _describe(self, seconds_per_image: float, check: dict[str, Any]) -> str:
-        """Summarises a measurement for the log."""
+        """Returns a log line with an export's speed, its score, and how many answers differ."""
         metric = self.task.main
         show = self.task.presentation.show
         text = f"{1e3 * seconds_per_image:,.1f} ms per image on this machine"

@@ -87,6 +87,6 @@ class MulticlassCalibration(Calibration):
         )
 
     def _decide(self, rule: Rule, outputs: Outputs) -> Decided:
-        """Returns the answers that the task would give under `rule`."""
+        """Returns the probabilities and classes under `rule`'s temperature and thresholds."""
         task = dataclasses.replace(self.task, rule=rule)
         return task.decide(task.activate(np.asarray(outputs.logits, "f4")))

@@ -36,7 +36,7 @@ class Stage:
 
 @dataclasses.dataclass
 class Record:
-    """Holds the user's request, the stages planned so far and, in the end, the winner's name."""
+    """Holds what `auto` needs to resume: the request, the planned runs and the best run's name."""
 
     request: dict[str, Any]  # the minutes, the data's fingerprints and the user's keys
     spent: float = 0.0  # the seconds used up to the last decision
