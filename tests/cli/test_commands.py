@@ -161,6 +161,7 @@ def test_a_second_job_is_refused_and_a_second_ctrl_c_leaves_at_once():
 def test_a_short_chaos_run():
     command = [sys.executable, ROOT / "benchmarks/chaos.py", "work", "--stops=1", "--configs=1"]
     quick = ["--only=model=mlp", "--only=replicas=1", "--only=start=random"]
+    quick += ["--only=distillation=off", "--only=source=cached"]
     status, out, err = finish(start([*command, *quick]))
     assert status == 0 and "every run is identical" in out, out + err
 

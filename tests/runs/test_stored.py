@@ -24,6 +24,7 @@ from classifier.config import model
 from classifier.config.section import option
 from classifier.runs import lock
 from classifier.runtime import hardware
+from classifier.training import finish
 
 pytestmark = pytest.mark.slow
 
@@ -173,6 +174,7 @@ MISREAD = "masks sites no_label sub_folders copies hidden_sheet two_columns infr
 def test_a_run_keeps_the_examples_and_pixels_that_its_release_read(name, monkeypatch):
     released = released_as("format1-readings", name)
     monkeypatch.chdir(name)
+    monkeypatch.setattr(finish, "write_export", lambda *arguments: None)  # Others test the export.
     command = cli.parse([*released["command"], "--model_dir=run"])
     assert cli.execute(command) == 0
     spec = json.loads(Path("run/run.json").read_text())

@@ -29,7 +29,7 @@ def check(*overrides):
         ("mlp", "sgd", "runtime.precision=float16"),
         ("convnet", "muon", "train={pruning: {rate: 0.5}, dynamics: true}"),
         ("strided_convnet", "lars", "unlabelled_dataset.num_examples=8"),
-        ("resnet18", "momentum", FROZEN),
+        ("resnet18, model_params: {depths: [1, 1, 1, 1]}", "momentum", FROZEN),
         (
             "efficientnet, model_params: {depth_coefficient: 0.1}",
             "rmsprop",

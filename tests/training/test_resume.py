@@ -310,7 +310,8 @@ def test_a_moved_run_is_evaluated_and_exported_from_its_own_folder(runs):
 @pytest.mark.parametrize(
     "model",
     [
-        "resnet18, model_params: {l2: 1e-4, stem: standard, padding: same, init: model_garden}",
+        "resnet18, model_params: {depths: [1, 1, 1, 1], l2: 1e-4, stem: standard, padding: same, "
+        "init: model_garden}",
         "vit, model_params: {depth: 2, width: 24, patch_size: 4}",
     ],
     ids=["penalties on tiny feature maps", "many gradients to sum"],

@@ -87,7 +87,8 @@ def test_the_methods_compile():
 @pytest.mark.parametrize(
     "model",
     [
-        *("convnet", "resnet18", "vgg16", "user_code:Subclassed"),
+        *("convnet", "vgg16", "user_code:Subclassed"),
+        "resnet18, model_params: {depths: [1, 1, 1, 1]}",
         "efficientnet, model_params: {depth_coefficient: 0.1}",
         "vit, model_params: {depth: 2}",
     ],
