@@ -48,6 +48,12 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_cache(tmp_path_factory):
+    """Fixtures that several tests share are made before `_in_empty_folder` applies."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

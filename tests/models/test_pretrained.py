@@ -270,7 +270,7 @@ def test_a_fitted_head_ships_whatever_task_the_published_one_had(task):
             "model_dir": "run",
             "model": keys,
             "train_dataset": {"data_dir": "labels.csv"},
-            "train": {"epochs": 1, "callbacks": {"enable_report": False}},
+            "train": {"callbacks": {"enable_report": False}},
         }
     )
     found = classifier.Predictor("run/export").predict(["0.png", "1.png"])
