@@ -66,6 +66,7 @@ def names(count):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=6, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(labels=names(2), stems=names(10))
 def test_all_forms_agree_whatever_the_names(labels, stems):

@@ -70,6 +70,7 @@ def test_every_pixel_is_tensorflows(sides, form, orientation, shape, framing, ke
     np.testing.assert_array_equal(found, preprocessing.from_bytes(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "mode", "options"),
     [

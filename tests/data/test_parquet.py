@@ -23,6 +23,7 @@ def pixels(data):
     return np.asarray(Image.open(io.BytesIO(data)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_regrouped", [False, True])
 def test_streamed_batches_hold_each_rows_own_image_and_a_resume_is_a_seek(
     is_regrouped, monkeypatch

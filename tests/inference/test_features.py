@@ -37,6 +37,7 @@ def computed(capsys):
     return sum(map(int, re.findall(r"Computed the features of (\d+)", capsys.readouterr().err)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "error"), [("float32", 1e-5), ("bfloat16", 0.1), ("int8", 0.1)]
 )

@@ -100,6 +100,7 @@ def test_a_run_is_not_opened_through_an_export_of_other_weights(finished):
     assert probabilities(run, images) == expected != probabilities("run/export", images)
 
 
+@pytest.mark.slow
 def test_an_export_elsewhere_is_scored_on_named_data_which_keys_describe(finished):
     export = shutil.copytree(finished / "run/export", "export")
     photos = sorted((finished / "new").glob("*/*"))

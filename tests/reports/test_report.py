@@ -78,6 +78,7 @@ def test_seventeen_classes_have_a_whole_matrix_and_a_thousand_fit_on_the_page():
     assert Path("many.html").stat().st_size < 500_000
 
 
+@pytest.mark.slow
 def test_the_command_reports_an_unfinished_run_and_compares_runs(capsys):
     support.train_until(8)
     support.train("model_dir=other", "seed=7", support.UNSAVED)

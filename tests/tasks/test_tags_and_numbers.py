@@ -103,6 +103,7 @@ def test_heads_are_scikit_learns():
     np.testing.assert_allclose(head.logits(x[:, 1:]), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "size"), [(900, 1), (900, 9), (300_000, 1)])
 def test_the_bootstrap_gives_the_interval_of_a_mean_and_draws_whole_groups(count, size):
     errors = np.random.default_rng(0).uniform(0, 1, count // size)

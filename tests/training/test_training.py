@@ -133,6 +133,7 @@ class Spoil(tf_keras.callbacks.Callback):
             self.model.set_weights([weight * 0 for weight in self.model.get_weights()])
 
 
+@pytest.mark.slow
 def test_the_best_model_outlives_pruning_and_is_the_one_tested_and_exported():
     done = train(
         "train={epochs: 9, early_stopping: {patience: 2}}",

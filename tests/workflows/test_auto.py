@@ -162,6 +162,7 @@ def stages_of(planner, seconds, accuracy=0.8):
     return stages
 
 
+@pytest.mark.slow
 def test_more_minutes_buy_a_stronger_backbone_and_then_fine_tuning():
     plans = [stages_of(planner_for(3000, 500, 0.005), seconds) for seconds in (80, 200, 9000)]
     names = [plan[0].keys["model"]["pretrained"].rpartition("/")[2][:11] for plan in plans]
@@ -172,6 +173,7 @@ def test_more_minutes_buy_a_stronger_backbone_and_then_fine_tuning():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accuracy", "kinds"), [(0.8, ["head", "finetune"]), (0.99, ["head"])])
 def test_a_resnet_is_not_fine_tuned_after_an_accurate_dinov2_head(accuracy, kinds):
     planner = planner_for(3000, 500, 0.005)
