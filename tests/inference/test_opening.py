@@ -121,6 +121,7 @@ def test_an_export_elsewhere_is_scored_on_named_data_which_keys_describe(finishe
             classifier.evaluate(export, **arguments)
 
 
+@pytest.mark.slow
 def test_an_export_without_its_graph_is_scored_through_its_signature(finished):
     export = shutil.copytree(finished / "run/export", "export")
     Path(export, "assets.extra/direct.npz").unlink()
@@ -132,6 +133,7 @@ def test_an_export_without_its_graph_is_scored_through_its_signature(finished):
     assert (found["accuracy"], found["decision"]) == (expected["accuracy"], expected["decision"])
 
 
+@pytest.mark.slow
 def test_the_keras_engine_gives_the_answers_of_onnx_runtime(finished):
     files = [path.read_bytes() for path in sorted((finished / "new").glob("*/*"))]
     usual, in_keras = open_model(finished / "run"), open_model(finished / "run")
