@@ -29,7 +29,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
     "decision": {
         "off": [],
         "on": ["decision.unfamiliar=0.3"],
-        "recall": ["decision.recall={1: 0.3, 2: 0.3}"],
+        "recall": ["decision.recall={2: 0.3}"],  # A model of noise can meet only one target.
     },
     "loop": {length: [] for length in ("1", "3", "4", "100")},  # set for each job
     "model": {

@@ -65,6 +65,7 @@ def test_a_resume_of_webdataset_seeks_to_an_image_and_reads_no_more(monkeypatch)
     assert (file, lengths) == (photos[8].data, [len(file)])
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", DAMAGED)
 def test_a_damaged_file_gives_examples_or_a_short_error(name):
     for message in damage(name, rounds=12):

@@ -189,7 +189,8 @@ def _read_columns(path: str, stated_encoding: str | None) -> dict[str, Any]:
                 block_size=2**24,
                 skip_rows=1,
                 column_names=header,
-                encoding=encoding,
+                # Arrow does not decode plain UTF-8, and would print a traceback for a damaged row.
+                encoding="utf-8-sig" if encoding == "utf-8" else encoding,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
