@@ -111,8 +111,8 @@ def skip_unreadable(
         raise UserError(f"{listing(flags.paths, 3)}: holds no images.")
     if failed:
         raise UserError(
-            f"{failed:,} could not be read, and {scored:,} were scored. The errors above name the "
-            "unreadable images."
+            f"{failed:,} of the {failed + scored:,} images could not be read. The errors above "
+            "name them."
         )
 
 

@@ -84,8 +84,9 @@ def score_model(
 
 def answer_split(model: Model, split: str, examples: Examples) -> AnsweredSplit:
     """Logs what is being scored, and returns the model's answers for `examples`."""
-    step = model.source.step
-    model_name = model.source.path if step is None else f"step {step}"
+    model_name, step = str(model.source.path), model.source.step
+    if step is not None and not model.spec.config.only_fits_head:
+        model_name = f"the checkpoint of step {step:,}"
     log.info(f"Scoring {model_name} on {len(examples):,} examples of {examples.origin}.")
     return model.answer_split(split, examples)
 

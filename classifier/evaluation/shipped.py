@@ -104,9 +104,11 @@ def describe_scores(task: Task, scores: Scores) -> Iterator[str]:
     text = f"The model answers {decision['answered']:.1%} of the images"
     if (accepted_score := decision.get(task.main)) is not None:
         text += f", with {task.main} {presentation.show(accepted_score)}"
-    yield (
-        f"{text}; {decision['unsure']:.1%} are unsure, and {decision['unfamiliar']:.1%} unfamiliar."
-    )
+    # A share of zero is left out, since it would suggest a check that the model may not have.
+    for verdict in ("unsure", "unfamiliar"):
+        if decision[verdict]:
+            text += f"; {decision[verdict]:.1%} are {verdict}"
+    yield f"{text}."
     for name, outcome in decision["targets"].items():
         if outcome["value"] is not None:
             yield _describe_target(name, outcome)

@@ -55,7 +55,7 @@ class Fitter(abc.ABC):
 def fit_head(problem: HeadProblem, features: np.ndarray, folds: np.ndarray | None) -> LinearHead:
     """Fits a linear head, under the penalty that has the lowest loss on the held-out `folds`."""
     strength = _USUAL_STRENGTH if folds is None else _choose_strength(problem, features, folds)
-    log.info(f"Fitting the last layer to the features, with C = {round(strength, 2):g}.")
+    log.info(f"Fitting the last layer, with an inverse L2 penalty of C = {round(strength, 2):g}.")
     chosen = _stratified_sample(problem.strata, _MAX_FEATURE_VALUES // features.shape[1])
     with _pool_of_single_threaded_fits():
         return _fit(problem, features, chosen, strength)

@@ -31,14 +31,15 @@ def announce(job: Job, plan: Plan, splits: Splits, parameter_count: int) -> None
     """Logs the data, the model and the distribution strategy at the start of a job."""
     for line in describe_plan(plan, splits, parameter_count):
         log.info(line)
+    if plan.config.only_fits_head:
+        return
     noun = "replicas" if plan.replicas > 1 else "replica"
-    parts = [strategy_name(job.strategy), f"{plan.replicas} {device_type(job.strategy)} {noun}"]
-    if not plan.config.only_fits_head:
-        batch = f"global batch {plan.spec.global_batch}"
-        if plan.accumulation_steps > 1:
-            batch += f" in {plan.accumulation_steps} microbatches"
-        parts.append(batch)
-    log.info(f"Strategy: {', '.join(parts)}, {job.precision}.")
+    replicas = f"{plan.replicas} {device_type(job.strategy)} {noun}"
+    batch = f"global batch {plan.spec.global_batch}"
+    if plan.accumulation_steps > 1:
+        batch += f" in {plan.accumulation_steps} microbatches"
+    strategy = strategy_name(job.strategy)
+    log.info(f"Distribution strategy: {strategy}; {replicas}, {batch}, {job.precision}.")
 
 
 def _format_scores(task: Task, scores: Scores) -> str:

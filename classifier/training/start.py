@@ -140,7 +140,7 @@ def _resume(learner: Learner, checkpoint: Checkpoint, job_hardware: dict[str, ob
     metadata = checkpoint.metadata
     _load_state(learner, checkpoint, checkpoint.path, _ALL_PREFIXES)
     if learner.plan.config.only_fits_head:
-        log.info("Loaded the linear head that this run has already fitted.")
+        log.info("Loaded the linear head from its checkpoint.")
         consequence = "The head is unchanged, but its scores may differ slightly."
     else:
         log.info(f"Resuming at step {checkpoint.step:,} (epoch {metadata.epoch:g}).")

@@ -123,7 +123,7 @@ def test_a_run_that_is_killed_and_stopped_ends_like_an_unbroken_one():
     status, _, err = finish(start(support.command(*EVERYTHING, "model_dir=unbroken")))
     assert status == 0
     assert all(
-        line.startswith(("Data", "Model", "Strategy", "Step", "Epoch", "SavedModel"))
+        line.startswith(("Data", "Model", "Distribution", "Step", "Epoch", "SavedModel"))
         or "too few" in line
         for line in err.splitlines()
     )

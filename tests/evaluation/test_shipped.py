@@ -182,7 +182,8 @@ def assert_says(text, figures, is_validation):
     """The words that the report and the card share."""
     outcome = figures["decision"]
     assert f"The model answers {outcome['answered']:.1%} of the images" in text
-    assert f"{outcome['unsure']:.1%} are unsure, and {outcome['unfamiliar']:.1%} unfamiliar" in text
+    for verdict in ("unsure", "unfamiliar"):
+        assert (f"; {outcome[verdict]:.1%} are {verdict}" in text) == (outcome[verdict] > 0)
     for name, target in outcome.get("targets", {}).items():
         said = re.search(rf"for {re.escape(name)} (held|did not hold|was fitted)\D*([\d.]+%)", text)
         assert (said[1] == "was fitted", said[2]) == (is_validation, f"{target['value']:.2%}")

@@ -164,7 +164,7 @@ class Search:
             result = stage.outcome
             if stage.scores:
                 score = task.presentation.show(stage.scores[metric])
-                result = f"{metric} {score}, loss {stage.scores['calibrated_loss']:.4f}"
+                result = f"{metric} {score}, calibrated loss {stage.scores['calibrated_loss']:.4f}"
             epochs = self._config(stage).train.epochs
             unit = "epoch" if epochs == 1 else "epochs"
             length = "" if stage.kind == "head" else f", {epochs} {unit}"

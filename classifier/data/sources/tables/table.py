@@ -329,8 +329,8 @@ def _split_header(grid: Grid, source: Source, is_file: IsFile) -> tuple[Sequence
             return possible_headers[0][1], rows[index:]
         return [f"column {number}" for number in range(1, len(cells) + 1)], rows[index:]
     raise UserError(
-        f"{grid.path}: no row names an image and its label. Separate the two with commas, and set "
-        "image_dir if the images are elsewhere."
+        f"{grid.path}: is read as a table, but no row names an image. Separate the columns with "
+        "commas, and set image_dir if the images are elsewhere."
     )
 
 
