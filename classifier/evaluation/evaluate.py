@@ -84,9 +84,10 @@ def score_model(
 
 def answer_split(model: Model, split: str, examples: Examples) -> AnsweredSplit:
     """Logs what is being scored, and returns the model's answers for `examples`."""
-    model_name, step = str(model.source.path), model.source.step
-    if step is not None and not model.spec.config.only_fits_head:
-        model_name = f"the checkpoint of step {step:,}"
+    run = model.source.run
+    model_name = run.path if run else model.source.path
+    if run and not model.spec.config.only_fits_head:
+        model_name = f"the checkpoint of step {model.source.step:,}"
     log.info(f"Scoring {model_name} on {len(examples):,} examples of {examples.origin}.")
     return model.answer_split(split, examples)
 

@@ -66,6 +66,15 @@ def test_a_resume_of_webdataset_seeks_to_an_image_and_reads_no_more(monkeypatch)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("encoding", ["utf-8", "UTF-8", "utf8"])
+def test_a_row_of_pixels_that_is_not_utf8_gives_an_error_and_no_traceback(encoding):
+    header = ",".join(["label", *(f"pixel{number}" for number in range(784))])
+    Path("train.csv").write_bytes(f"{header}\n1{',0' * 784}\n".encode() + b"1,\x8e,3\n")
+    with pytest.raises(UserError, match="can't decode byte 0x8e"):
+        load(data_dir="train.csv", encoding=encoding)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", DAMAGED)
 def test_a_damaged_file_gives_examples_or_a_short_error(name):
     for message in damage(name, rounds=12):

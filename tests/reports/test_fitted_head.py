@@ -42,6 +42,10 @@ def test_the_console_and_the_pages_describe_the_fit_and_no_training_steps(capsys
         assert not TRAINING_WORDS.findall(text), text
     assert (support.summary()["step"], support.saved_steps()) == (1, [1])
 
+    for model in ("run", "run/export"):
+        assert cli.execute(cli.parse(["evaluate", model])) == 0
+        assert re.search(rf"Scoring \S*{model} on ", capsys.readouterr().err)
+
     assert cli.execute(cli.parse(["report", "run", "backbone"])) == 0
     comparison = read_page("comparison.html", until="Config keys that differ")
     assert FITTED in comparison

@@ -1,5 +1,6 @@
 """Reads CSV files that hold pixels: all in one cell, as FER-2013 does, or one in each column."""
 
+import codecs
 import csv
 import math
 import os
@@ -179,6 +180,9 @@ def _read_columns(path: str, stated_encoding: str | None) -> dict[str, Any]:
     entry = files_at(path).entry(path)
     formats.check_size(path, entry.size if entry else 0)
     header, row, separator, encoding = _first_lines(path, stated_encoding)
+    if codecs.lookup(encoding).name == "utf-8":
+        # Arrow does not decode plain UTF-8, and would print a traceback for a damaged row.
+        encoding = "utf-8-sig"
     pixel_type = pa.float32() if "." in row else pa.uint8()  # pandas may write 255 as 255.0.
     types = {name: pixel_type if _PIXEL_COLUMN.fullmatch(name) else pa.string() for name in header}
     with files_at(path).open(path) as file:
@@ -189,8 +193,7 @@ def _read_columns(path: str, stated_encoding: str | None) -> dict[str, Any]:
                 block_size=2**24,
                 skip_rows=1,
                 column_names=header,
-                # Arrow does not decode plain UTF-8, and would print a traceback for a damaged row.
-                encoding="utf-8-sig" if encoding == "utf-8" else encoding,
+                encoding=encoding,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
