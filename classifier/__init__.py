@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from classifier.serving.export import export
     from classifier.serving.predictor import Predictor
     from classifier.training.trainer import train_and_eval
-    from classifier.workflows.auto.search import auto
+    from classifier.workflows.auto.command import auto
 
 __all__ = [
     "ExperimentConfig",
@@ -30,7 +30,7 @@ _MODULES = {
     "ExperimentConfig": "config.experiment",
     "load_config": "loading",
     "train_and_eval": "training.trainer",
-    "auto": "workflows.auto.search",
+    "auto": "workflows.auto.command",
     "evaluate": "evaluation.evaluate",
     "export": "serving.export",
     "Predictor": "serving.predictor",

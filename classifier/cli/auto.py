@@ -1,7 +1,7 @@
 """Train the best model that fits in a time budget, without a config.
 
-The command tries pretrained backbones, fine-tunes if there is time, and exports the model with the
-best validation score.
+The command has a first model within seconds. It then tries more images, stronger backbones and
+fine-tuning, and exports the best model. Run it again to continue, with more minutes if you like.
 """
 
 import argparse
@@ -38,15 +38,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     start_time = time.monotonic()
     import_tensorflow()
+    from classifier.workflows.auto.command import run_auto
+    from classifier.workflows.auto.finishing import describe_cost
     from classifier.workflows.auto.request import Request
-    from classifier.workflows.auto.search import Search
 
     max_megabytes = flags.max_megabytes
     request = Request(
         flags.data, flags.minutes, flags.model_dir, flags.set, max_megabytes=max_megabytes
     )
-    search = Search(request, start_time, flags.restart)
-    config, summary = search.run()
+    config, summary, trials = run_auto(request, start_time, flags.restart)
     scores = {key: value for key, value in summary.items() if key != "validation"}
     params_file = shlex.quote(f"{config.run_path}/params.yaml")
     new_run_dir = shlex.quote(f"{config.run_path}-again")
@@ -54,4 +54,5 @@ def run(flags: argparse.Namespace) -> None:
         f"  classifier train --config {params_file} --model_dir {new_run_dir}"
         "  # the same model again"
     )
-    closing.show([*search.tried(), *closing.words(config, scores), repeat])
+    cost = describe_cost(f"{config.run_path}/export")
+    closing.show([*trials, cost, *closing.words(config, scores), repeat])

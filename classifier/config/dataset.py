@@ -368,6 +368,22 @@ class TrainDataset(Dataset):
         "[k, K] divides the training data into K stratified folds, and validates on fold k. A "
         "group is never divided between folds. `classifier sweep --folds` sets this key.",
     )
+    cross_validation_folds: Annotated[v.Count, Field(ge=2, le=20)] | None = option(
+        None,
+        "Hold nothing out: fit the head to all of the training data, and use the out-of-fold "
+        "outputs of this many folds as the validation outputs. It suits only a run that fits a "
+        "head and takes no training steps. `classifier auto` sets this key.",
+    )
+    split_by: Literal["path", "content"] = option(
+        "path",
+        "What is hashed to assign an image to the validation data or to a fold. With `path`, an "
+        "edited image keeps its side. With `content`, a renamed image does.",
+    )
+    max_examples: v.Count | None = option(
+        None,
+        "Use only this many of the training images. The sample is stratified, and is chosen by "
+        "the images' content. A held-out fraction or fold is taken from the sample.",
+    )
     sampling: Literal["uniform", "balanced"] = option(
         "uniform",
         "How training examples are sampled. `uniform` uses each example equally often. "
@@ -494,6 +510,14 @@ class TrainDataset(Dataset):
             raise ConfigError(
                 "fold", "should be [k, K], where K is at least 2 and k is between 1 and K."
             )
+        for key in ("fold", "validation_fraction"):
+            if self.cross_validation_folds and self.states(key):
+                raise ConfigError(
+                    "cross_validation_folds",
+                    f"contradicts {key}, since it holds nothing out. Remove one of the two keys.",
+                    key,
+                    is_mutual=True,
+                )
         if self.fold and self.states("validation_fraction"):
             raise ConfigError(
                 "validation_fraction",

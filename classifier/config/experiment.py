@@ -118,6 +118,7 @@ class ExperimentConfig(Section):
                 "validation_dataset to null."
             )
             raise ConfigError("validation_dataset", problem, "train_dataset.fold")
+        self._check_cross_validation()
         self._check_task()
         self._check_self_training()
         if self.train.early_stopping.patience and self.evaluation.skip_eval:
@@ -131,6 +132,26 @@ class ExperimentConfig(Section):
                 "train.accumulation_steps",
                 "contradicts model.sync_batch_norm, which needs the whole batch at once. Remove "
                 "one of the two keys.",
+            )
+
+    def _check_cross_validation(self) -> None:
+        if not self.train_dataset.cross_validation_folds:
+            return
+        key = "train_dataset.cross_validation_folds"
+        rivals = {
+            "validation_dataset": self.validation_dataset.is_stated,
+            "model.average_flips": self.model.average_flips,
+            "evaluation.steps": self.evaluation.steps,
+        }
+        for rival, is_stated in rivals.items():
+            if is_stated:
+                raise ConfigError(key, f"contradicts {rival}. Remove one of the two keys.", rival)
+        if not self.only_fits_head:
+            raise ConfigError(
+                key,
+                "needs a run that only fits a head, with model.finetune.fit_head, "
+                "freeze_backbone and a constant learning rate of 0. To cross-validate any other "
+                "run, set this key to null and use `classifier sweep --folds`.",
             )
 
     def _check_task(self) -> None:

@@ -1,7 +1,8 @@
 """Declares the `model` section."""
 
 import importlib
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, get_args
 
 from classifier.config import values as v
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES, Optimizer, Schedule
@@ -26,11 +27,21 @@ FAMILIES = {
     **dict.fromkeys(("mobilenetv3_small", "mobilenetv3_large", "timm_efficientnet"), "mobile"),
 }
 DEFAULT_MODEL = "convnet"
+HeadName = Literal["linear", "multi_block", "attentive"]
+HEADS: tuple[HeadName, ...] = get_args(HeadName)
 
 
 def find_family(name: str) -> Any:
     """Returns the `Family` of a built-in model. The config uses only its `options` section."""
     return importlib.import_module(f"classifier.models.families.{FAMILIES[name]}").FAMILY
+
+
+def describe_heads(names: Sequence[str]) -> str:
+    """Returns a phrase such as "an attentive head"."""
+    *others, last = names
+    if others:
+        return f"a mean of the {', '.join(others)} and {last} heads"
+    return f"{'an' if last == 'attentive' else 'a'} {last} head"
 
 
 class Loss(Section):
@@ -65,7 +76,7 @@ class Finetune(Section):
     )
     fit_head: bool = option(
         False,
-        "Initialize the last layer by fitting a linear model to the pretrained features. The "
+        "Initialize `model.head` by fitting it to the pretrained features. A linear model's "
         "regularization strength is chosen by cross-validation.",
     )
     freeze_epochs: v.Index = option(
@@ -136,6 +147,13 @@ class ModelSection(Section):
         "optionally with `@revision`), a local folder with such a model, a run directory or a "
         "checkpoint. The weights may have a different last layer.",
     )
+    head: Annotated[tuple[HeadName, ...], v.Listed] = option(
+        ("linear",),
+        "What turns the backbone's outputs into logits. `linear` reads the pooled features, "
+        "`multi_block` reads statistics of four blocks' tokens, and `attentive` learns which "
+        "patches to look at. A list gives the mean of those heads. See "
+        "[finetuning.md](finetuning.md#heads).",
+    )
     sync_batch_norm: bool = option(
         False,
         "Compute batch norm statistics over the global batch, so that the result does not depend "
@@ -167,6 +185,15 @@ class ModelSection(Section):
 
     def check(self) -> None:
         params = self.model_params or {}
+        if not self.head:
+            raise ConfigError("head", f"is empty. List some of {', '.join(HEADS)}.")
+        object.__setattr__(self, "head", tuple(name for name in HEADS if name in self.head))
+        if self.import_path and self.states("head"):
+            raise ConfigError(
+                "head",
+                "needs a built-in model, since your own has its own head. Remove it.",
+                "name",
+            )
         if self.finetune.fit_head and not self.pretrained:
             raise ConfigError(
                 "finetune.fit_head",

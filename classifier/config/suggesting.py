@@ -17,6 +17,9 @@ TRAINING_KEYS = (
     "use_per_replica_batch_size",
     "validation_fraction",
     "fold",
+    "cross_validation_folds",
+    "split_by",
+    "max_examples",
     "duplicates",
 )
 

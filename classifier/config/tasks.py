@@ -8,6 +8,7 @@ from classifier.config import values as v
 from classifier.config.section import Section, option
 
 LabelKind = Literal["classes", "tags", "numbers"]
+Link = Literal["softmax", "sigmoid", "identity"]  # what turns logits into answers
 _Target = Annotated[float, Field(gt=0, lt=1), v.Numeric]
 
 
@@ -18,6 +19,11 @@ class TaskKeys(NamedTuple):
     labels: LabelKind = "classes"
     always_logged: int = 1  # how many of the leading metrics are always logged
     refused: tuple[str, ...] = ()  # the config keys that do not apply to the task
+
+    @property
+    def link(self) -> Link:
+        links: dict[LabelKind, Link] = {"classes": "softmax", "tags": "sigmoid"}
+        return links.get(self.labels, "identity")
 
 
 _ONLY_FOR_TAGS = ("train_dataset.label_separator",)
@@ -73,7 +79,7 @@ class Decision(Section):
         None,
         "Out-of-distribution detection: mark an image `unfamiliar` if its features are far from "
         "the training images. The threshold is chosen so that this fraction of the validation "
-        "images is marked.",
+        "images is marked, or less if the rare classes would otherwise be marked more often.",
     )
 
     @property

@@ -12,8 +12,13 @@ from classifier.data.splits import Splits
 from classifier.errors import listing
 
 
-def findings(splits: Splits, bit_depth: int | None = None) -> Iterator[str]:
-    """Yields every warning about the data. `bit_depth` is the value in the config."""
+def findings(
+    splits: Splits, bit_depth: int | None = None, is_cross_validated: bool = False
+) -> Iterator[str]:
+    """Yields every warning about the data. `bit_depth` is the value in the config.
+
+    For a cross-validated run, `splits` has no validation split.
+    """
     yield from splits.account.warnings()
     train = splits["train"]
     yield from train.kind.findings(train.labels, train.class_names)
@@ -26,7 +31,7 @@ def findings(splits: Splits, bit_depth: int | None = None) -> Iterator[str]:
         if len(set(train.columns[column])) == 2:
             yield f"if {column} gives the split, set train_dataset.split_column: {column}"
     if train.groups is None:
-        yield from _of_likely_group_columns(splits)
+        yield from _of_likely_group_columns(splits, is_cross_validated)
     else:
         yield from _of_shared_groups(splits, set(train.groups))
     yield from of_bit_depth(splits.values(), bit_depth)
@@ -84,23 +89,34 @@ def _of_shared_groups(splits: Mapping[str, Examples], training_groups: set[str])
             )
 
 
-def _of_likely_group_columns(splits: Mapping[str, Examples]) -> Iterator[str]:
+def _of_likely_group_columns(
+    splits: Mapping[str, Examples], is_cross_validated: bool
+) -> Iterator[str]:
     """Yields a warning for each column such as `patient_id` whose values cross the split."""
-    if "validation" not in splits:
-        return
     train = splits["train"]
     for column, values in train.columns.items():
-        validation_values = splits["validation"].columns.get(column)
-        if validation_values is None or not _may_be_group(column, values, train.strata()):
+        if not _may_be_group(column, values, train.strata()):
             continue
         training_values = set(values) - {""}
-        if shared := sum(value in training_values for value in validation_values):
-            yield (
-                f"the column {column} looks like groups, and {shared:,} of the "
-                f"{len(validation_values):,} validation images share a group with training images, "
-                "which inflates the score. To hold out whole groups, set "
-                f"train_dataset.group_column: {column}"
+        if is_cross_validated:
+            if len(training_values) == np.sum(values != ""):
+                continue
+            problem = "the folds of the cross-validation share them"
+        else:
+            held_out = (
+                splits["validation"].columns.get(column, ()) if "validation" in splits else ()
             )
+            shared = sum(value in training_values for value in held_out)
+            if not shared:
+                continue
+            problem = (
+                f"{shared:,} of the {len(held_out):,} validation images share a group with "
+                "training images"
+            )
+        yield (
+            f"the column {column} looks like groups, and {problem}, which inflates the score. To "
+            f"hold out whole groups, set train_dataset.group_column: {column}"
+        )
 
 
 def _may_be_group(column: str, values: np.ndarray, labels: np.ndarray) -> bool:

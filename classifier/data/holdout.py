@@ -65,6 +65,43 @@ def folds_of(examples: Examples, count: int) -> np.ndarray:
     return folds
 
 
+def linked(
+    examples: Examples, duplicates: Sequence[Sequence[str]] | None, split_by: str
+) -> Examples:
+    """Returns the examples with the groups by which they are held out or put into folds.
+
+    With `split_by: content`, a group is named after the lowest digest of its images, and identical
+    files share a group.
+    """
+    merged = with_merged_groups(examples, duplicates or ())
+    if split_by == "path":
+        return merged
+    digests, image_ids = np.unique(examples.facts["digest"], return_inverse=True)
+    if merged.groups is not None:
+        _, firsts, group_ids = np.unique(merged.groups, return_index=True, return_inverse=True)
+        pairs = np.stack([image_ids, image_ids[firsts[group_ids]]], 1)
+        image_ids = lowest_in_component(len(digests), pairs)[image_ids]
+    return dataclasses.replace(examples, groups=digests[image_ids].astype(str).astype(object))
+
+
+def count_groups(examples: Examples) -> int:
+    """Counts the groups. Without groups, each example counts as one."""
+    return len(examples) if examples.groups is None else len(set(examples.groups))
+
+
+def sample_by_content(examples: Examples, count: int) -> np.ndarray:
+    """Returns the sorted indices of a stratified sample, which is part of any larger such sample.
+
+    Every class gives its first two images before any gives a third.
+    """
+    digests, strata = examples.facts["digest"], examples.strata()
+    order = np.lexsort((digests, strata))
+    strata = strata[order]
+    ranks = np.arange(len(order)) - np.searchsorted(strata, strata)
+    turns = np.where(ranks < 2, ranks - 2, ranks / np.bincount(strata)[strata])
+    return np.sort(order[np.lexsort((digests[order], turns))[:count]])
+
+
 def with_merged_groups(examples: Examples, sets: Sequence[Sequence[str]]) -> Examples:
     """Returns the examples with the images of each set of names merged into one group.
 
@@ -85,7 +122,7 @@ def with_merged_groups(examples: Examples, sets: Sequence[Sequence[str]]) -> Exa
     )
 
 
-def lowest_in_component(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+def lowest_in_component(count: int, pairs: Sequence[tuple[int, int]] | np.ndarray) -> np.ndarray:
     """Returns the lowest node in the connected component of each of a graph's `count` nodes.
 
     `pairs` are the graph's undirected edges.

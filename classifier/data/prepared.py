@@ -17,6 +17,7 @@ class PreparedData:
     def __init__(self) -> None:
         self._known_facts = manifest.known_facts([])
         self.decoded: dict[Any, Any] = {}  # the resized images that the pipelines share
+        self.fitted_heads: dict[str, Any] = {}  # see `inference.heads.fitting.HeadFitter`
         # If set, new runs read their data in the way that this stored run did.
         self.stored: Stored | None = None
 

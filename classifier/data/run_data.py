@@ -163,10 +163,14 @@ def read_data_to_score(
     train = spec.config.train_dataset
     has_own_source = path != train.data_dir or image_dir not in (None, train.image_dir)
     may_be_own = train.builder == "python" if given is not None else has_own_source
-    if run and may_be_own and not keys and _has_all_training_images(run, examples):
+    is_own = bool(run and not keys and _has_all_training_images(run, examples))
+    if run and is_own and spec.is_cross_validated and trained_on(run, examples).all():
+        return "validation", examples
+    if run and is_own and may_be_own:
         with contextlib.suppress(UserError):
             split = next((name for name in ("validation", "test") if name in spec.data), "train")
-            if trained_on(run, _read_split(run, moved_spec, split, given)).mean() < 0.5:
+            is_trained_on = trained_on(run, _read_split(run, moved_spec, split, given))
+            if spec.is_cross_validated or is_trained_on.mean() < 0.5:
                 log.info(
                     f"{path or 'data'} is this run's own data, so only its {split} split is scored."
                 )

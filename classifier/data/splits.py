@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from classifier.config.dataset import Datasets
-from classifier.data import environments, grouping, recovery
+from classifier.config.dataset import Datasets, TrainDataset
+from classifier.data import environments, grouping, holdout, recovery
 from classifier.data.account import Account, WrongLabelKind
 from classifier.data.examples import Examples
-from classifier.data.holdout import folds_of, held_out, with_merged_groups
 from classifier.data.images import settling
 from classifier.data.sources import evidence, items
 from classifier.data.sources.arrays import Unlabelled
@@ -72,7 +71,7 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     train = datasets.train
     locations = _locate_splits(datasets, context)
     evidence.weigh(locations, context)
-    if train.fold:  # A fold takes the place of the validation split.
+    if train.fold or train.cross_validation_folds:  # These take the validation split's place.
         locations.pop("validation", None)
     splits = _read_splits(datasets, locations, context)
     context.rules.check()
@@ -85,15 +84,28 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     examples = splits["train"]
     # A stored run's `num_classes` was not set by the user, and its fingerprint explains any change.
     _check_classes(examples, None if context.stored else train.num_classes)
-    linked = with_merged_groups(examples, train.duplicates or ())
+    splits |= divided(examples, train, has_validation="validation" in splits)
+    is_held_out = "validation" in splits and "validation" not in locations
+    return Splits(_with_classes_of(examples, splits), context, is_held_out)
+
+
+def divided(examples: Examples, train: TrainDataset, has_validation: bool) -> dict[str, Examples]:
+    """Returns the training split, and the validation split if the config takes one from it."""
+    if train.max_examples:
+        examples = examples.subset(holdout.sample_by_content(examples, train.max_examples))
+    if train.cross_validation_folds:
+        return {"train": examples, "validation": examples}
+    if not train.fold and (has_validation or not train.validation_fraction):
+        return {"train": examples}
+    linked = holdout.linked(examples, train.duplicates, train.split_by)
     if train.fold:
         fold_number, fold_count = train.fold
-        held = folds_of(linked, fold_count) == fold_number - 1
+        held = holdout.folds_of(linked, fold_count) == fold_number - 1
     else:
-        held = held_out(linked, 0 if "validation" in splits else train.validation_fraction)
-    if held.any():
-        splits |= {"train": examples.subset(~held), "validation": examples.subset(held)}
-    return Splits(_with_classes_of(examples, splits), context, is_held_out=bool(held.any()))
+        held = holdout.held_out(linked, train.validation_fraction)
+    if not held.any():
+        return {"train": examples}
+    return {"train": examples.subset(~held), "validation": examples.subset(held)}
 
 
 def _locate_splits(datasets: Datasets, context: ReadContext) -> dict[str, Location]:

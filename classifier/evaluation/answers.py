@@ -46,7 +46,7 @@ def write_answers(run: RunDirectory, task: Task, splits: Iterable[AnsweredSplit]
         return
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    for split, examples, _, decided in splits:
+    for split, examples, _, decided, _ in splits:
         for index, answer in enumerate(answers_of(task, decided)):
             cells = csv_cells(task, answer)
             if buffer.tell() == 0:

@@ -49,7 +49,7 @@ def make_details(
     If `network`, which produced the outputs, is given, the worst mistakes also get heatmaps.
     """
     task = decisions.task
-    split, examples, outputs, _ = answered
+    split, examples, outputs, *_ = answered
     mistakes = _worst_mistakes(spec, task, answered, network)
     return {
         "split": split,

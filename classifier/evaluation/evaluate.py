@@ -11,6 +11,7 @@ from classifier.errors import UserError, argument
 from classifier.evaluation.shipped import SeenImages, describe_scores, shipped_scores, warnings_of
 from classifier.inference.model import AnsweredSplit, Model
 from classifier.inference.opening import open_model, run_around
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runtime.console import show_logs
@@ -84,6 +85,13 @@ def score_model(
 
 def answer_split(model: Model, split: str, examples: Examples) -> AnsweredSplit:
     """Logs what is being scored, and returns the model's answers for `examples`."""
+    own_run = run_around(model) if split == "validation" else None
+    if own_run and own_run.spec().is_cross_validated:
+        log.info(
+            f"The model was fitted to all {len(examples):,} images of {examples.origin}, so their "
+            "stored out-of-fold outputs are scored."
+        )
+        return model.answer_out_of_fold(examples, OutOfFold.stored(own_run))
     run = model.source.run
     model_name = run.path if run else model.source.path
     if run and not model.spec.config.only_fits_head:

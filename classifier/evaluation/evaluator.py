@@ -13,11 +13,19 @@ import tensorflow as tf
 from classifier.data.batching.pipeline import Batch, Pipeline
 from classifier.data.images.tf_preprocessing import in_tensorflow
 from classifier.inference.decisions import Decisions
-from classifier.inference.encoder import Encoder, allocate_rows, pooled
+from classifier.inference.encoder import (
+    Encoder,
+    JoinedFeatures,
+    allocate_rows,
+    max_images_with_tokens,
+    pooled,
+)
 from classifier.inference.model import fit_decisions
 from classifier.inference.network import LazyNetwork
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.inference.rounding import recorded_precision
 from classifier.models.network import Network
+from classifier.models.records import POOLED
 from classifier.models.weights import load_weights
 from classifier.planning.plan import evaluation_batch, network_of
 from classifier.runs.spec import RunSpec
@@ -37,6 +45,7 @@ class Evaluator:
         self.spec = spec
         self.pipelines = pipelines
         self.preprocessing = in_tensorflow(spec.config.train_dataset)
+        self.out_of_fold: OutOfFold | None = None  # stands in for the validation split's outputs
         self._datasets: dict[str, tf.distribute.DistributedDataset] = {}
         self._gathered_logits = self._on_replicas(self.replica_logits)
 
@@ -70,13 +79,26 @@ class Evaluator:
         return is_fixed and self.can_score_features
 
     def cache_features(self, weights: Tensors, splits: Iterable[str]) -> None:
-        """Computes the splits' features, so that their batches now hold features, not images."""
+        """Computes the splits' features, so that their batches now hold features, not images.
+
+        A split whose tokens would be over their size limit keeps its images.
+        """
         network = self._for_encoding(weights)
         for split in splits:
             pipeline = self.pipelines[split]
+            has_too_many = len(pipeline.examples) > max_images_with_tokens(network)
+            if has_too_many or self.is_out_of_fold(split):
+                continue
             precision = recorded_precision(self.spec) if split == "train" else "float32"
-            pipeline.features = Encoder(network, precision).encode(pipeline.examples, split)
+            features = Encoder(network, precision).encode_for_heads(pipeline.examples, split)
+            pipeline.features = JoinedFeatures(features)
             self._datasets.pop(split, None)
+
+    def distances(self, split: str, weights: Tensors, decisions: Decisions) -> np.ndarray | None:
+        """Returns a split's distances from the bank of `decisions`, or None if there is no bank."""
+        if self.out_of_fold and self.is_out_of_fold(split):
+            return self.out_of_fold.distances
+        return decisions.distances(lambda: self.features(split, weights))
 
     def features(self, split: str, weights: Tensors) -> np.ndarray:
         """Returns a split's pooled features under `weights`.
@@ -84,8 +106,8 @@ class Evaluator:
         Features from `cache_features` are reused, so they must come from the same weights.
         """
         pipeline = self.pipelines[split]
-        if pipeline.features is not None:
-            return pooled(pipeline.features)
+        if isinstance(pipeline.features, JoinedFeatures):
+            return pooled(pipeline.features.features[POOLED])
         return pooled(Encoder(self._for_encoding(weights)).encode(pipeline.examples, split))
 
     def decisions(self, weights: Tensors, validation: Outputs) -> Decisions:
@@ -94,7 +116,7 @@ class Evaluator:
             self.spec,
             self._for_encoding(weights),
             validation,
-            lambda: self.features("validation", weights),
+            self.out_of_fold or (lambda: self.features("validation", weights)),
             lambda: self.pipelines["train"].examples,
         )
 
@@ -117,9 +139,11 @@ class Evaluator:
         `source` names the weights in an error message. `before_batch` is called with the number of
         examples done so far. `evaluation.steps` may limit how much validation data is used.
         """
-        load_weights(self.network, weights, source)
         config = self.spec.config
         pipeline = self.pipelines[split]
+        if self.out_of_fold and self.is_out_of_fold(split):
+            return Outputs(pipeline.examples.labels, self.out_of_fold.logits)
+        load_weights(self.network, weights, source)
         section = config.test_dataset if split == "test" else config.validation_dataset
         batch_size = evaluation_batch(self.spec, section, self.strategy.num_replicas_in_sync)
         if split not in self._datasets:
@@ -137,7 +161,7 @@ class Evaluator:
     def replica_logits(self, batch: Batch) -> tf.Tensor:
         """Returns the float32 logits for one replica's batch of images or of features."""
         if "features" in batch:
-            return tf.cast(self.network.halves[1](batch["features"], training=False), tf.float32)
+            return self.network.logits_of_features(batch["features"])
         images = self.preprocessing.normalize(batch["images"])
         return self.network.infer(images, self.spec.config.model.average_flips)
 
@@ -145,6 +169,9 @@ class Evaluator:
         """Loads `weights` into `local_network`, and returns that network."""
         load_weights(self.local_network, weights, "the backbone")
         return self.local_network
+
+    def is_out_of_fold(self, split: str) -> bool:
+        return split == "validation" and self.spec.is_cross_validated
 
     def _for_encoding(self, weights: Tensors) -> LazyNetwork:
         return LazyNetwork.of_keras(self.spec.config, self.loaded(weights))

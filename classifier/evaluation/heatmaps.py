@@ -21,7 +21,7 @@ class Heatmaps:
         self.task = task
         self.preprocessing = preprocessing
         with tf.init_scope():
-            maps = list(network.token_maps[-2:]) or [network.feature_map]
+            maps = list(network.token_maps) or [network.feature_map]
             self._model = tf_keras.Model(network.model.input, [network.model.output, *maps])
 
     @staticmethod
@@ -73,8 +73,8 @@ class Heatmaps:
             ((feature_map, gradients),) = pairs
             channel_weights = tf.reduce_mean(gradients, (1, 2), keepdims=True)
             return tf.reduce_sum(feature_map * channel_weights, 3).numpy()
-        # Each patch scores its activation x gradient, summed over two token maps: the map that the
-        # class token attends to, and the map that the head averages.
+        # Each patch scores its activation x gradient, summed over the map that the class token
+        # last attends to, and the maps that the heads read.
         scores = sum(tf.reduce_sum(tokens * gradients, 2)[:, 1:] for tokens, gradients in pairs)
         (grid,) = self.network.position_grids
         return tf.reshape(scores, [-1, *self.network.weights[grid].shape[:2]]).numpy()

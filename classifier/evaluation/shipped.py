@@ -34,7 +34,7 @@ class SeenImages(NamedTuple):
             manifest.known_facts([run.manifest(split)])["digest"]
             for split in ("train", "validation")
         )
-        return cls(trained, np.array(run.leaks(), np.uint64), validated)
+        return cls(trained, np.array(run.leaks(), np.uint64), np.setdiff1d(validated, trained))
 
 
 def shipped_scores(
@@ -50,13 +50,17 @@ def shipped_scores(
     `without_leaks`.
     """
     task = decisions.task
-    split, examples, outputs, decided = answered
+    split, examples, outputs, decided, is_out_of_fold = answered
+    if is_out_of_fold:  # Each image was answered by a head that had not seen the image's fold.
+        seen = SeenImages()
     count = len(outputs.labels)
     digests = examples.facts["digest"][:count]
     is_trained = np.isin(digests, seen.trained)
     is_leak = is_trained | np.isin(digests, seen.near_copies)
     validated = count if split == "validation" else int(np.isin(digests, seen.validated).sum())
     scores = score(task, outputs, examples, metrics)
+    if is_out_of_fold:
+        scores["out_of_fold"] = True
     are_mostly_seen = 2 * (validated + is_trained.sum()) > count
     scores |= decisions.scores(outputs.labels, decided, was_fitted_to_these=bool(are_mostly_seen))
     if is_leak.any():

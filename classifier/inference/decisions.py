@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import io
-import itertools
 import json
 import math
 import zipfile
@@ -14,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from classifier.config.tasks import Decision
-from classifier.data.examples import Examples
 from classifier.errors import UserError
-from classifier.inference.neighbours import unit
+from classifier.inference import unfamiliar
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -27,9 +25,6 @@ from classifier.tasks.thresholds import share
 
 Array = Any  # a NumPy array, or in an export's graph a tensor
 VERDICTS = ("accepted", "unsure", "unfamiliar")
-NEIGHBOUR = 5  # an image's distance is that to this nearest training image, counted from 1
-MOST_IN_BANK = 1000
-_MIN_BANK_BUDGET = 200_000  # values; a larger network's bank may have a twentieth of its weights
 _ROWS_AT_ONCE = 4096
 _FILE = "decision.npz"
 
@@ -49,11 +44,11 @@ class Decisions:
         task: Task,
         options: Decision,
         validation: Outputs,
-        features: Callable[[], tuple[np.ndarray, np.ndarray]],
+        guard: Callable[[], tuple[np.ndarray, np.ndarray]] | None,
     ) -> Decisions:
         """Fits the temperature, the thresholds and the guard that `options` ask for.
 
-        Only the guard calls `features`, which returns the bank's features and the validation's.
+        `guard` is called only if needed. It returns the bank and the validation images' distances.
         """
         rule = task.calibration.fit_rule(validation, options)
         count = len(validation.labels)
@@ -67,13 +62,11 @@ class Decisions:
             rule = rule._replace(warnings=[*rule.warnings, warning])
             refused_share = None
         task = dataclasses.replace(task, rule=rule)
-        if not refused_share:
+        if not (refused_share and guard):
             return cls(task, options)
-        bank, held_out = features()
-        fitted = cls(task, options, unit(np.asarray(bank, np.float32)))
-        distances = np.concatenate([fitted._distances(rows) for rows in _chunks(held_out[:count])])
-        max_distance = float(np.quantile(distances, 1 - refused_share)) + 1e-6
-        return dataclasses.replace(fitted, max_distance=max_distance)
+        bank, distances = guard()
+        max_distance = unfamiliar.max_distance(distances[:count], validation.labels, refused_share)
+        return cls(task, options, bank, max_distance)
 
     def require_targets(self) -> None:
         """Refuses to ship a model that cannot meet its targets."""
@@ -92,12 +85,16 @@ class Decisions:
 
     def outputs(self, logits: Array, features: Array) -> dict[str, Array]:
         """Returns the export's numeric outputs. `features` may be None if there is no bank."""
+        distances = None if self.bank is None else unfamiliar.distances_to(self.bank, features)
+        return self._decide(logits, distances)
+
+    def _decide(self, logits: Array, distances: Array) -> dict[str, Array]:
         decided = self.task.decide(self.task.activate(logits))
         if not self.options.is_stated:
             return decided
         verdicts = 1 - arrays.cast(self.task.is_sure(decided), "int32")
         if self.bank is not None:
-            is_unfamiliar = arrays.cast(self._distances(features) > self.max_distance, "int32")
+            is_unfamiliar = arrays.cast(distances > self.max_distance, "int32")
             verdicts = arrays.maximum(verdicts, VERDICTS.index("unfamiliar") * is_unfamiliar)
         return decided | {"decision_id": verdicts}
 
@@ -110,10 +107,19 @@ class Decisions:
         }
         return outputs | named
 
-    def of_split(self, logits: np.ndarray, features: np.ndarray | None) -> dict[str, np.ndarray]:
+    def distances(self, features: Callable[[], np.ndarray | None]) -> np.ndarray | None:
+        """Returns a split's distances from the bank. Without a bank, `features` is not called."""
+        if self.bank is None:
+            return None
+        return unfamiliar.distances_of_split(self.bank, np.asarray(features()))
+
+    def of_split(self, logits: np.ndarray, distances: np.ndarray | None) -> dict[str, np.ndarray]:
         """Returns `outputs` for a whole split, whose arrays may be too large to copy at once."""
-        feature_chunks = itertools.repeat(None) if features is None else _chunks(features)
-        chunks = list(map(self.outputs, _chunks(logits), feature_chunks))
+        chunks = []
+        for start in range(0, len(logits), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            chunk_distances = None if distances is None else distances[rows]
+            chunks.append(self._decide(np.asarray(logits[rows], np.float32), chunk_distances))
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def scores(self, labels: np.ndarray, decided: Decided, was_fitted_to_these: bool) -> Scores:
@@ -177,35 +183,10 @@ class Decisions:
         options = Decision.parse(description.get("options"))
         return cls(task, options, bank, description.get("farthest", 0))
 
-    def _distances(self, features: Array) -> Array:
-        """Returns each image's cosine distance to its NEIGHBOUR-th nearest image in the bank."""
-        assert self.bank is not None
-        return 1 - arrays.nth_cosine(features, self.bank, min(NEIGHBOUR, len(self.bank)))
-
 
 def is_fitted(task: Task, options: Decision) -> bool:
     """Tells whether the model's answers depend on anything fitted to the validation data."""
     return options.is_stated or task.calibration.needs_rule
-
-
-def bank_size(feature_width: int, parameters: int) -> int:
-    """Returns how many training images the guard may keep without swelling the export."""
-    budget = max(parameters // 20, _MIN_BANK_BUDGET)
-    return int(np.clip(budget // feature_width, 4 * NEIGHBOUR, MOST_IN_BANK))
-
-
-def balanced_sample(train: Examples, most: int) -> np.ndarray:
-    """Returns the indices of at most `most` distinct images, taken from each class in turn."""
-    order = np.unique(train.facts["digest"], return_index=True)[1]
-    order = order[np.argsort(train.strata()[order], kind="stable")]
-    strata = train.strata()[order]
-    turns = np.arange(len(order)) - np.searchsorted(strata, strata)
-    return np.sort(order[np.argsort(turns, kind="stable")[:most]])
-
-
-def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        yield np.asarray(rows[start : start + _ROWS_AT_ONCE], np.float32)
 
 
 def model_warnings(spec: RunSpec, task: Task) -> list[str]:

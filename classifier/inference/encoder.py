@@ -2,11 +2,12 @@
 
 import functools
 import logging
+import math
 import random
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,23 +16,61 @@ from classifier.data.examples import Examples
 from classifier.inference.engines import Engine, batch_size_for, choose_engine
 from classifier.inference.feature_cache import FeatureCache
 from classifier.inference.network import LazyNetwork, sha256_of
+from classifier.models.records import POOLED, TOKENS
 from classifier.runtime import hardware
 from classifier.runtime.console import progress_bar
 from classifier.runtime.threads import ahead
 
 log = logging.getLogger(__name__)
 
+MAX_TOKEN_BYTES = 4 * 2**30  # for the tokens of one split
 _MOST_BYTES_IN_MEMORY = 2**30  # larger arrays are backed by a temporary file
 _BATCHES_PER_STRETCH = 32  # jobs that run at once take the stretches in different orders
-_SAVE_SECONDS = 5
+_SAVE_SECONDS = 3
 _FILLER = -1  # the id of an image that only fills a place in a batch
 
 
-class _Rows(NamedTuple):
-    """Holds the images or the features of some examples."""
+# A watcher gets the number of images that are still missing. It may raise, to stop the work.
+Watcher = Callable[[int], None]
+
+
+class _Batch(NamedTuple):
+    """Holds the resized images of some examples."""
 
     ids: np.ndarray
-    values: np.ndarray
+    images: np.ndarray
+
+
+class _Computed(NamedTuple):
+    """Holds the features of some examples, by name."""
+
+    ids: np.ndarray
+    features: dict[str, np.ndarray]
+
+
+class _Collection:
+    """Collects one kind of features for some distinct images, from the cache or as computed."""
+
+    def __init__(
+        self, rows: np.ndarray, digests: np.ndarray, places: np.ndarray, cache: FeatureCache | None
+    ) -> None:
+        """`digests` is sorted, and `places` has the index in `rows` for each digest."""
+        self.rows, self._digests, self._places, self.cache = rows, digests, places, cache
+        self.is_known = np.zeros(len(digests), bool)
+
+    def read_cache(self) -> None:
+        for cached in self.cache.read_new(self._digests[~self.is_known]) if self.cache else ():
+            self._store(*cached)
+
+    def add(self, digests: np.ndarray, rows: np.ndarray) -> None:
+        self._store(digests, rows)
+        if self.cache:
+            self.cache.add(digests, rows)
+
+    def _store(self, digests: np.ndarray, rows: np.ndarray) -> None:
+        indices = np.searchsorted(self._digests, digests)
+        self.is_known[indices] = True
+        self.rows[self._places[indices]] = rows.reshape(-1, *self.rows.shape[1:])
 
 
 class Encoder:
@@ -47,82 +86,108 @@ class Encoder:
         self.batch_size = batch_size_for(network.preprocessing)
 
     def encode(self, examples: Examples, split: str | None) -> np.ndarray:
-        """Returns each example's features. `split` names the images in the log; None is quiet."""
-        digests, first, inverse = np.unique(
-            examples.facts["digest"], return_index=True, return_inverse=True
-        )
-        feature_shape = self.network.facts.feature_shape
-        assert feature_shape is not None
-        features = allocate_rows(len(examples), feature_shape)
-        is_known, cache = np.zeros(len(digests), bool), self._cache(examples)
+        """Returns the pooled features. `split` names the images in the log; None is quiet."""
+        return self._encode(examples, split, [POOLED], None)[POOLED]
 
-        def store(new_digests: np.ndarray, rows: np.ndarray) -> None:
-            places = np.searchsorted(digests, new_digests)
-            is_known[places] = True
-            features[first[places]] = rows.reshape(-1, *feature_shape)
+    def encode_for_heads(
+        self, examples: Examples, split: str | None, watch: Watcher | None = None
+    ) -> dict[str, np.ndarray]:
+        """Returns the pooled features and all else that the network's heads read, by name."""
+        return self._encode(examples, split, list(self.network.facts.shapes), watch)
 
-        def read_cache() -> None:
-            for cached in cache.read_new(digests[~is_known]) if cache else ():
-                store(*cached)
+    def encode_held_out(self, examples: Examples, split: str) -> np.ndarray:
+        """Returns the pooled features, and caches the tokens too if they are within the limit."""
+        if len(examples) > max_images_with_tokens(self.network):
+            return self.encode(examples, split)
+        return self.encode_for_heads(examples, split)[POOLED]
 
-        def is_still_needed(batch: _Rows) -> bool:
-            """Another job may have put the batch into the cache meanwhile."""
-            return not is_known[inverse[batch.ids[batch.ids != _FILLER]]].all()
-
-        read_cache()
-        missing, computed = np.sort(first[~is_known]), 0
-        if len(missing):
-            if cache:
-                cache.make_room(len(missing) * features[0].nbytes)
-            batches = filter(is_still_needed, self._batches(examples, missing))
-            title = f"Features of the {split} data" if split else "Features of a sample"
-            with progress_bar(title, len(digests), "images", int(is_known.sum())) as show:
-                for ids, rows in _group_for_saving(self._run(batches)):
-                    store(digests[inverse[ids]], rows)
-                    if cache:
-                        cache.add(digests[inverse[ids]], rows)
-                    read_cache()
-                    computed += len(ids)
-                    show(int(is_known.sum()))
-        if computed and split:
-            log.info(
-                f"Computed the features of {computed:,} of the {len(examples):,} {split} images."
-            )
-        for copy in np.flatnonzero(first[inverse] != np.arange(len(examples))):
-            features[copy] = features[first[inverse[copy]]]
-        return features
-
-    def encode_pixels(self, images: np.ndarray) -> np.ndarray:
-        """Returns the features of resized images, without the cache."""
-        padding = -len(images) % self.batch_size
-        ids = np.pad(np.arange(len(images)), (0, padding), constant_values=_FILLER)
-        batches = (_Rows(each, images[each]) for each in ids.reshape(-1, self.batch_size))
-        return np.concatenate([rows for _, rows in self._run(batches)])
+    @property
+    def parallel_batches(self) -> int:
+        return self._engine.parallel_batches
 
     def count_missing(self, examples: Examples) -> int:
-        """Counts the images that `encode` would compute. It never builds the network for this."""
+        """Counts the images that `encode_for_heads` would compute."""
         digests = np.unique(examples.facts["digest"])
-        cache = self._cache(examples) if self.network.known_facts() else None
-        return cache.count_missing(digests) if cache else len(digests)
+        caches = [self._cache(examples, name) for name in self.network.facts.shapes]
+        return max(cache.count_missing(digests) if cache else len(digests) for cache in caches)
 
-    @functools.cached_property
-    def _engine(self) -> Engine:
-        return choose_engine(self.network, self.precision)
+    def encode_pixels(self, images: np.ndarray) -> np.ndarray:
+        """Returns the pooled features of resized images, without the cache."""
+        padding = -len(images) % self.batch_size
+        ids = np.pad(np.arange(len(images)), (0, padding), constant_values=_FILLER)
+        batches = (_Batch(each, images[each]) for each in ids.reshape(-1, self.batch_size))
+        return np.concatenate([each.features[POOLED] for each in self._run(batches, [POOLED])])
 
-    def _cache(self, examples: Examples) -> FeatureCache | None:
-        """Returns the cache under the one key, which covers all that could change a bit."""
-        if not self.network.cache_folder:
-            return None
+    def key(self, examples: Examples, name: str) -> str:
+        """Returns the one cache key, which covers all that could change a bit of the features."""
         identity = [
             *self.network.describe_architecture(),
             self.network.facts.backbone_digest,
             self._engine.describe(),
             hardware.decoder_versions(),
             None if examples.is_encoded else examples.images.shape[1:],  # a digest has no shape
+            name,
         ]
-        return FeatureCache(self.network.cache_folder, sha256_of(identity))
+        return sha256_of(identity)
 
-    def _batches(self, examples: Examples, ids: np.ndarray) -> Iterator[_Rows]:
+    def _encode(
+        self, examples: Examples, split: str | None, names: Sequence[str], watch: Watcher | None
+    ) -> dict[str, np.ndarray]:
+        digests, first, inverse = np.unique(
+            examples.facts["digest"], return_index=True, return_inverse=True
+        )
+        collections = {}
+        for name in names:
+            rows = allocate_rows(len(examples), self.network.facts.shapes[name], _dtype_of(name))
+            collections[name] = _Collection(rows, digests, first, self._cache(examples, name))
+
+        def read_cache() -> np.ndarray:
+            """Takes in what is cached, perhaps by another job. Returns which images are known."""
+            for collection in collections.values():
+                collection.read_cache()
+            return np.logical_and.reduce([each.is_known for each in collections.values()])
+
+        def is_still_needed(batch: _Batch) -> bool:
+            return not is_known[inverse[batch.ids[batch.ids != _FILLER]]].all()
+
+        is_known = read_cache()
+        missing, computed = np.sort(first[~is_known]), 0
+        if len(missing):
+            if watch:
+                watch(len(missing))
+            for collection in collections.values():
+                if collection.cache:
+                    collection.cache.make_room(len(missing) * collection.rows[0].nbytes)
+            batches = filter(is_still_needed, self._batches(examples, missing))
+            title = f"Features of the {split} data" if split else "Features of a sample"
+            with progress_bar(title, len(digests), "images", int(is_known.sum())) as show:
+                for ids, features in _group_for_saving(self._run(batches, names)):
+                    for name, rows in features.items():
+                        collections[name].add(digests[inverse[ids]], rows)
+                    is_known = read_cache()
+                    computed += len(ids)
+                    show(int(is_known.sum()))
+                    if watch:
+                        watch(int((~is_known).sum()))
+        if computed and split:
+            log.info(
+                f"Computed the features of {computed:,} of the {len(examples):,} {split} images."
+            )
+        for collection in collections.values():
+            for copy in np.flatnonzero(first[inverse] != np.arange(len(examples))):
+                collection.rows[copy] = collection.rows[first[inverse[copy]]]
+        return {name: collection.rows for name, collection in collections.items()}
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        return choose_engine(self.network, self.precision)
+
+    def _cache(self, examples: Examples, name: str) -> FeatureCache | None:
+        if not self.network.cache_folder:
+            return None
+        return FeatureCache(self.network.cache_folder, self.key(examples, name), _dtype_of(name))
+
+    def _batches(self, examples: Examples, ids: np.ndarray) -> Iterator[_Batch]:
         places = (examples.facts["digest"][ids] % self.batch_size).astype(int)
         table = np.full((np.bincount(places).max(), self.batch_size), _FILLER)
         for place in range(self.batch_size):
@@ -133,18 +198,45 @@ class Encoder:
         images = samples.resized_batches(
             examples.subset(filled.ravel()), self.network.preprocessing, self.batch_size
         )
-        return map(_Rows, table, images)
+        return map(_Batch, table, images)
 
-    def _run(self, batches: Iterable[_Rows]) -> Iterator[_Rows]:
+    def _run(self, batches: Iterable[_Batch], names: Sequence[str]) -> Iterator[_Computed]:
         engine = self._engine
 
-        def run(batch: _Rows) -> _Rows:
+        def run(batch: _Batch) -> _Computed:
             is_wanted = batch.ids != _FILLER
-            return _Rows(batch.ids[is_wanted], engine.features(batch.values, is_wanted))
+            features = engine.features(batch.images, is_wanted, names)
+            stored = {name: rows.astype(_dtype_of(name)) for name, rows in features.items()}
+            return _Computed(batch.ids[is_wanted], stored)
 
         with engine.encoding():
             tasks = (functools.partial(run, batch) for batch in batches)
             yield from ahead(tasks, engine.parallel_batches)
+
+
+class JoinedFeatures:
+    """Presents the result of `encode_for_heads` as one float32 array, with a row for each image."""
+
+    def __init__(self, features: Mapping[str, np.ndarray]) -> None:
+        self.features = features
+        self.shape = (len(features[POOLED]), *self[:1].shape[1:])
+
+    def __getitem__(self, ids: Any) -> np.ndarray:
+        parts = [rows[ids] for rows in self.features.values()]
+        if len(parts) == 1:
+            return parts[0]
+        return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=np.float32)
+
+    @classmethod
+    def concatenated(cls, splits: Sequence["JoinedFeatures"]) -> "JoinedFeatures":
+        names = splits[0].features
+        return cls({n: np.concatenate([split.features[n] for split in splits]) for n in names})
+
+
+def max_images_with_tokens(network: LazyNetwork) -> float:
+    """Returns how many images' tokens fit in `MAX_TOKEN_BYTES`."""
+    shape = network.facts.shapes.get(TOKENS)
+    return MAX_TOKEN_BYTES // (2 * math.prod(shape)) if shape else math.inf
 
 
 def pooled(features: np.ndarray) -> np.ndarray:
@@ -153,21 +245,32 @@ def pooled(features: np.ndarray) -> np.ndarray:
     return features.mean(inner_axes) if inner_axes else features
 
 
-def allocate_rows(count: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns an empty float32 array [count, *shape], which is on disk if it is large."""
-    if 4 * count * np.prod(shape) <= _MOST_BYTES_IN_MEMORY:
-        return np.empty((count, *shape), np.float32)
+def allocate_rows(count: int, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """Returns an empty array [count, *shape], which is on disk if it is large."""
+    if np.dtype(dtype).itemsize * count * np.prod(shape) <= _MOST_BYTES_IN_MEMORY:
+        return np.empty((count, *shape), dtype)
     with tempfile.TemporaryFile() as file:
-        return np.memmap(file, np.float32, "w+", shape=(count, *shape))
+        return np.memmap(file, dtype, "w+", shape=(count, *shape))
 
 
-def _group_for_saving(batches: Iterator[_Rows]) -> Iterator[_Rows]:
+def _dtype_of(name: str) -> str:
+    """Returns float16 for tokens, of which an image has hundreds, and otherwise float32."""
+    return "<f2" if name == TOKENS else "<f4"
+
+
+def _group_for_saving(batches: Iterator[_Computed]) -> Iterator[_Computed]:
     """Joins a few seconds' batches, so that a kill loses little and the cache has few files."""
-    group, began = list[_Rows](), time.monotonic()
+
+    def joined(group: list[_Computed]) -> _Computed:
+        names = group[0].features
+        features = {name: np.concatenate([each.features[name] for each in group]) for name in names}
+        return _Computed(np.concatenate([each.ids for each in group]), features)
+
+    group, began = list[_Computed](), time.monotonic()
     for batch in batches:
         group.append(batch)
         if time.monotonic() - began > _SAVE_SECONDS:
-            yield _Rows(*map(np.concatenate, zip(*group, strict=True)))
+            yield joined(group)
             group, began = [], time.monotonic()
     if group:
-        yield _Rows(*map(np.concatenate, zip(*group, strict=True)))
+        yield joined(group)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -29,8 +30,10 @@ class Engine(Protocol):
     def encoding(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which to call `features`."""
 
-    def features(self, images: np.ndarray, is_wanted: np.ndarray) -> np.ndarray:
-        """Returns the features of the wanted images of a batch, at the highest throughput."""
+    def features(
+        self, images: np.ndarray, is_wanted: np.ndarray, names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """Returns the named features of a batch's wanted images, at the highest throughput."""
 
     def outputs(self, images: np.ndarray) -> NetworkOutputs:
         """Returns the logits and features of any number of images, at the lowest latency."""
@@ -38,9 +41,13 @@ class Engine(Protocol):
 
 def choose_engine(network: LazyNetwork, precision: str = "float32") -> Engine:
     """Picks ONNX Runtime on a CPU, unless the network or bfloat16 needs Keras."""
-    if precision != "bfloat16" and not hardware.has_gpu() and network.is_convertible:
-        return OnnxEngine(network, precision)
-    engine: Engine = keras_engine.KerasEngine(network.keras, network.config, precision)
+    if precision not in network.engines:
+        if precision != "bfloat16" and not hardware.has_gpu() and network.is_convertible:
+            network.engines[precision] = OnnxEngine(network, precision)
+        else:
+            keras = keras_engine.KerasEngine(network.keras, network.config, precision)
+            network.engines[precision] = keras
+    engine: Engine = network.engines[precision]
     return engine
 
 
@@ -50,8 +57,8 @@ def quickest_precision(config: ExperimentConfig) -> str:
     if stated == "float32" or not config.model.finetune.fit_head:
         return "float32"
     family, has_gpu = family_of(config.model.name), hardware.has_gpu()
-    if not has_gpu and family and family.is_mostly_dense:
-        return "int8"
+    if not has_gpu and family:  # In float32, ONNX Runtime is quicker than Keras is in bfloat16.
+        return "int8" if family.is_mostly_dense else "float32"
     training = hardware.choose_precision(stated, "GPU" if has_gpu else "CPU")
     return "bfloat16" if training == "bfloat16" else "float32"
 
@@ -78,7 +85,9 @@ class OnnxEngine:
     def encoding(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def features(self, images: np.ndarray, is_wanted: np.ndarray) -> np.ndarray:
+    def features(
+        self, images: np.ndarray, is_wanted: np.ndarray, names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
         """Uses one thread, so that a core keeps its activations in its own cache.
 
         A large image goes alone for the same reason. In int8 each image goes alone, since the
@@ -87,8 +96,11 @@ class OnnxEngine:
         session = self._session(threads=1)
         height, width, _ = self._network.preprocessing.shape
         if self._precision == "int8" or height * width > _MEDIUM_AREA:
-            return np.concatenate([session(image[None]).features for image in images[is_wanted]])
-        return np.asarray(session(images).features)[is_wanted]
+            by_image = [session.run(image[None], names) for image in images[is_wanted]]
+            values = [np.concatenate(column) for column in zip(*by_image, strict=True)]
+        else:
+            values = [column[is_wanted] for column in session.run(images, names)]
+        return dict(zip(names, values, strict=True))
 
     def outputs(self, images: np.ndarray) -> NetworkOutputs:
         """Runs each image alone, so that its answer does not depend on the others."""

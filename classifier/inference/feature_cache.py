@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from classifier.data import cache
-from classifier.data.examples import digest
+from classifier.data.examples import checksum
 from classifier.errors import StorageError, UserError
 from classifier.runtime.files import files_at
 
@@ -32,7 +32,8 @@ _unsaved = collections.defaultdict[str, list[tuple[np.ndarray, np.ndarray]]](lis
 class FeatureCache:
     """Reads and adds the features that belong to one key, which is a hexadecimal hash."""
 
-    def __init__(self, home: str, key: str) -> None:
+    def __init__(self, home: str, key: str, dtype: str = "<f4") -> None:
+        self._dtype = dtype
         self.home, self.folder = home, f"{home}/features/{key[:16]}-{key[16:32]}"
         self._files, self._seen = files_at(home), set[str]()
 
@@ -49,8 +50,9 @@ class FeatureCache:
                 data = self._files.read(f"{self.folder}/{name}")
             except _FAILURES:
                 continue
-            if f"{digest(data):016x}" in name:
-                rows = np.frombuffer(data, "<f4", offset=digests.nbytes).reshape(len(digests), -1)
+            if f"{checksum(data):016x}" in name:
+                rows = np.frombuffer(data, self._dtype, offset=digests.nbytes)
+                rows = rows.reshape(len(digests), -1)
                 yield digests[is_wanted], rows[is_wanted]
 
     def count_missing(self, wanted: np.ndarray) -> int:
@@ -60,8 +62,8 @@ class FeatureCache:
         return int((~np.isin(wanted, np.concatenate([wanted[:0], *held]))).sum())
 
     def add(self, digests: np.ndarray, rows: np.ndarray) -> None:
-        data = digests.astype("<u8").tobytes() + rows.astype("<f4").tobytes()
-        name = f"{len(digests)}-{digest(data):016x}.rows"
+        data = digests.astype("<u8").tobytes() + rows.astype(self._dtype).tobytes()
+        name = f"{len(digests)}-{checksum(data):016x}.rows"
         self._seen.add(name)
         try:
             cache.put(f"{self.folder}/{name}", [data])

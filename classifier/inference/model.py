@@ -14,13 +14,16 @@ from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.data.images.resizer import Resizer
 from classifier.errors import UserError
-from classifier.inference import heads
-from classifier.inference.decisions import Decisions, balanced_sample, bank_size, model_warnings
+from classifier.inference import unfamiliar
+from classifier.inference.decisions import Decisions, model_warnings
 from classifier.inference.encoder import Encoder, allocate_rows, pooled
 from classifier.inference.engines import Engine, choose_engine
+from classifier.inference.heads.linear import LinearHead
+from classifier.inference.neighbours import unit
 from classifier.inference.network import LazyNetwork
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.inference.rounding import recorded_precision
-from classifier.models.records import NetworkOutputs, WeightsSource
+from classifier.models.records import POOLED, NetworkOutputs, WeightsSource
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -49,6 +52,7 @@ class AnsweredSplit(NamedTuple):
     examples: Examples
     outputs: Outputs
     decided: Answers
+    is_out_of_fold: bool = False  # True if each image was answered by a head that never saw it
 
 
 class Model:
@@ -112,11 +116,24 @@ class Model:
         """Answers for labelled examples. Of the validation split, `evaluation.steps` are taken."""
         scored = self._scored_part(split, examples)
         logits, features = self._run_examples(split, scored, self.decisions.bank is not None)
-        decided = self.decisions.of_split(logits, features)
+        decided = self.decisions.of_split(logits, self.decisions.distances(lambda: features))
         return AnsweredSplit(split, examples, Outputs(scored.labels, logits), decided)
 
-    def fit_decisions(self, validation: Examples, train: Callable[[], Examples]) -> Decisions:
-        """Returns the config's decisions, fitted to this network's validation outputs."""
+    def answer_out_of_fold(self, examples: Examples, stored: OutOfFold) -> AnsweredSplit:
+        """Applies the decisions to the out-of-fold outputs of the run's own training images."""
+        examples, stored = stored.of(examples)
+        decided = self.decisions.of_split(stored.logits, stored.distances)
+        outputs = Outputs(examples.labels, stored.logits)
+        return AnsweredSplit("validation", examples, outputs, decided, is_out_of_fold=True)
+
+    def fit_decisions(
+        self, validation: Examples, train: Callable[[], Examples], stored: OutOfFold | None = None
+    ) -> Decisions:
+        """Returns the config's decisions, fitted to the validation outputs or to `stored`."""
+        if stored:
+            validation, stored = stored.of(validation)
+            outputs = Outputs(validation.labels, stored.logits)
+            return fit_decisions(self.spec, self.network, outputs, stored, train)
         scored = self._scored_part("validation", validation)
         needs_features = bool(self.spec.config.decision.unfamiliar)
         logits, features = self._run_examples("validation", scored, needs_features)
@@ -149,14 +166,14 @@ class Model:
         images = samples.resized_batches(examples, self.preprocessing, BATCH_SIZE)
         return _collect(map(self._run, images), len(examples), needs_features)
 
-    def _head_on_frozen_backbone(self) -> heads.LinearHead | None:
+    def _head_on_frozen_backbone(self) -> LinearHead | None:
         model = self.spec.config.model
         if not model.finetune.freeze_backbone or model.average_flips:
             return None
         if not (names := self.network.facts.linear_head):
             return None
         weights = self.network.read_weights()
-        return heads.LinearHead(*(weights[name] for name in names))
+        return LinearHead(*(weights[name] for name in names))
 
     def _scored_part(self, split: str, examples: Examples) -> Examples:
         config = self.spec.config
@@ -209,18 +226,21 @@ def fit_decisions(
     spec: RunSpec,
     network: LazyNetwork,
     validation: Outputs,
-    validation_features: Callable[[], np.ndarray],
+    validation_features: Callable[[], np.ndarray] | OutOfFold,
     train: Callable[[], Examples],
 ) -> Decisions:
-    """Fits a run's decisions. Only `decision.unfamiliar` calls the two functions."""
+    """Fits a run's decisions. Only `decision.unfamiliar` needs the last two arguments."""
 
-    def features() -> tuple[np.ndarray, np.ndarray]:
-        held_out, examples = validation_features(), train()
-        size = bank_size(held_out.shape[1], network.facts.parameters)
-        sample = examples.subset(balanced_sample(examples, size))
-        return pooled(Encoder(network, recorded_precision(spec)).encode(sample, "train")), held_out
+    def guard() -> tuple[np.ndarray, np.ndarray]:
+        examples = train()
+        size = unfamiliar.bank_size(network.facts.shapes[POOLED][-1], network.facts.parameters)
+        sample = examples.subset(unfamiliar.balanced_sample(examples, size))
+        bank = unit(pooled(Encoder(network, recorded_precision(spec)).encode(sample, "train")))
+        if isinstance(validation_features, OutOfFold):
+            return bank, validation_features.distances
+        return bank, unfamiliar.distances_of_split(bank, validation_features())
 
-    return Decisions.fit(task_of(spec), spec.config.decision, validation, features)
+    return Decisions.fit(task_of(spec), spec.config.decision, validation, guard)
 
 
 def _collect(batches: Iterable[NetworkOutputs], count: int, keeps_features: bool) -> NetworkOutputs:

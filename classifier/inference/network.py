@@ -41,6 +41,7 @@ class LazyNetwork:
         self.preprocessing = Preprocessing.of(config.train_dataset)
         self._graph, self._facts = graph, facts
         self._keras: KerasNetwork | None = None
+        self.engines: dict[str, Any] = {}  # by precision; see `engines.choose_engine`
 
     @classmethod
     def of_keras(cls, config: ExperimentConfig, network: KerasNetwork) -> LazyNetwork:
@@ -109,7 +110,8 @@ class LazyNetwork:
     def _cache(self) -> NetworkCache | None:
         if not (self.weights.digest and self.cache_folder):
             return None
-        identity = [*self.describe_architecture(), self.outputs, self.weights.digest]
+        head = [self.config.model.head, self.config.task, self.outputs]
+        identity = [*self.describe_architecture(), *head, self.weights.digest]
         return NetworkCache(self.cache_folder, sha256_of(identity))
 
 

@@ -1,11 +1,12 @@
 """Runs an `OnnxGraph` in ONNX Runtime."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from classifier.models.records import NetworkOutputs, OnnxGraph
+from classifier.models.records import POOLED, NetworkOutputs, OnnxGraph
 
 
 def onnx_runtime() -> Any:
@@ -29,4 +30,7 @@ class Session:
         self._session = runtime.InferenceSession(graph.model, options, ["CPUExecutionProvider"])
 
     def __call__(self, images: np.ndarray) -> NetworkOutputs:
-        return NetworkOutputs(*self._session.run(["logits", "features"], {"images": images}))
+        return NetworkOutputs(*self.run(images, ["logits", POOLED]))
+
+    def run(self, images: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
+        return list(self._session.run(list(names), {"images": images}))

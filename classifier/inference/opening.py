@@ -13,10 +13,12 @@ from classifier.data import run_data
 from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.errors import RunError, UserError, argument
+from classifier.inference.best_so_far import open_best_so_far
 from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.exported_graph import GRAPH, ExportedGraph
 from classifier.inference.model import Model, ModelSource, SignatureModel
 from classifier.inference.network import LazyNetwork, keras_engine
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.models import hub
 from classifier.models.records import WeightsSource
 from classifier.planning import pretrained
@@ -75,7 +77,8 @@ def open_checkpoint(run: RunDirectory, spec: RunSpec, checkpoint: Checkpoint) ->
             ) from None
 
     log.info(f"Fitting the decisions of step {checkpoint.step} to the validation data.")
-    model.decisions = model.fit_decisions(read("validation"), lambda: read("train"))
+    out_of_fold = OutOfFold.stored(run) if spec.is_cross_validated else None
+    model.decisions = model.fit_decisions(read("validation"), lambda: read("train"), out_of_fold)
     return model
 
 
@@ -100,7 +103,9 @@ def run_around(model: Model) -> RunDirectory | None:
 
 
 def _open_run(run: RunDirectory, which: PathLike | None) -> Model:
-    model = _run_through_its_export(run, run.spec()) if which is None else None
+    model = None
+    if which is None:
+        model = open_best_so_far(run) or _run_through_its_export(run, run.spec())
     return model or open_checkpoint(run, *open_saved(run, which))
 
 
@@ -170,6 +175,7 @@ def _spec_of_export(
             "name": about["model"],
             "model_params": about["model_params"],
             "average_flips": about["average_flips"],
+            "head": about.get("head", "linear"),
         }
     return RunSpec.without_training(
         ExperimentConfig.parse(keys),

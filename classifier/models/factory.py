@@ -7,15 +7,23 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.config.model import ModelSection
+from classifier.config.tasks import TASKS
 from classifier.models.custom import custom_network
 from classifier.models.family import Shape, family_of
+from classifier.models.heads import with_heads
 from classifier.models.network import Network
 from classifier.runtime import private
 from classifier.runtime.settings import layer_precision, seeded
 
 
 def build_network(
-    config: ModelSection, shape: Shape, outputs: int, *, seed: int = 0, precision: str = "float32"
+    config: ModelSection,
+    shape: Shape,
+    outputs: int,
+    *,
+    task: str = "multiclass",
+    seed: int = 0,
+    precision: str = "float32",
 ) -> Network:
     """Builds the configured network, with freshly initialised weights.
 
@@ -26,6 +34,8 @@ def build_network(
     with seeded(seed), layer_precision(precision), tf.variable_creator_scope(_read_first_replica):
         if family := family_of(config.name):
             graph = family.build(config.name, shape, outputs, family.options.parse(params))
+            if config.states("head"):
+                graph = with_heads(graph, config.head, TASKS[task].link)
             network = Network.of(config.name, graph)
         else:
             network = custom_network(config.name, shape, outputs, params)

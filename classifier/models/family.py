@@ -1,7 +1,7 @@
 """Defines what each module in `families` declares. This module never imports TensorFlow."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from classifier.config.model import FAMILIES, find_family
@@ -29,7 +29,13 @@ class Graph(NamedTuple):
     position_grids: Sequence[Any] = ()  # position embeddings, as variables [rows, columns, width]
     antialiases_grids: bool = False  # True if resizing the position embeddings antialiases them
     # A transformer's token sequences, for heatmaps. Each has the class token, then the patches.
+    # The last is the output of `token_norm`.
     token_maps: Sequence[Any] = ()
+    token_sequences: Sequence[Any] = ()  # a transformer's tokens after each block
+    token_norm: Any = None  # a transformer's final layer norm
+    # `models/heads.py` adds what its heads read besides the features, and their layers.
+    head_inputs: Mapping[str, Any] = {}
+    head_layers: Sequence[Any] = ()
 
 
 @dataclasses.dataclass(frozen=True)

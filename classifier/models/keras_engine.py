@@ -8,7 +8,7 @@ import functools
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from classifier.runtime.failures import explained_errors
 def load_network(config: ExperimentConfig, outputs: int, weights: WeightsSource) -> Network:
     _start_devices()
     shape = Preprocessing.of(config.train_dataset).shape
-    network = build_network(config.model, shape, outputs, seed=config.seed)
+    network = build_network(config.model, shape, outputs, task=config.task, seed=config.seed)
     if weights.is_pretrained:
         load_pretrained(network, weights.read(), weights.source, may_keep_head=True)
     else:
@@ -49,6 +49,7 @@ def facts_of(network: Network) -> NetworkFacts:
         linear_head=tuple(network.head) if network.has_linear_head else None,
         parameters=network.model.count_params(),
         is_convertible=to_onnx.can_convert(network),
+        other_shapes={name: x.shape[1:].as_list() for name, x in network.head_inputs.items()},
     )
 
 
@@ -85,12 +86,15 @@ class KerasEngine:
         ):
             yield
 
-    def features(self, images: np.ndarray, is_wanted: np.ndarray) -> np.ndarray:
+    def features(
+        self, images: np.ndarray, is_wanted: np.ndarray, names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
         with self._tracing:
             key = (next(self._devices), len(images))
             if key not in self._traced:
                 self._traced[key] = self._trace_backbone(*key)
-        return self._traced[key](tf.constant(images)).numpy()[is_wanted]
+        outputs = self._traced[key](tf.constant(images))
+        return {name: outputs[name].numpy()[is_wanted] for name in names}
 
     def outputs(self, images: np.ndarray) -> NetworkOutputs:
         count = len(images)
@@ -123,15 +127,15 @@ class KerasEngine:
             shape = self._preprocessing.shape
             network = build_network(self._config.model, shape, outputs, precision="bfloat16")
             network.model.set_weights(weights)
-        return network.halves[0]
+        return network.backbone
 
     def _trace_backbone(self, device: str, batch_size: int) -> Any:
         backbone = self._backbone
 
-        def run(images: tf.Tensor) -> tf.Tensor:
+        def run(images: tf.Tensor) -> dict[str, tf.Tensor]:
             with tf.device(device):
-                features = backbone(self._preprocessing.normalize(images), training=False)
-                return tf.cast(features, tf.float32)
+                outputs = backbone(self._preprocessing.normalize(images), training=False)
+                return {name: tf.cast(values, tf.float32) for name, values in outputs.items()}
 
         function = tf.function(run, autograph=self._is_users_model)
         return function.get_concrete_function(self._input(batch_size))

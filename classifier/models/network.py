@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
 from classifier.models.family import Graph
+from classifier.models.records import POOLED
 from classifier.runtime import private
 
 
@@ -28,6 +30,7 @@ class Network:
     antialiases_grids: bool = False  # as in `Graph`
     token_maps: Sequence[Any] = ()  # as in `Graph`
     is_built_in: bool = False
+    head_inputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as in `Graph`
 
     @classmethod
     def of(cls, name: str, graph: Graph) -> "Network":
@@ -36,7 +39,8 @@ class Network:
         weights = named_weights(model)
         name_by_id = {id(weight): key for key, weight in weights.items()}
         blocks: list[list[str]] = [[]]
-        for layer in model.layers:
+        other_layers = [layer for layer in model.layers if layer not in graph.head_layers]
+        for layer in (*other_layers, *graph.head_layers):
             blocks[-1] += [name_by_id[id(weight)] for weight in layer.weights]
             if blocks[-1] and any(layer.output is block_output for block_output in graph.blocks):
                 blocks.append([])
@@ -52,6 +56,7 @@ class Network:
             antialiases_grids=graph.antialiases_grids,
             token_maps=graph.token_maps,
             is_built_in=True,
+            head_inputs=graph.head_inputs,
         )
 
     @functools.cached_property
@@ -70,7 +75,7 @@ class Network:
     @property
     def has_linear_head(self) -> bool:
         """Tells whether the head is just a kernel and a bias, applied to a feature vector."""
-        if self.features is None or self.features.shape.rank != 2:
+        if self.features is None or self.features.shape.rank != 2 or self.head_inputs:
             return False
         outputs = self.model.output.shape[1]
         shapes = [self.weights[name].shape for name in self.head]
@@ -88,31 +93,42 @@ class Network:
         return [weight for weight in self.model.weights if weight.synchronization == on_read]
 
     @functools.cached_property
-    def halves(self) -> tuple[tf_keras.Model, tf_keras.Model]:
-        """Returns the backbone (images to features) and the head (features to logits).
-
-        Both models share this network's layers.
-        """
+    def backbone(self) -> tf_keras.Model:
+        """Returns the layers from the images to a dict of the features and any `head_inputs`."""
         with tf.init_scope():
-            backbone = tf_keras.Model(self.model.input, self.features)
-            return backbone, tf_keras.Model(self.features, self.model.output)
+            return tf_keras.Model(self.model.input, {POOLED: self.features, **self.head_inputs})
+
+    @functools.cached_property
+    def _head(self) -> tf_keras.Model:
+        with tf.init_scope():
+            return tf_keras.Model([self.features, *self.head_inputs.values()], self.model.output)
+
+    def logits_of_features(self, rows: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Returns the head's float32 logits for rows from `encoder.JoinedFeatures`."""
+        inputs = [rows]
+        if self.head_inputs:
+            shapes = [x.shape[1:].as_list() for x in (self.features, *self.head_inputs.values())]
+            parts = tf.split(rows, [math.prod(shape) for shape in shapes], axis=1)
+            inputs = [tf.reshape(x, [-1, *shape]) for x, shape in zip(parts, shapes, strict=True)]
+        return tf.cast(self._head(inputs, training=training), tf.float32)
 
     @property
     def feature_map(self) -> Any:
         """Returns the backbone's last Keras tensor that has rows and columns, or None."""
         if self.features is None:
             return None
-        outputs = (layer.get_output_at(-1) for layer in self.halves[0].layers)
+        outputs = (layer.get_output_at(-1) for layer in self.backbone.layers)
         maps = [x for x in outputs if len(getattr(x, "shape", ())) == 4 and x.shape[1:3] != (1, 1)]
         return maps[-1] if maps else None
 
     def infer_with_features(self, images: tf.Tensor, average_flips: bool) -> Sequence[tf.Tensor]:
         """Returns the logits of `infer` and the unflipped images' pooled features, in one pass."""
-        features = self.halves[0](images, training=False)
-        logits = tf.cast(self.halves[1](features, training=False), tf.float32)
+        outputs = self.backbone(images, training=False)
+        inputs = [outputs[name] for name in (POOLED, *self.head_inputs)]
+        logits = tf.cast(self._head(inputs, training=False), tf.float32)
         if average_flips:
             logits = (logits + self.infer(tf.reverse(images, [2]))) / 2
-        return logits, pooled(features)
+        return logits, pooled(outputs[POOLED])
 
     def infer(self, images: tf.Tensor, average_flips: bool = False) -> tf.Tensor:
         """Returns the float32 logits that evaluation scores and that the export serves."""

@@ -5,6 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+# These name what a backbone gives its heads. They are outputs of its ONNX graph too.
+POOLED = "features"
+STATISTICS = "statistics"  # of four blocks' tokens
+TOKENS = "tokens"  # the last block's patch tokens
+INPUT_OF_HEAD = {"linear": POOLED, "multi_block": STATISTICS, "attentive": TOKENS}
+ATTENTIVE_QUERIES = 8
+ATTENTIVE_DROPOUT = 0.3
+SMALLEST_PROBABILITY = 1e-30  # keeps the logarithm of a mean of heads finite
+
 
 class WeightsSource(NamedTuple):
     """Says where a network's weights come from, without reading them."""
@@ -23,11 +32,19 @@ class NetworkFacts(NamedTuple):
     linear_head: tuple[str, ...] | None  # the kernel's and the bias's names, if the head is linear
     parameters: int
     is_convertible: bool  # whether `to_onnx` knows all of its layers
+    other_shapes: dict[str, list[int]] | None = None  # of STATISTICS and TOKENS, if heads read them
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns one image's shape for POOLED, and for anything else that the heads read."""
+        assert self.feature_shape is not None
+        others = {name: tuple(shape) for name, shape in (self.other_shapes or {}).items()}
+        return {POOLED: self.feature_shape, **others}
 
     @classmethod
     def stored(cls, values: list) -> "NetworkFacts":
         """Returns the facts from their JSON form."""
-        return cls._make(tuple(value) if isinstance(value, list) else value for value in values)
+        return cls(*(tuple(value) if isinstance(value, list) else value for value in values))  # type: ignore[arg-type]
 
 
 class OnnxGraph(NamedTuple):

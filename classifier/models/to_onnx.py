@@ -14,9 +14,10 @@ from onnx import helper, numpy_helper
 from tf_keras import layers
 
 from classifier.data.images.preprocessing import Preprocessing
+from classifier.models import heads
 from classifier.models.layers import Attention, LayerScale, TokenPooling, Tokens
 from classifier.models.network import Network
-from classifier.models.records import OnnxGraph
+from classifier.models.records import POOLED, SMALLEST_PROBABILITY, OnnxGraph
 
 _CONTRIB_DOMAIN = "com.microsoft"
 _CONTRIB_OPS = ("Gelu", "MultiHeadAttention", "DynamicQuantizeMatMul", "QuickGelu")
@@ -62,12 +63,14 @@ def can_convert(network: Network) -> bool:
 def convert(network: Network, preprocessing: Preprocessing, in_int8: bool = False) -> OnnxGraph:
     """Returns a graph that normalises resized images, and gives their `features` and `logits`.
 
+    The graph also gives whatever else the network's heads read.
+
     `in_int8` quantizes the dense layers after the first block. Their input range is taken from the
     whole batch, so run such a graph on one image at a time.
     """
     model = network.model
     writer = _Writer(network, in_int8)
-    outputs = {"features": network.features, "logits": model.output}
+    outputs = {POOLED: network.features, "logits": model.output, **network.head_inputs}
     pixels = writer.node("Cast", writer.channels_first(_Value("images")), to=onnx.TensorProto.FLOAT)
     for operation, per_channel in (("Sub", preprocessing.mean), ("Div", preprocessing.std)):
         operand = (255 * np.reshape(per_channel, (-1, 1, 1))).astype("f4")
@@ -201,6 +204,9 @@ class _Writer:
         y = self.node("BatchNormalization", x.name, *weights, epsilon=layer.epsilon)
         return x._replace(name=y)
 
+    def shared_norm(self, layer: Any, x: _Value) -> _Value:
+        return self.layer_norm(layer.get_norm(), x)
+
     def layer_norm(self, layer: Any, x: _Value) -> _Value:
         inputs = (self.channels_last(x), layer.gamma, layer.beta)
         return _Value(self.node("LayerNormalization", *inputs, epsilon=layer.epsilon))
@@ -260,6 +266,54 @@ class _Writer:
         mean = self.node("ReduceMean", patches, [1], keepdims=0)
         return _Value(self.node("Concat", token, mean, axis=1))
 
+    def concatenate(self, layer: Any, *inputs: _Value) -> _Value:
+        return _Value(self.node("Concat", *map(self.channels_last, inputs), axis=layer.axis))
+
+    def patch_tokens(self, layer: Any, x: _Value) -> _Value:
+        shape = layer.get_input_at(0).shape
+        if len(shape) == 3:
+            return _Value(self.node("Slice", x.name, [1], [2**31], [1]))
+        return _Value(self.node("Reshape", self.channels_last(x), [0, -1, shape[-1]]))
+
+    def token_statistics(self, layer: Any, x: _Value) -> _Value:
+        patches = self.patch_tokens(layer, x).name
+        mean = self.node("ReduceMean", patches, [1])
+        centred = self.node("Sub", patches, mean)
+        variance = self.node("ReduceMean", self.node("Mul", centred, centred), [1], keepdims=0)
+        statistics = [
+            self.node("Flatten", mean),
+            self.node("ReduceMax", patches, [1], keepdims=0),
+            self.node("Sqrt", self.node("Add", variance, np.float32(heads.VARIANCE_EPSILON))),
+        ]
+        if len(layer.get_input_at(0).shape) == 3:
+            statistics.insert(0, self.node("Gather", x.name, 0, axis=1))
+        return _Value(self.node("Concat", *statistics, axis=1))
+
+    def standardise(self, layer: Any, x: _Value) -> _Value:
+        return _Value(self.node("Mul", self.node("Sub", x.name, layer.mean), layer.factor))
+
+    def attentive_pooling(self, layer: Any, x: _Value) -> _Value:
+        scores = self.node("Transpose", self.node("MatMul", x.name, layer.queries), perm=[0, 2, 1])
+        means = self.node("MatMul", self.node("Softmax", scores), x.name)
+        return _Value(self.node("Flatten", means))
+
+    def mean_of_heads(self, layer: Any, _features: _Value, *inputs: _Value) -> _Value:
+        logits = [x.name for x in inputs]
+        if len(logits) == 1 or layer.link == "identity":
+            return _Value(self.node("Mean", *logits))
+
+        def log_mean(op_type: str, values: list[str]) -> str:
+            mean = self.node("Mean", *(self.node(op_type, x) for x in values))
+            return self.node("Log", self.node("Add", mean, np.float32(SMALLEST_PROBABILITY)))
+
+        if layer.link == "softmax":
+            return _Value(log_mean("Softmax", logits))
+        # ONNX Runtime's sigmoid is not accurate near 0, so it is written as a softmax of (x, 0).
+        columns = [self.node("Unsqueeze", x, [2]) for x in logits]
+        pairs = [self.node("Pad", x, [0, 0, 0, 0, 0, 1]) for x in columns]
+        both = log_mean("Softmax", pairs)
+        return _Value(self.node("Sub", *(self.node("Gather", both, i, axis=2) for i in (0, 1))))
+
 
 def _window_attributes(layer: Any, size: Sequence[int]) -> dict[str, Any]:
     """Returns the ONNX window size, strides and padding of a convolution or pooling layer.
@@ -281,6 +335,7 @@ _CONVERTERS: dict[type, Callable[..., _Value]] = {
     layers.Add: _Writer.merge,
     layers.AveragePooling2D: _Writer.pooling,
     layers.BatchNormalization: _Writer.batch_norm,
+    layers.Concatenate: _Writer.concatenate,
     layers.Conv2D: _Writer.convolution,
     layers.Dense: _Writer.dense,
     layers.DepthwiseConv2D: _Writer.convolution,
@@ -296,4 +351,10 @@ _CONVERTERS: dict[type, Callable[..., _Value]] = {
     LayerScale: lambda _, layer, x: x,  # `dense` folds it into the preceding dense layer.
     TokenPooling: _Writer.token_pooling,
     Tokens: _Writer.tokens,
+    heads.AttentivePooling: _Writer.attentive_pooling,
+    heads.MeanOfHeads: _Writer.mean_of_heads,
+    heads.PatchTokens: _Writer.patch_tokens,
+    heads.SharedNorm: _Writer.shared_norm,
+    heads.Standardise: _Writer.standardise,
+    heads.TokenStatistics: _Writer.token_statistics,
 }

@@ -11,6 +11,9 @@ from classifier.errors import UserError
 from classifier.models.network import Network
 from classifier.runtime import private
 
+# The pretrained weights may have heads that this network has no layers for.
+_HEAD_PREFIXES = ("logits/", "multi_block.", "attentive.")
+
 
 def _first_difference(
     variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray]
@@ -46,13 +49,15 @@ def load_pretrained(
         rows, columns, _ = weights[name].shape
         values[name] = resize_positions(values[name], rows, columns, network.antialiases_grids)
     head_fits = all(name in values and weights[name].shape == values[name].shape for name in head)
-    skipped = () if may_keep_head and head_fits else head
+    skipped = set() if may_keep_head and head_fits else set(head)
+    is_head_kept = not skipped
+    skipped |= {name for name in values if name.startswith(_HEAD_PREFIXES) and name not in weights}
     _assign(
         {name: weight for name, weight in weights.items() if name not in skipped},
         {name: value for name, value in values.items() if name not in skipped},
         source,
     )
-    return not skipped
+    return is_head_kept
 
 
 def zero_head(network: Network) -> None:

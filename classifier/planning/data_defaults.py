@@ -9,6 +9,7 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.data.examples import Examples
 from classifier.data.rules import exclude_file
 from classifier.errors import UserError
+from classifier.models import hub
 from classifier.models.family import Family, family_of
 from classifier.runtime.files import absolute
 
@@ -92,3 +93,11 @@ def with_absolute_paths(section: S) -> S:
             name: with_absolute_paths(environment) for name, environment in environments.items()
         }
     return section.replace(**changes)
+
+
+def with_absolute_weights(config: ExperimentConfig) -> ExperimentConfig:
+    """Returns the config with an absolute `model.pretrained`, unless that is a name on the hub."""
+    name = config.model.pretrained
+    if not name or hub.is_hub_name(name):
+        return config
+    return config.replace(model=config.model.replace(pretrained=absolute(name)))

@@ -1,8 +1,10 @@
 """Describes a plan in words, and warns about settings that are valid but probably unintended."""
 
+import copy
 import logging
 
 from classifier.config.dataset import PREPROCESSING_KEYS
+from classifier.config.model import describe_heads
 from classifier.config.optimizer import Stepped
 from classifier.config.suggesting import command_for
 from classifier.data.findings import findings
@@ -19,10 +21,13 @@ def describe_plan(plan: Plan, splits: Splits, parameters: int) -> list[str]:
     train = splits["train"]
     timeline = plan.timeline
     model = plan.config.model
-    counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
+    counts = ", ".join(f"{len(part):,} {name}" for name, part in _distinct(plan, splits).items())
+    if folds := plan.config.train_dataset.cross_validation_folds:
+        counts += f"; validated out of fold, in {folds} folds"
     shape = "x".join(map(str, plan.preprocessing.shape))
     if plan.config.only_fits_head:
-        training = f"a linear head on the frozen backbone's features of {len(train):,} images"
+        heads = describe_heads(model.head)
+        training = f"{heads} on the frozen backbone's features of {len(train):,} images"
     else:
         epochs = _count_with_noun(timeline.epochs, "epoch")
         steps = _count_with_noun(timeline.steps_per_epoch, "step")
@@ -41,21 +46,29 @@ def describe_plan(plan: Plan, splits: Splits, parameters: int) -> list[str]:
     ]
 
 
+def _distinct(plan: Plan, splits: Splits) -> Splits:
+    """Returns the splits, without the validation split if that is the training data again."""
+    if not plan.spec.is_cross_validated:
+        return splits
+    distinct = copy.copy(splits)
+    del distinct["validation"]
+    return distinct
+
+
 def _count_with_noun(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def give_notices(plan: Plan, splits: Splits, is_first_start: bool, is_stage: bool = False) -> None:
+def give_notices(plan: Plan, splits: Splits, is_first_start: bool) -> None:
     """Logs warnings about the data and about settings that are probably unintended.
 
-    The advice about the data is given only at a run's first start. `is_stage` means that the run
-    is a stage of `classifier auto`, so that suggesting `auto` would be pointless.
+    The advice about the data is given only at a run's first start.
     """
     if is_first_start:
-        for finding in findings(splits, plan.config.train_dataset.bit_depth):
+        bit_depth = plan.config.train_dataset.bit_depth
+        for finding in findings(_distinct(plan, splits), bit_depth, plan.spec.is_cross_validated):
             log.warning(finding)
-        if not is_stage:
-            _suggest_pretrained_weights(plan, splits)
+        _suggest_pretrained_weights(plan, splits)
     if not plan.config.only_fits_head:
         _warn_about_schedule(plan)
         _warn_about_sizes(plan, len(splits["train"]))

@@ -148,7 +148,7 @@ def make_plan(
     task = dataclasses.replace(
         task_of(spec),
         label_smoothing=config.model.loss.label_smoothing,
-        class_weights=_class_weights(config, task_of(spec), examples.labels),
+        class_weights=class_weights_of(config, task_of(spec), examples.labels),
     )
     _check_decision(config, task, splits, is_resumed=earlier is not None)
     _check_environments(config, splits, batch)
@@ -169,7 +169,12 @@ def network_of(spec: RunSpec, precision: str = "float32") -> Network:
     """Builds the network that `spec` describes, with newly initialized weights."""
     config, shape = spec.config, Preprocessing.of(spec.config.train_dataset).shape
     return build_network(
-        config.model, shape, task_of(spec).width, seed=config.seed, precision=precision
+        config.model,
+        shape,
+        task_of(spec).width,
+        task=config.task,
+        seed=config.seed,
+        precision=precision,
     )
 
 
@@ -246,7 +251,7 @@ def evaluation_batch(spec: RunSpec, section: EvalDataset, replicas: int) -> int:
     return (section.batch_size if per_replica else -(-section.batch_size // replicas)) * replicas
 
 
-def _class_weights(
+def class_weights_of(
     config: ExperimentConfig, task: Task, labels: np.ndarray
 ) -> Sequence[float] | None:
     """Returns the loss weight of each class in label order, or None if there are no weights."""

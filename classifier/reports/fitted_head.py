@@ -1,9 +1,10 @@
-"""Describes a run whose whole training is the fitting of a linear head.
+"""Describes a run whose whole training is the fitting of a head.
 
 Such a run is stored with train steps at a learning rate of 0. Those steps change nothing, so the
 console and the pages describe the fit and leave out the optimizer, the epochs and the steps.
 """
 
+from classifier.config.model import describe_heads
 from classifier.runs.spec import RunSpec
 
 _UNUSED_SECTIONS = ("model.optimizer.", "model.learning_rate.")
@@ -14,7 +15,8 @@ def describe_fit(spec: RunSpec | None) -> str:
     """Returns a sentence that says how the model was made, with the image count if it is known."""
     count = spec.examples.get("train") if spec else None  # earlier releases stored no counts
     images = f"{count:,} images" if count else "the training images"
-    return f"A linear head was fitted to the frozen backbone's features of {images}."
+    heads = describe_heads(spec.config.model.head if spec else ["linear"]).capitalize()
+    return f"{heads} was fitted to the frozen backbone's features of {images}."
 
 
 def is_unused_key(key: str) -> bool:

@@ -59,9 +59,9 @@ class Checkpoint:
         return tensors.inference_weights(tensors.decode(self.files, *tensors.WEIGHTS))
 
 
-def check_format(stored: Any, path: str) -> None:
+def check_format(stored: Any, path: str, newest: int = FORMAT) -> None:
     """Raises an error if a stored format number is newer than this release can read."""
-    if isinstance(stored, int) and stored > FORMAT:
+    if isinstance(stored, int) and stored > newest:
         raise UserError(
             f"{path}: has format {stored}, from a newer classifier release. Upgrade classifier to "
             "open it."

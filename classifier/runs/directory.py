@@ -22,7 +22,7 @@ from classifier.runtime.files import absolute, files_at, is_remote
 log = logging.getLogger(__name__)
 
 SPEC = "run.json"
-AUTO = "auto"  # the folder of `auto`'s stages; without RECORD in it, the folder is the user's
+AUTO = "auto"  # the folder of `auto`'s search; without RECORD in it, the folder is the user's
 RECORD = f"{AUTO}/record.json"
 _RUN_FILES = (
     "summary.json",
@@ -43,6 +43,7 @@ _RUN_FILES = (
 _LEAKS = "data/leaks.json"
 _EARLIER = "earlier"
 _RESTARTING = ".restarting"  # exists during `set_aside`, and holds the target folder's name
+_KEEPS_SEARCH = ", without the search"  # may follow that name
 # People and schedulers put such files in a run directory before the job starts.
 _ALLOWED_SUFFIXES = (".log", ".out", ".err", ".yaml", ".yml", "lost+found")
 
@@ -100,8 +101,8 @@ class RunDirectory:
                 )
             if self.files.exists(self / RECORD):
                 raise UserError(
-                    f"{self.shown}: `classifier auto` has not chosen its model yet. Run it again, "
-                    f"or name one of the runs in {self.shown}/{AUTO}."
+                    f"{self.shown}: `classifier auto` has not finished here. Run it again to "
+                    "finish. Once it has a first model, `predict` works without that."
                 )
             problem = "is not a run directory" if self.files.exists(self.path) else "does not exist"
             raise UserError(f"{self.shown}: {problem}. Name the model_dir of a training run.")
@@ -266,20 +267,24 @@ class RunDirectory:
                     self.files.write(self / name, self.files.read(other / name))
         self.write_spec(other.spec())
 
-    def set_aside(self) -> None:
+    def set_aside(self, keeps_search: bool = False) -> None:
         """Moves the existing run into `earlier/N`, so that a new run can start in the directory.
 
-        The target is recorded first, so that the next start can finish an interrupted move.
+        The target is recorded first, so that the next start can finish an interrupted move. With
+        `keeps_search`, the folder of `auto` stays.
         """
         if not self.files.exists(self / _RESTARTING):
-            if not (self.is_run or self.files.exists(self / RECORD)):
+            if not (self.is_run or (self.files.exists(self / RECORD) and not keeps_search)):
                 return
             names = (f"{_EARLIER}/{number}" for number in itertools.count(1))
             target = next(name for name in names if not self.files.exists(self / name))
-            self.files.write(self / _RESTARTING, target.encode())
-        target = self.files.read(self / _RESTARTING).decode()
-        has_stages = any(self.files.exists(self / path) for path in (RECORD, f"{target}/{RECORD}"))
-        names_to_move = (*_RUN_FILES, AUTO) if has_stages else _RUN_FILES
+            self.files.write(
+                self / _RESTARTING, f"{target}{_KEEPS_SEARCH if keeps_search else ''}".encode()
+            )
+        marker = self.files.read(self / _RESTARTING).decode()
+        target = marker.removesuffix(_KEEPS_SEARCH)
+        has_search = any(self.files.exists(self / path) for path in (RECORD, f"{target}/{RECORD}"))
+        names_to_move = (*_RUN_FILES, AUTO) if has_search and marker == target else _RUN_FILES
         for name in names_to_move:
             if self.files.exists(self / name):
                 self.files.move(self / name, self / f"{target}/{name}")

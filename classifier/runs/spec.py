@@ -69,6 +69,11 @@ class RunSpec:
         return cls(config, class_names, {}, 1, 1, 1, 0, **fields)
 
     @property
+    def is_cross_validated(self) -> bool:
+        """Tells whether the validation split is the training data, answered out of fold."""
+        return bool(self.config.train_dataset.cross_validation_folds)
+
+    @property
     def teacher_spec(self) -> "RunSpec":
         assert self.teacher
         return RunSpec.decode(self.teacher, "model.distill.teacher")

@@ -5,12 +5,13 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, cast
 
 log = logging.getLogger(__name__)
-_PROGRESS_SECONDS = 5
+_PROGRESS_SECONDS = 30
 
 
 def printable(text: str) -> str:
@@ -87,11 +88,16 @@ def show_logs() -> None:
 
 
 @contextlib.contextmanager
-def deduplicated_logs() -> Iterator[None]:
-    """Prints each distinct log message only once, for commands that make several similar runs."""
+def deduplicated_logs(silenced: tuple[str, ...] = ()) -> Iterator[None]:
+    """Prints each distinct log message only once, for commands that make several similar runs.
+
+    Of the modules whose names start with one of `silenced`, only the warnings are printed.
+    """
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING and record.name.startswith(silenced):
+            return False
         was_seen = record.getMessage() in seen
         seen.add(record.getMessage())
         return not was_seen
@@ -125,10 +131,74 @@ def recorded_warnings() -> Iterator[list[str]]:
         logging.getLogger("classifier").removeHandler(recorder)
 
 
+class JobProgress:
+    """Shows a whole job's progress through its time budget, and what the job is doing now."""
+
+    def __init__(self, seconds_spent: Callable[[], float], budget_seconds: float) -> None:
+        self._seconds_spent, self._budget_seconds = seconds_spent, budget_seconds
+        self._activity = self._detail = ""
+
+    def show_activity(self, activity: str) -> None:
+        self._activity, self._detail = activity, ""
+
+    def show_detail(self, detail: str) -> None:
+        self._detail = detail
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        """Draws the job's bar, or logs a line every half minute, in place of all other progress."""
+        global _job
+        show = self._draw_bar if can_draw_bar() else self._log_lines
+        has_ended = threading.Event()
+        thread = threading.Thread(target=show, args=(has_ended,), name="progress", daemon=True)
+        _job = self
+        thread.start()
+        try:
+            yield
+        finally:
+            _job = None
+            has_ended.set()
+            thread.join()
+
+    def _describe_time(self) -> str:
+        return f"{self._seconds_spent():,.0f} of {self._budget_seconds:,.0f} s"
+
+    def _log_lines(self, has_ended: threading.Event) -> None:
+        while not has_ended.wait(_PROGRESS_SECONDS):
+            parts = filter(None, (self._activity, self._detail))
+            log.info(f"[{self._describe_time()}] {'. '.join(parts)}.")
+
+    def _draw_bar(self, has_ended: threading.Event) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.table import Column
+
+        console = Console(file=cast(TextIO, ErrorIgnoringStream(sys.stderr)))
+        text = TextColumn(
+            "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
+        )
+        options: dict[str, Any] = {"transient": True, "expand": True, "redirect_stdout": False}
+        with Progress(BarColumn(16), text, console=console, auto_refresh=False, **options) as bar:
+            console.show_cursor()  # A killed process would otherwise leave the cursor hidden.
+            row = bar.add_task("", total=self._budget_seconds)
+            while not has_ended.wait(0.5):
+                words = printable(f"{self._describe_time()}: {self._detail or self._activity}")
+                bar.update(row, completed=self._seconds_spent(), description=words, refresh=True)
+
+
+_job: JobProgress | None = None
+
+
+def can_draw_bar() -> bool:
+    """Tells whether stderr is a terminal on which no job's bar is drawn already."""
+    is_terminal = ErrorIgnoringStream(sys.stderr).isatty()
+    return is_terminal and not _job and log.isEnabledFor(logging.INFO)
+
+
 def progress(
     work: str, total: int, unit: str, clock: Callable[[], float] = time.monotonic, first: int = 0
 ) -> Callable[[int], None]:
-    """Returns a function that takes the number of items done, and logs it every few seconds.
+    """Returns a function that takes the number of items done, and logs it every half minute.
 
     `work` is the title of the log line. `first` is the number of items that were already done.
     """
@@ -148,7 +218,11 @@ def progress(
 @contextlib.contextmanager
 def progress_bar(work: str, total: int, unit: str, first: int) -> Iterator[Callable[[int], None]]:
     """Yields a function like that of `progress`, which draws a bar if stderr is a terminal."""
-    if not (ErrorIgnoringStream(sys.stderr).isatty() and log.isEnabledFor(logging.INFO)):
+    if job := _job:
+        yield lambda done: job.show_detail(f"{work}: {done:,} of {total:,} {unit}")
+        job.show_detail("")
+        return
+    if not can_draw_bar():
         yield progress(work, total, unit, first=first)
         return
     from rich.console import Console

@@ -16,10 +16,10 @@ from classifier.errors import UserError
 from classifier.evaluation import pictures
 from classifier.evaluation.heatmaps import Heatmaps, overlay_heatmap
 from classifier.inference import neighbours
-from classifier.inference.decisions import balanced_sample
 from classifier.inference.encoder import Encoder, pooled
 from classifier.inference.model import Model
 from classifier.inference.rounding import recorded_precision
+from classifier.inference.unfamiliar import balanced_sample
 from classifier.runtime.settings import exact_float32
 
 log = logging.getLogger(__name__)

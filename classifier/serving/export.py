@@ -183,7 +183,8 @@ def _find_format(format: str, precision: str) -> Format:
 
 def _check_data(run: RunDirectory, spec: RunSpec) -> _CheckData:
     """Loads the run's validation split, or else its test split, or else its training split."""
-    split = next(name for name in ("validation", "test", "train") if name in spec.data)
+    held_out = ("test",) if spec.is_cross_validated else ("validation", "test")
+    split = next(name for name in (*held_out, "train") if name in spec.data)
     try:
         return _CheckData(split, run_data.read_run_split(run, spec, split))
     except UserError as error:
@@ -270,6 +271,7 @@ def _about(
         "task": spec.config.task,
         "model": spec.config.model.name,
         "model_params": spec.config.model.model_params,
+        "head": spec.config.model.head,
         "dataset": {
             key: getattr(spec.config.train_dataset, key)
             for key in (*PREPROCESSING_KEYS, *PIXEL_KEYS)

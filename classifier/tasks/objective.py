@@ -58,6 +58,10 @@ class Objective(abc.ABC):
         """Returns the config keys that `auto` should set if the defaults don't suit the labels."""
         return {}
 
+    def is_uneven(self, labels: np.ndarray) -> bool:
+        """Tells whether the labels are so imbalanced that `auto` should try class weights."""
+        return False
+
     def head_problem(self, labels: np.ndarray) -> HeadProblem:
         """Returns the convex problem that fits the last layer to these labels on fixed features."""
         raise self._unsupported("model.finetune.fit_head", "fitting a head to features")

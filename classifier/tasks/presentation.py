@@ -49,6 +49,8 @@ class Presentation(abc.ABC):
     def describe_sample(self, scores: Scores) -> str:
         """States how many examples were scored, and the main metric's 95% interval if known."""
         text = f"{scores['examples']:,} examples"
+        if "out_of_fold" in scores:
+            text += ", each scored out of fold"
         if "partial" in scores:
             text += ", partial"
         if interval := self.task.scoring.interval(scores):

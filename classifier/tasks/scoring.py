@@ -70,9 +70,22 @@ class Scoring(abc.ABC):
         """Rates how likely each label is to be wrong. The logits must be out-of-fold."""
         return Suspicion(np.zeros(len(outputs.labels)), outputs.labels)
 
-    def calibrated_loss(self, outputs: Outputs) -> float:
-        """Returns the loss without the part that is due to overall over- or underconfidence."""
-        return float(self.metrics(outputs)["loss"])
+    def example_losses(self, outputs: Outputs) -> np.ndarray:
+        """Returns each example's loss, by which `auto` compares models on the same images."""
+        count = len(outputs.labels)
+        return np.array([self.metrics(outputs.subset([row]))["loss"] for row in range(count)])
+
+    def best_logit_factor(self, outputs: Outputs) -> float:
+        """Returns the factor on the logits that removes an overall over- or underconfidence."""
+        return 1.0
+
+    def resampled_main_metric(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray:
+        """Returns the main metric under each row of example `weights` [draws, N], for any task."""
+        scores = self.weighted_main_metric(outputs, weights)
+        if scores is not None:
+            return scores
+        draws = (np.repeat(np.arange(len(row)), row.astype(int)) for row in weights)
+        return np.array([self.metrics(outputs.subset(rows))[self.task.main] for rows in draws])
 
     def survives(self, before: Outputs, after: Outputs) -> bool:
         """Tells whether a transform of the images, such as a flip, appears to keep labels valid.

@@ -15,7 +15,7 @@ from classifier.config.tasks import TASKS
 from classifier.data.splits import Splits
 from classifier.planning.notices import describe_plan
 from classifier.planning.plan import Plan
-from classifier.runtime.console import ErrorIgnoringStream
+from classifier.runtime.console import ErrorIgnoringStream, can_draw_bar
 from classifier.runtime.devices.strategy import strategy_name
 from classifier.runtime.hardware import device_type
 from classifier.tasks.base import Task
@@ -67,11 +67,7 @@ class Display:
         self._bar: Progress | None = None
 
     def __enter__(self) -> "Display":
-        if (
-            self._shows_steps
-            and ErrorIgnoringStream(sys.stderr).isatty()
-            and log.isEnabledFor(logging.INFO)
-        ):
+        if self._shows_steps and can_draw_bar():
             columns = (
                 TextColumn("{task.description}"),
                 BarColumn(None),

@@ -170,17 +170,16 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
 
 
 def leave_unfinished(job: Job, loop: Loop) -> dict[str, Any]:
-    """Marks the run as stopped, without a test score or an export, as a stage of `auto` needs.
+    """Marks the run as stopped, without a test score or an export, as a trial of `auto` needs.
 
-    Returns the best validation scores, with a `calibrated_loss` by which stages can be compared.
+    Returns the best validation scores, with the `outputs` that gave them.
     """
     best = loop.host.best
     assert best
     if ("validation", best["step"]) not in loop.outputs:
         loop.score("validation", job.run.checkpoint("best").weights, best["step"])
-    loss = loop.plan.task.scoring.calibrated_loss(loop.outputs["validation", best["step"]])
     loop.writer.write_summary(loop.writer.make_summary("stopped"))
-    return best | {"calibrated_loss": loss}
+    return best | {"outputs": loop.outputs["validation", best["step"]]}
 
 
 def summary_if_done(job: Job, plan: Plan, start: Start) -> dict[str, Any] | None:
@@ -286,6 +285,6 @@ def _answer_split(
     evaluator = loop.evaluator
     outputs = loop.outputs[split, step]
     with job.workers.together():
-        features = None if decisions.bank is None else evaluator.features(split, weights)
-        decided = decisions.of_split(outputs.logits, features)
-    return AnsweredSplit(split, evaluator.pipelines[split].examples, outputs, decided)
+        decided = decisions.of_split(outputs.logits, evaluator.distances(split, weights, decisions))
+    examples = evaluator.pipelines[split].examples
+    return AnsweredSplit(split, examples, outputs, decided, evaluator.is_out_of_fold(split))

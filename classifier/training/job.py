@@ -55,7 +55,10 @@ class Job:
 
 @contextlib.contextmanager
 def start_job(
-    config: ExperimentConfig, strategy: tf.distribute.Strategy | None, restart: bool
+    config: ExperimentConfig,
+    strategy: tf.distribute.Strategy | None,
+    restart: bool,
+    for_auto: bool = False,
 ) -> Iterator[Job]:
     """Yields a job, while holding the run's lock, the signal handlers and TensorFlow's settings."""
     deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
@@ -81,7 +84,7 @@ def start_job(
         with workers.together():
             run = RunDirectory(config.run_path)
             if workers.is_chief:
-                stack.enter_context(run.held())
+                stack.enter_context(run.held(for_auto))
         precision = choose_precision(config.runtime.precision, device)
         # Workers' CPUs may differ, and all have to make the same choice.
         if workers.vote(precision == "float32") and config.runtime.precision == "auto":

@@ -31,7 +31,7 @@ def check_model(learner: Learner) -> None:
             f"model.finetune.train_blocks: is {finetune.train_blocks}, but this model has only "
             f"{backbone_blocks} blocks. Lower the value."
         )
-    if finetune.fit_head and not learner.network.has_linear_head:
+    if finetune.fit_head and not (learner.network.has_linear_head or config.model.states("head")):
         raise UserError(
             "model.finetune.fit_head: needs a functional or Sequential model that ends in a dense "
             "layer. Change the model, or remove the key."

@@ -5,13 +5,11 @@ import logging
 from typing import NamedTuple
 
 from classifier.config import changes
-from classifier.data.holdout import folds_of
 from classifier.errors import UserError, argument, listing
 from classifier.evaluation.evaluator import Evaluator
-from classifier.inference import heads
-from classifier.inference.encoder import Encoder
+from classifier.inference.heads.fitting import FittedHead, HeadFitter
 from classifier.inference.network import LazyNetwork
-from classifier.inference.rounding import checked_precision
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.models import weights
 from classifier.planning.plan import Plan
 from classifier.planning.pretrained import Pretrained, fetch
@@ -95,23 +93,32 @@ def find_start(job: Job, plan: Plan, fetched: Pretrained | None) -> tuple[Plan, 
     return plan, InitCheckpoint(init)
 
 
-def with_fitted_head(start: Pretrained, plan: Plan, evaluator: Evaluator) -> tuple[Pretrained, str]:
-    """Fits a linear head to the backbone's training features, for `model.finetune.fit_head`.
+class FittedStart(NamedTuple):
+    """Holds pretrained weights with a fitted head, and what the fit has shown."""
 
-    Returns the pretrained weights with that head, and the precision of the features.
-    """
+    start: Pretrained
+    feature_precision: str
+    out_of_fold: OutOfFold | None
+
+
+def with_fitted_head(
+    start: Pretrained, plan: Plan, evaluator: Evaluator, remembered: dict[str, FittedHead]
+) -> FittedStart:
+    """Fits `model.head` to the backbone's training features, for `model.finetune.fit_head`."""
     network = evaluator.local_network
-    examples = evaluator.pipelines["train"].examples
     source = f"model.pretrained: {start.path}"
     weights.load_pretrained(network, start.weights, source, may_keep_head=False)
     backbone = LazyNetwork.of_keras(plan.config, network)
-    precision = checked_precision(backbone, examples)
-    features = Encoder(backbone, precision).encode(examples, "train")
-    group_count = len(examples) if examples.groups is None else len(set(examples.groups))
-    folds = folds_of(examples, heads.FOLDS) if group_count >= heads.FOLDS else None
-    head = heads.fit_head(plan.task.objective.head_problem(examples.labels), features, folds)
-    fitted = start.weights | dict(zip(network.head, head, strict=True))
-    return dataclasses.replace(start, weights=fitted, class_names=plan.spec.class_names), precision
+    fitter = HeadFitter(backbone, plan.config, evaluator.pipelines["train"].examples, remembered)
+    names = plan.config.model.head
+    head = fitter.weights(names, plan.task)
+    if network.has_linear_head:  # A user's own model has its own names for the two weights.
+        head = dict(zip(network.head, head.values(), strict=True))
+    fitted = dataclasses.replace(
+        start, weights=start.weights | head, class_names=plan.spec.class_names
+    )
+    out_of_fold = fitter.out_of_fold(names, plan.task) if plan.spec.is_cross_validated else None
+    return FittedStart(fitted, fitter.precision, out_of_fold)
 
 
 def restore(learner: Learner, start: Start, job_hardware: dict[str, object]) -> HostState:
@@ -140,7 +147,7 @@ def _resume(learner: Learner, checkpoint: Checkpoint, job_hardware: dict[str, ob
     metadata = checkpoint.metadata
     _load_state(learner, checkpoint, checkpoint.path, _ALL_PREFIXES)
     if learner.plan.config.only_fits_head:
-        log.info("Loaded the linear head from its checkpoint.")
+        log.info("Loaded the fitted head from its checkpoint.")
         consequence = "The head is unchanged, but its scores may differ slightly."
     else:
         log.info(f"Resuming at step {checkpoint.step:,} (epoch {metadata.epoch:g}).")

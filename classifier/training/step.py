@@ -198,8 +198,7 @@ class Learner(tf_keras.Model):
         """Runs the whole model on images, or only the head on a frozen backbone's features."""
         if "images" in batch:
             return self.call(batch["images"], training=True)
-        _, head = self.network.halves
-        return tf.cast(head(batch["features"], training=True), tf.float32)
+        return self.network.logits_of_features(batch["features"], training=True)
 
     def _update(self, gradients: Gradients) -> None:
         state = self.state

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 import tf_keras
 
@@ -20,6 +19,8 @@ from classifier.errors import UserError
 from classifier.evaluation.evaluator import Evaluator
 from classifier.evaluation.shipped import warnings_of
 from classifier.garden.stats import with_stats
+from classifier.inference.encoder import JoinedFeatures
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.loading import as_config
 from classifier.methods.distillation import has_fixed_views, pool_with_unlabelled
 from classifier.methods.self_training import make_self_training_stages
@@ -60,6 +61,7 @@ def train_and_eval(
     data: Any = None,
     _prepared: PreparedData | None = None,  # data that several runs of one workflow share
     _finishes: bool = True,  # False: stop after the last step, and return the validation scores
+    _for_auto: bool = False,  # True: `auto` has described the data, and may own the directory
 ) -> dict[str, Any]:
     """Trains a model, or resumes a stopped run, and then scores and exports the model.
 
@@ -69,7 +71,7 @@ def train_and_eval(
     `train.max_minutes` the run is saved, and SystemExit is raised with the command's exit status.
     """
     config = as_config(config, has_data=data is not None)
-    with start_job(config, strategy, restart) as job:
+    with start_job(config, strategy, restart, _for_auto) as job:
         prepared = _prepared or PreparedData()
         workers = job.workers
         plan, splits, fetched = resume.plan_run(job, config, prepared, data)
@@ -84,17 +86,19 @@ def train_and_eval(
             check_can_export(job, plan)
             learner = compile_learner(job.strategy, plan, job.precision, job.steps_per_loop)
             announce(job, plan, splits, learner.keras_model.count_params())
-            give_notices(plan, splits, not is_resumed, is_stage=not _finishes)
+            give_notices(plan, splits, is_first_start=not (is_resumed or _for_auto))
             check_model(learner)
             user_callbacks = make_user_callbacks(learner, callbacks)
         pipelines = make_pipelines(plan.config.datasets, splits, prepared.decoded)
         evaluator = Evaluator(job.strategy, plan.spec, pipelines)
 
         if isinstance(start, Pretrained) and plan.config.model.finetune.fit_head:
-            fit = functools.partial(with_fitted_head, start, plan, evaluator)
-            start, feature_precision = workers.from_chief(fit)
+            fit = functools.partial(with_fitted_head, start, plan, evaluator, prepared.fitted_heads)
+            start, feature_precision, evaluator.out_of_fold = workers.from_chief(fit)
             evaluator.spec = dataclasses.replace(plan.spec, feature_precision=feature_precision)
             plan = dataclasses.replace(plan, spec=evaluator.spec)
+        elif plan.spec.is_cross_validated:
+            evaluator.out_of_fold = workers.from_chief(lambda: OutOfFold.stored(job.run))
         if plan.spec.teacher and not is_resumed:
             learner.state.assign(
                 workers.from_chief(lambda: teaching.load_teacher_weights(plan.spec, splits))
@@ -106,7 +110,7 @@ def train_and_eval(
 
         writer = RunWriter(job, plan, learner.state, host)
         with workers.together():
-            writer.begin(splits, is_resumed, job.is_restart)
+            writer.begin(splits, is_resumed, job.is_restart, evaluator.out_of_fold)
         del start, fetched  # Each may hold as many bytes as the whole training state.
         with writer.recording_interruptions():
             display = Display(plan)
@@ -203,9 +207,10 @@ def _training_batches(
         else:
             examples, stages = pool_with_unlabelled(labelled.examples, unlabelled.examples)
         pipeline = Pipeline(examples, labelled.options)
-        features = [part.features for part in (labelled, unlabelled) if part.features is not None]
-        if features:
-            pipeline.features = np.concatenate(features)
+        parts = [labelled.features, unlabelled.features]
+        features = [part for part in parts if isinstance(part, JoinedFeatures)]
+        if len(features) == len(parts):
+            pipeline.features = JoinedFeatures.concatenated(features)
     if plan.spec.teacher and has_fixed_views(pipeline.options):
         teacher_weights = learner.state.tensors(teaching.TEACHER_PREFIX)
         logits = teaching.compute_teacher_logits(

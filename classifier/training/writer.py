@@ -19,6 +19,7 @@ from classifier.config.user_code import import_root_of
 from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.errors import RunError, Stopped
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.planning.plan import Plan
 from classifier.runs.log import MetricsLog, TensorBoardLog
 from classifier.runs.metadata import HostState, Metadata
@@ -76,7 +77,13 @@ class RunWriter:
         self._is_profiling = False
 
     @_on_chief
-    def begin(self, splits: dict[str, Examples], is_resumed: bool, is_restart: bool) -> None:
+    def begin(
+        self,
+        splits: dict[str, Examples],
+        is_resumed: bool,
+        is_restart: bool,
+        out_of_fold: OutOfFold | None,
+    ) -> None:
         """Writes the run's spec and manifests, and rewinds the logs to the job's first step."""
         run = self.run
         host = self.host
@@ -90,6 +97,8 @@ class RunWriter:
         if is_restart:  # Every check has passed, so a refusal can no longer displace the old run.
             run.set_aside()
         run.begin(self.spec, {name: manifest.encode(split) for name, split in splits.items()})
+        if out_of_fold and not is_resumed:
+            out_of_fold.store(run)
         if self.callback_options.enable_metrics_log:
             self._metrics = MetricsLog(run.files, run / "metrics.jsonl", host.lines)
         if self.callback_options.enable_tensorboard:

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -31,11 +32,19 @@ Decoded = dict[tuple[int, Preprocessing], tf.Tensor]  # resized images, by their
 _no_autograph = tf.autograph.experimental.do_not_convert
 
 
+class FeatureRows(Protocol):
+    """Gives a float32 row for each example, as an array does."""
+
+    shape: tuple[int, ...]
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray: ...
+
+
 class Pipeline:
     """Makes a split's batches, with the same bits whether images are cached or streamed."""
 
     # If each example's features are set, batches hold them in place of the images.
-    features: np.ndarray | None = None
+    features: FeatureRows | None = None
 
     def __init__(
         self, examples: Examples, resolved: TrainDataset, decoded: Decoded | None = None

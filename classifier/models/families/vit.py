@@ -110,22 +110,30 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
     tokens = Tokens(name="tokens")
     x = tokens(layers.Conv2D(width, patch, patch, name="patches")(images))
     blocks = [x]
-    token_maps = []
     for block in (f"block{index}" for index in range(options.depth)):
-        token_maps.append(norm(x, f"{block}.norm1"))
-        y = dense(token_maps[-1], 3 * width, f"{block}.qkv")
+        attended = norm(x, f"{block}.norm1")
+        y = dense(attended, 3 * width, f"{block}.qkv")
         y = dense(Attention(options.heads, name=f"{block}.attention")(y), width, f"{block}.proj")
         x = add(x, y, f"{block}.scale1", f"{block}.add")
         y = dense(norm(x, f"{block}.norm2"), options.mlp_width or 4 * width, f"{block}.fc1", "gelu")
         x = add(x, dense(y, width, f"{block}.fc2"), f"{block}.scale2", block)
         blocks.append(x)
 
-    pooling = TokenPooling(options.pooling != "token", name="pool")
-    token_maps.append(norm(x, "norm"))
-    blocks[-1] = pooling(token_maps[-1])
+    token_sequences = blocks[1:]
+    token_norm = layers.LayerNormalization(epsilon=options.norm_epsilon, name="norm")
+    token_maps = [attended, token_norm(x)]
+    blocks[-1] = TokenPooling(options.pooling != "token", name="pool")(token_maps[-1])
     x = layers.Dropout(options.dropout, name="dropout")(blocks[-1])
-    logits = dense(x, outputs, "logits")
-    return Graph(images, blocks, logits, [tokens.position], options.antialias_positions, token_maps)
+    return Graph(
+        images,
+        blocks,
+        logits=dense(x, outputs, "logits"),
+        position_grids=[tokens.position],
+        antialiases_grids=options.antialias_positions,
+        token_maps=token_maps,
+        token_sequences=token_sequences,
+        token_norm=token_norm,
+    )
 
 
 def read(repository: Repository, architecture: str) -> Published:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from classifier.tasks.multiclass import Multiclass
 
 # Classes count as imbalanced when the largest is at least this many times the median class size.
-_IMBALANCE_RATIO = 5
+_IMBALANCE_RATIO = 3
 
 
 class MulticlassObjective(Objective):
@@ -71,12 +71,9 @@ class MulticlassObjective(Objective):
         counts = np.bincount(labels, minlength=self.task.width).tolist()
         return tuple(len(labels) / self.task.width / max(count, 1) for count in counts)
 
-    def suggested_keys(self, labels: np.ndarray) -> dict[str, Any]:
-        """Suggests class weights, and balanced accuracy, if the classes are imbalanced."""
+    def is_uneven(self, labels: np.ndarray) -> bool:
         counts = np.sort(np.bincount(labels, minlength=self.task.width))
-        if counts[-1] < _IMBALANCE_RATIO * counts[(len(counts) - 1) // 2]:
-            return {}
-        return {"model.loss.class_weights": "balanced", "evaluation.monitor": "balanced_accuracy"}
+        return bool(counts[-1] >= _IMBALANCE_RATIO * counts[(len(counts) - 1) // 2])
 
     def head_problem(self, labels: np.ndarray) -> HeadProblem:
         weights = np.array(self.task.class_weights or [1.0] * self.task.width)

@@ -78,13 +78,12 @@ class MulticlassPresentation(Presentation):
             yield f"the {split} examples are all of one class, so their accuracy says little."
         elif low <= baseline:
             comparison = "no better" if accuracy <= baseline else "not clearly better"
+            advice = "Check the labels; then try more data, more epochs or pretrained weights."
             if "balanced_accuracy" in scores:
                 advice = (
-                    "The classes are imbalanced, so try model.loss.class_weights: balanced, with "
-                    "evaluation.monitor: balanced_accuracy."
+                    "The classes are imbalanced, so judge the model by its balanced accuracy of "
+                    f"{scores['balanced_accuracy']:.2%} too."
                 )
-            else:
-                advice = "Check the labels; then try more data, more epochs or pretrained weights."
             yield (
                 f"the {split} accuracy of {accuracy:.2%} is {comparison} than always answering the "
                 f"commonest class ({baseline:.2%}). {advice}"

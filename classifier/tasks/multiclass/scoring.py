@@ -134,13 +134,20 @@ class MulticlassScoring(Scoring):
         scores = -np.expm1(-by_example.losses) * (by_example.ranks > 0)
         return Suspicion(scores, by_example.predictions)
 
-    def calibrated_loss(self, outputs: Outputs) -> float:
-        """Returns the loss at the best temperature from 0.5 to 2.
+    def example_losses(self, outputs: Outputs) -> np.ndarray:
+        labels, logits = outputs
+        return logsumexp(logits, axis=1) - logits[np.arange(len(labels)), labels]
+
+    def best_logit_factor(self, outputs: Outputs) -> float:
+        """Returns the best factor from 0.5 to 2.
 
         Without those limits, every model with 100% accuracy would get a loss of 0.
         """
-        rescaled = (outputs.scaled(factor) for factor in np.geomspace(0.5, 2, 21))
-        return float(min(self.by_example(candidate).losses.mean() for candidate in rescaled))
+        factors = np.geomspace(0.5, 2, 21).tolist()
+        return float(min(factors, key=lambda x: self.example_losses(outputs.scaled(x)).mean()))
+
+    def resampled_main_metric(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray:
+        return weights @ (self.by_example(outputs).ranks == 0) / weights.sum(1)
 
     def survives(self, before: Outputs, after: Outputs) -> bool:
         """Returns False if the transform often turns one class into one other class.

@@ -100,6 +100,9 @@ class MultilabelScoring(Scoring):
         suggested = np.where(scores >= SUSPICION_THRESHOLD, 1 - outputs.labels, outputs.labels)
         return Suspicion(scores.max(1), suggested)
 
+    def example_losses(self, outputs: Outputs) -> np.ndarray:
+        return tag_losses(outputs).mean(1)
+
     def survives(self, before: Outputs, after: Outputs) -> bool:
         """Returns False if the transform raises any tag's loss by more than half.
 

@@ -80,6 +80,9 @@ class RegressionScoring(Scoring):
             scores.max(1), outputs.labels + residuals * (scores >= SUSPICION_THRESHOLD)
         )
 
+    def example_losses(self, outputs: Outputs) -> np.ndarray:
+        return np.square(outputs.logits - self.task.logits_of(outputs.labels)).mean(1)
+
     def survives(self, before: Outputs, after: Outputs) -> bool:
         """Returns True if every target is predicted well, and little worse after the transform.
 

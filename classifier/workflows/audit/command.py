@@ -21,7 +21,7 @@ from classifier.runtime.console import show_logs
 from classifier.runtime.files import absolute, files_at
 from classifier.text import escape_cell
 from classifier.workflows.audit.findings import KINDS, Audit, Finding
-from classifier.workflows.auto import evidence, recipes
+from classifier.workflows.auto import candidates, evidence, recipes
 from classifier.workflows.auto.request import Request
 from classifier.workflows.backbone import features_of
 
@@ -52,16 +52,17 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     _check_destination(folder, csv_path)
     page.check_page_path(html_path)
 
-    defaults = ["train_dataset.validation_fraction=0", "train_dataset.on_bad_image=skip"]
+    defaults = ["train_dataset.on_bad_image=skip"]
     request = Request(data, 1, None, [*defaults, *overrides], calibrates=False)
     splits = request.read(PreparedData())
     for line in splits.account.lines():
         log.info(line)
-    backbone = recipes.DINOV2_SMALL
+    backbone = candidates.DINOV2_SMALL
     side = 224 if max(evidence.median_size(splits["train"])) > 112 else 112
     keys = {"model.pretrained": backbone.name, "model.finetune.fit_head": True}
     if not request.states("model.pretrained"):
-        keys["train_dataset"] = evidence.image_keys(splits["train"], side, backbone.side_multiple)
+        size = evidence.image_size(splits["train"], side, backbone.side_multiple)
+        keys["train_dataset"] = {"image_size": size, "resize": "whole"}
     config = request.config(recipes.merged(keys))
     result = Audit(splits, config.task, config.train_dataset, features_of(config, splits))
 

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from classifier.config.dataset import TrainDataset
 from classifier.data.examples import Examples
 from classifier.data.holdout import lowest_in_component
-from classifier.inference import heads, neighbours
-from classifier.inference.decisions import NEIGHBOUR
+from classifier.inference import neighbours
+from classifier.inference.heads import linear
+from classifier.inference.unfamiliar import NEIGHBOUR
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 from classifier.tasks.scoring import SUSPICION_THRESHOLD
@@ -54,7 +56,7 @@ class ImageLocation(NamedTuple):
 
 
 class Audit:
-    """Audits several splits together. `findings` lists the results by kind, the likeliest first.
+    """Audits several splits together.
 
     Images are numbered through all splits in order. Without `features`, wrong labels and outliers
     are not looked for. `effort` scales the number of pairs whose pixels are compared.
@@ -87,13 +89,19 @@ class Audit:
         links = [(pair.earlier, pair.later) for pair in self._pairs]
         self._photo_ids = lowest_in_component(len(self._digests), links)
 
+        self._task, self._thumbnails = task, thumbnails
+        self._vectors = None if features is None else vectors
+        self._outliers = list(_find_outliers(distinct, distances[:, -1])) if distances.size else []
+
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        """Lists the results by kind, the likeliest first."""
         findings = [*self._find_copies(), *self._find_shared_groups()]
-        for problem in quality_problems(thumbnails):
+        for problem in quality_problems(self._thumbnails):
             findings.append(Finding("quality", problem.image, problem.severity, note=problem.name))
-        if features is not None and len(set(self._photo_ids)) >= _MIN_PHOTOS_FOR_STATISTICS:
-            findings += self._find_wrong_labels(task, vectors)
-            findings += _find_outliers(distinct, distances[:, -1])
-        self.findings = sorted(
+        if self._vectors is not None and len(set(self._photo_ids)) >= _MIN_PHOTOS_FOR_STATISTICS:
+            findings += [*self._find_wrong_labels(self._task, self._vectors), *self._outliers]
+        return sorted(
             findings, key=lambda finding: (list(KINDS).index(finding.kind), -finding.score)
         )
 
@@ -110,10 +118,10 @@ class Audit:
         location = self.locate(image)
         return location.examples.label_text(location.row)
 
-    def describe_counts(self) -> str:
+    def describe_counts(self, kinds: Iterable[str] = KINDS) -> str:
         """Returns the number of findings of each kind, as in "duplicates: 3, outliers: 0"."""
         counts = collections.Counter(finding.kind for finding in self.findings)
-        return ", ".join(f"{title}: {counts[kind]:,}" for kind, title in KINDS.items())
+        return ", ".join(f"{KINDS[kind]}: {counts[kind]:,}" for kind in kinds)
 
     def leaks_into(self, splits: Mapping[str, Examples]) -> list[int]:
         """Returns the digests of held-out images that copy a training image or share its group.
@@ -135,36 +143,25 @@ class Audit:
         return sorted(leaks)
 
     def sets_to_keep_together(self) -> list[list[str]]:
-        """Returns the names of each duplicated photo's copies in the training and validation data.
+        """Returns the names of each photo's copies, unless all of them are identical files.
 
-        The result is empty unless some photo has copies in both splits. Such photos come first, and
-        the list is cut to a size that fits in a config.
+        The list is cut to a size that fits in a config.
         """
         copies_by_photo = collections.defaultdict(list)
-        has_copies = np.bincount(self._photo_ids)[self._photo_ids] > 1
-        for image in np.flatnonzero(has_copies).tolist():
-            location = self.locate(image)
-            if location.split != "test":
-                copies_by_photo[self._photo_ids[image]].append(location)
-        in_both_splits = []
-        in_one_split = []
-        for copies in copies_by_photo.values():
-            names = [copy.examples.names[copy.row] for copy in copies]
-            if copies[0].split != copies[-1].split:
-                in_both_splits.append(names)
-            elif len(copies) > 1:
-                in_one_split.append(names)
-        if not in_both_splits:
-            return []
-        name_sets = in_both_splits + in_one_split
+        for image in np.flatnonzero(np.bincount(self._photo_ids)[self._photo_ids] > 1).tolist():
+            copies_by_photo[self._photo_ids[image]].append(image)
+        name_sets = [
+            [location.examples.names[location.row] for location in map(self.locate, copies)]
+            for copies in copies_by_photo.values()
+            if len(set(self._digests[copies])) > 1
+        ]
         byte_counts = [len(ascii(names)) + 20 * len(names) for names in name_sets]
         listed_count = int(np.sum(np.cumsum(byte_counts) <= _MAX_DUPLICATE_LIST_BYTES))
-        if listed_count < len(in_both_splits):
+        if listed_count < len(name_sets):
             log.warning(
-                f"{len(in_both_splits) - listed_count:,} photos still have copies in both the "
-                "training and the validation data, which inflates the validation score. There are "
-                "too many to list in the config. Remove the copies with `classifier audit`, or set "
-                "train_dataset.group_pattern."
+                f"{len(name_sets) - listed_count:,} photos may have copies in different folds, "
+                "which inflates the validation score. There are too many to list in the config. "
+                "Remove the copies with `classifier audit`, or set train_dataset.group_pattern."
             )
         return name_sets[:listed_count]
 
@@ -214,7 +211,7 @@ class Audit:
         order = np.lexsort((self._digests[photos], train.kind.strata(labels)[photos]))
         folds = np.zeros(len(labels), int)
         folds[photos[order]] = np.arange(len(photos)) % _FOLDS
-        logits = heads.out_of_fold_logits(
+        logits = linear.out_of_fold_logits(
             task.objective.head_problem(labels), features, folds[self._photo_ids]
         )
         scores, suggested = task.scoring.suspicion(Outputs(labels, logits))

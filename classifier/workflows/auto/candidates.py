@@ -1,214 +1,165 @@
-"""Gives each candidate backbone's config keys and estimated cost, and downloads its weights."""
+"""Lists every model that `auto` may try. All of the backbones are under the Apache 2.0 licence."""
 
-import contextlib
-import functools
-import logging
 import math
-import time
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-
-from classifier.config.experiment import ExperimentConfig
-from classifier.data.splits import Splits
-from classifier.errors import RunError, UserError
-from classifier.inference import rounding
-from classifier.inference.encoder import Encoder
-from classifier.inference.engines import quickest_precision
-from classifier.models import hub
-from classifier.planning import pretrained
-from classifier.runs.spec import Origin
-from classifier.tasks.base import make_task
-from classifier.workflows.auto import evidence, recipes
-from classifier.workflows.auto.recipes import Backbone, Candidate, merged
-from classifier.workflows.auto.request import Request
-from classifier.workflows.auto.speed import Speed
-from classifier.workflows.backbone import backbone_for
-
-log = logging.getLogger(__name__)
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
 
 MAX_TINY_SIDE = 64  # pixels. On images this small, a network trained from scratch can win.
 
 
-class Candidates:
-    """Adapts each `Candidate` to the user's data, and estimates its cost on this machine."""
+class Backbone(NamedTuple):
+    """Names pretrained weights, and holds what is known about them before they are downloaded."""
 
-    def __init__(self, request: Request, splits: Splits, speed: Speed) -> None:
-        self.request = request
-        self.splits = splits
-        self.speed = speed
-        self.train = splits["train"]
-        self.task = make_task(request.base.task, self.train.class_names)
-        self.image_side = max(evidence.median_size(self.train))
-        self.has_tiny_images = self.image_side <= MAX_TINY_SIDE
-        self.download_seconds = 0.0  # Downloads do not count against the time budget.
-        # Every backbone whose download was tried has an entry, which is None after a success.
-        self.download_errors: dict[str, Exception | None] = {}
-        self._origins: dict[str, Origin] = {}
-        self._timings: dict[tuple[str, str], float] = {}
+    name: str
+    # The cost of one image, relative to DINOv2-small's. It only stands in until one is measured.
+    cost: float = 1
+    side_multiple: int = 32  # An image's height and width are multiples of this.
+    learning_rate: float = 2e-3  # for fine-tuning
+    blocks: int | None = None  # the number of blocks, if they all cost the same
+    megabytes: float = math.inf  # the int8 export's size, with the bank for `decision.unfamiliar`
+    head_width: int = 0  # the most weights that its heads have for each output
+    has_tokens: bool = True  # False if it can only have a linear head
 
-    def offered(self, defaults: list[Candidate]) -> list[Candidate]:
-        """Returns `defaults`, unless the user has set `model.pretrained`.
+    def export_megabytes(self, outputs: int) -> float:
+        """Estimates the size of the int8 export, including a head with that many outputs."""
+        return self.megabytes + outputs * (self.head_width + 100) / 1e6
 
-        In that case it returns the user's backbone, at its own image size and two smaller sizes.
-        """
-        if not self.request.base.model.pretrained:
-            return defaults
-        backbone = self._users_backbone
-        sides = dict.fromkeys(round(backbone.timed_side * scale) for scale in (1, 0.75, 0.5))
-        return [Candidate(backbone, side) for side in sides]
 
-    @functools.cached_property
-    def _users_backbone(self) -> Backbone:
-        """Fetches the weights that `model.pretrained` names, and describes them as a `Backbone`."""
-        config = self.request.base
-        name = str(config.model.pretrained)
-        began = time.monotonic()
-        origin = pretrained.fetch(name).origin
-        self.download_seconds += time.monotonic() - began
-        self.download_errors[name] = None
-        adopted = pretrained.adopt(config, origin)
-        model = adopted.model
-        size = adopted.train_dataset.image_size or 224
-        params = model.model_params or {}
-        return Backbone(
-            name,
-            timed_model={"name": model.name, "model_params": params},
-            side_multiple=params.get("patch_size", 16 if np.min(size) >= 128 else 1),
-            learning_rate=1e-4 if model.name in ("vit", "convnext") else Backbone.learning_rate,
-            timed_side=min(int(np.max(size)), 384),
-        )
+DINOV2_SMALL = Backbone("facebook/dinov2-small", 1, 14, 1.5e-4, 12, 24.6, 26 * 384)
+DINOV2_BASE = Backbone("facebook/dinov2-base", 3.1, 14, 5e-5, 12, 91.2, 26 * 768)
+MOBILENET_LARGE = Backbone(
+    "timm/mobilenetv3_large_100.ra_in1k",
+    cost=0.15,
+    learning_rate=1e-3,
+    megabytes=4.75,
+    head_width=1280,
+)
+MOBILENET_SMALL = MOBILENET_LARGE._replace(
+    name="timm/mobilenetv3_small_100.lamb_in1k", cost=0.07, megabytes=2.15, head_width=1024
+)
+BACKBONES = (DINOV2_SMALL, DINOV2_BASE, MOBILENET_LARGE, MOBILENET_SMALL)
 
-    def try_download(self, candidate: Candidate) -> bool:
-        """Downloads the candidate's weights if needed, and tells whether they are available.
 
-        A download that fails is logged as a warning, and is not tried again.
-        """
-        name = candidate.backbone.name
-        if name not in self.download_errors:
-            began = time.monotonic()
-            self.download_errors[name] = None
-            try:
-                hub.Repository(name).download()
-            except (UserError, RunError) as error:
-                first_sentence = str(error).partition(". ")[0].rstrip(".")
-                log.warning(f"{first_sentence}.")
-                self.download_errors[name] = error
-            self.download_seconds += time.monotonic() - began
-        return not self.download_errors[name]
+class SizedBackbone(NamedTuple):
+    """Names a backbone at one image size."""
 
-    @functools.cached_property
-    def shared_keys(self) -> dict[str, Any]:
-        """Returns the keys that the labels call for in every stage, such as class weights."""
-        if self.request.states("model.loss.class_weights"):
-            return {}
-        return self.task.objective.suggested_keys(self.train.labels)
+    backbone: Backbone
+    side: int  # The resized images have the area of a square with this side.
 
-    def keys(self, candidate: Candidate) -> dict[str, Any]:
-        """Returns the dotted config keys that select the candidate's weights and image size."""
-        backbone = candidate.backbone
-        image_keys = evidence.image_keys(self.train, candidate.side, backbone.side_multiple)
-        if self.request.states("train_dataset.crop_fraction"):
-            del image_keys["resize"]
-        keys = {f"train_dataset.{key}": value for key, value in image_keys.items()}
-        if backbone in (recipes.MOBILENET_LARGE, recipes.MOBILENET_SMALL):
-            keys["runtime.precision"] = "float32"  # MobileNet is no faster in bfloat16.
-        return self.shared_keys | keys | {"model.pretrained": backbone.name}
+    @property
+    def cost(self) -> float:
+        return self.backbone.cost * (self.side / 224) ** 2
 
-    def _head_config(self, candidate: Candidate) -> ExperimentConfig:
-        return self.request.config(merged(self.keys(candidate), recipes.head()), is_head=True)
 
-    def _image_size(self, candidate: Candidate) -> list[int]:
-        """Returns the height and width of the candidate's input, after the user's overrides."""
-        return np.resize(self._head_config(candidate).train_dataset.image_size or 0, 2).tolist()
+# `head` is fitted outside any run. Every other method is an ordinary run with held-out images.
+Method = Literal["head", "head_run", "finetune", "scratch", "student"]
 
-    def title(self, candidate: Candidate) -> str:
-        height, width = self._image_size(candidate)
-        return f"{candidate.backbone.name} at {height}x{width}"
 
-    def startup_seconds(self, candidate: Candidate) -> float:
-        return candidate.backbone.startup_seconds * self.speed.slowness
+class Candidate(NamedTuple):
+    """Describes one model to train."""
 
-    def export_seconds(self, candidate: Candidate) -> float:
-        return candidate.backbone.export_seconds * self.speed.slowness
+    method: Method
+    backbone: str  # the name of the weights, or "" for `scratch`
+    side: int
+    examples: int  # how many of the training images are used
+    is_padded: bool = False  # True if the images keep their aspect ratios
+    is_balanced: bool = False  # True if the classes are weighted by their rarity
+    train_blocks: int | None = None  # how many of the last blocks are trained; None means all
+    images_seen: int = 0  # the length of the training
 
-    def feature_seconds(self, candidate: Candidate, *split_names: str) -> float:
-        """Estimates the time to compute the named splits' features that are not cached yet."""
-        seconds = 0.0
-        for split in filter(self.splits.get, split_names):
-            precision = self.feature_precision(candidate, split)
-            image_seconds = self.forward_seconds(candidate, precision) + self.decode_seconds
-            uncached = self.count_uncached(candidate, split)
-            seconds += uncached * image_seconds
-            if uncached and precision != "float32":  # A sample is first compared with float32.
-                seconds += rounding.SAMPLE_SIZE * self.forward_seconds(candidate, "float32")
-        return seconds
+    @property
+    def features(self) -> str:
+        """Names the frozen features that the candidate starts from."""
+        return f"{self.backbone} at {self.side}{', padded' if self.is_padded else ''}"
 
-    def feature_precision(self, candidate: Candidate, split: str) -> str:
-        """Returns the precision of a split's features, assuming that rounding passes its check."""
-        if split != "train" or len(self.train) < rounding.FEWEST_IMAGES:
-            return "float32"
-        config = self._head_config(candidate)
-        model = config.model.replace(**candidate.backbone.timed_model)
-        return quickest_precision(config.replace(model=model))
+    def on(self, sized: SizedBackbone) -> "Candidate":
+        return self._replace(backbone=sized.backbone.name, side=sized.side)
 
-    def count_uncached(self, candidate: Candidate, split: str) -> int:
-        """Counts the split's images for which the cache has no features from this candidate."""
-        origin = self._downloaded_origin(candidate.backbone.name)
-        if origin is None:
-            return len(self.splits[split])
-        network = backbone_for(self._head_config(candidate), origin, self.train)
-        encoder = Encoder(network, self.feature_precision(candidate, split))
-        return encoder.count_missing(self.splits[split])
 
-    def _downloaded_origin(self, name: str) -> Origin | None:
-        """Returns the `Origin` of the named weights, or None if they are not downloaded yet."""
-        if name not in self._origins and hub.Repository(name).is_downloaded():
-            with contextlib.suppress(UserError, RunError):
-                self._origins[name] = pretrained.fetch(name).origin
-        return self._origins.get(name)
+Trained = tuple[SizedBackbone, int | None]  # a backbone, and its `train_blocks`
 
-    @functools.cached_property
-    def decode_seconds(self) -> float:
-        """Measures the time to decode and resize one image."""
-        side = MAX_TINY_SIDE if self.has_tiny_images else Backbone.timed_side
-        config = self.request.config(merged({"train_dataset.image_size": side}), is_head=True)
-        return self.speed.decoding(config)
 
-    def forward_seconds(self, candidate: Candidate, precision: str) -> float:
-        """Estimates the time to compute one image's features with an `Encoder`."""
-        measure = functools.partial(self.speed.forward, precision=precision)
-        return self.seconds_per_image(precision, candidate, self.keys, measure)
+class Menu(NamedTuple):
+    """Holds the backbones and sizes that suit one request. Each list has the best entry first."""
 
-    def scoring_seconds(self, candidate: Candidate) -> float:
-        """Estimates the time to evaluate one image in TensorFlow."""
-        return self.seconds_per_image("scoring", candidate, self.keys, self.speed.scoring)
+    first_heads: list[SizedBackbone]  # One of these gives the first model.
+    stronger_heads: list[SizedBackbone]  # These are tried on a sample.
+    finetunes: list[Trained]
+    students: list[Trained]  # If there are any, the heads only serve as teachers.
+    tries_scratch: bool
 
-    def seconds_per_image(
-        self,
-        operation: str,
-        candidate: Candidate,
-        keys_for: Callable[[Candidate], dict[str, Any]],
-        measure: Callable[[ExperimentConfig], float],
-    ) -> float:
-        """Estimates the time per image of an operation, such as "training", on the candidate.
+    @property
+    def sized_backbones(self) -> list[SizedBackbone]:
+        trained = [sized for sized, _ in (*self.finetunes, *self.students)]
+        return [*self.first_heads, *self.stronger_heads, *trained]
 
-        `measure` times the backbone's `timed_model` once for each operation, at one image size and
-        with the config keys from `keys_for`. That timing is scaled to the real model and size.
-        """
-        backbone = candidate.backbone
-        timed = candidate._replace(side=backbone.timed_side)
-        timing_key = (operation, repr(backbone.timed_model))
-        if timing_key not in self._timings:
-            config = self.request.config(merged(keys_for(timed)), is_head=operation != "training")
-            model = config.model.replace(**backbone.timed_model)
-            model = model.replace(finetune=model.finetune.replace(train_blocks=None))
-            dataset = config.train_dataset.replace(
-                num_channels=config.train_dataset.num_channels or 3
-            )
-            self._timings[timing_key] = measure(config.replace(model=model, train_dataset=dataset))
-        area_ratio = math.prod(self._image_size(candidate)) / math.prod(self._image_size(timed))
-        # Attention grows faster than the area, and each batch has a fixed cost.
-        exponent = 1.1 if area_ratio > 1 else 0.9
-        return self._timings[timing_key] * backbone.cost_ratio * area_ratio**exponent
+    def sized_backbone_of(self, candidate: Candidate) -> SizedBackbone:
+        (backbone,) = {
+            v.backbone for v in self.sized_backbones if v.backbone.name == candidate.backbone
+        }
+        return SizedBackbone(backbone, candidate.side)
+
+    def without(self, names: Collection[str]) -> "Menu":
+        """Returns the menu without the backbones of those names."""
+        return self._changed(lambda sized: None if sized.backbone.name in names else sized)
+
+    def at_side(self, side: int) -> "Menu":
+        """Returns the menu with one image size for all."""
+        return self._changed(lambda sized: sized._replace(side=side))
+
+    def _changed(self, change: Callable[[SizedBackbone], SizedBackbone | None]) -> "Menu":
+        def heads(entries: list[SizedBackbone]) -> list[SizedBackbone]:
+            return list(dict.fromkeys(filter(None, map(change, entries))))
+
+        def runs(entries: list[Trained]) -> list[Trained]:
+            changed = [(change(sized), blocks) for sized, blocks in entries]
+            return list(dict.fromkeys((sized, blocks) for sized, blocks in changed if sized))
+
+        first = heads(self.first_heads)
+        stronger = [sized for sized in heads(self.stronger_heads) if sized not in first]
+        return Menu(first, stronger, runs(self.finetunes), runs(self.students), self.tries_scratch)
+
+
+SCRATCH_ONLY = Menu([], [], [], [], tries_scratch=True)
+
+
+def default_menu(image_side: float, outputs: int, max_megabytes: float) -> Menu:
+    """Returns the candidates for images of that typical side, within the limit on size."""
+
+    def fits(backbone: Backbone) -> bool:
+        return backbone.export_megabytes(outputs) <= max_megabytes
+
+    is_tiny = image_side <= MAX_TINY_SIDE
+    sides = (112,) if is_tiny else (224, 168, 140)
+    first_heads = [SizedBackbone(DINOV2_SMALL, side) for side in sides]
+    if not fits(DINOV2_SMALL):
+        student = MOBILENET_LARGE if fits(MOBILENET_LARGE) else MOBILENET_SMALL
+        options = ((224, None), (224, 4), (160, 4), (128, 4))
+        students = [(SizedBackbone(student, side), blocks) for side, blocks in options]
+        return Menu(first_heads, [], [], students, tries_scratch=False)
+    larger_sides = [side for side in (224, 336) if sides[0] < side <= max(224, 1.25 * image_side)]
+    stronger = [SizedBackbone(DINOV2_SMALL, side) for side in larger_sides[:1]]
+    finetunes = [
+        (SizedBackbone(DINOV2_SMALL, side), blocks) for side, blocks in _finetunes(image_side)
+    ]
+    if fits(DINOV2_BASE):
+        stronger += [SizedBackbone(DINOV2_BASE, side) for side in sides[:2]]
+        finetunes.insert(0, (SizedBackbone(DINOV2_BASE, sides[0]), None))
+    first_heads.append(SizedBackbone(MOBILENET_LARGE, 128 if is_tiny else 224))
+    return Menu(first_heads, stronger, finetunes, [], tries_scratch=is_tiny)
+
+
+def menu_of(backbone: Backbone, side: int) -> Menu:
+    """Returns the candidates for the user's own backbone, whose usual image size is `side`."""
+    choices = [SizedBackbone(backbone, round(side * scale)) for scale in (1, 0.75, 0.5)]
+    finetunes: list[Trained] = [(sized, None) for sized in choices]
+    if (backbone.blocks or 0) > 4:
+        finetunes.append((choices[-1], 4))
+    return Menu(choices, [], finetunes, [], tries_scratch=False)
+
+
+def _finetunes(image_side: float) -> list[tuple[int, int | None]]:
+    """Returns the sides and `train_blocks` at which DINOv2-small may be fine-tuned."""
+    if image_side <= 128:
+        return [(168, None), (112, None), (112, 4)]
+    return [(224, None), (224, 4), (168, 4), (112, 4)]

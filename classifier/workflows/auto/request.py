@@ -1,4 +1,4 @@
-"""Holds what the user has asked of `auto`, and combines that with each stage's config keys."""
+"""Holds what the user has asked of `auto`, and combines that with each trial's config keys."""
 
 import copy
 import functools
@@ -24,10 +24,7 @@ from classifier.workflows.auto.recipes import merged
 
 log = logging.getLogger(__name__)
 
-# With this many validation images, nine in ten guards that are calibrated to refuse 5% of ordinary
-# images refuse fewer than 10%.
-_MIN_IMAGES_FOR_GUARD = 100
-# The user's overrides of these keys apply only to the stages that take gradient steps.
+# The user's overrides of these keys apply only to the trials that take gradient steps.
 _TRAINING_KEYS = (
     "train_dataset.augmenter",
     "train_dataset.sampling",
@@ -56,14 +53,16 @@ def _refused_keys() -> dict[str, str]:
         "train.callbacks.enable_keep_best": exports_best,
         "evaluation.skip_eval": ", which chooses a model by validation scores. Remove the key.",
         "export.checkpoint": exports_best,
+        "train_dataset.cross_validation_folds": ", which chooses its own folds. Remove the key.",
+        "train_dataset.max_examples": ", which uses as many images as it can. Remove the key.",
         "unlabelled_dataset": ". Remove the key, or use `classifier train`.",
     }
 
 
 class Request:
-    """Holds the data, time budget and overrides of one command, and builds its stages' configs.
+    """Holds the data, time budget and overrides of one command, and builds its trials' configs.
 
-    `base` is the config without any stage's keys, and without the overrides for training.
+    `base` is the config without any trial's keys, and without the overrides for training.
     `calibrates` turns `decision.calibrate` on, if the task supports it.
     """
 
@@ -91,6 +90,7 @@ class Request:
             if self.states(key):
                 raise UserError(f"{key}: cannot be used with `auto`{advice}")
 
+        self._drop_validation_fraction_of_zero()
         is_path = isinstance(data, str | os.PathLike)
         self.in_memory_data: Any = None if is_path else data
         self._calibrates = calibrates
@@ -102,13 +102,48 @@ class Request:
         self.model_dir = model_dir or self.base.model_dir or f"{self.base.run_path}-auto"
         self.training_keys = [key for key in _TRAINING_KEYS if self.states(key)]
 
-    def read(self, prepared: PreparedData, manifests: Sequence[bytes] = ()) -> Splits:
+    def _drop_validation_fraction_of_zero(self) -> None:
+        """Removes an override that asks for what `auto` does anyway: to hold nothing out."""
+        key = "train_dataset.validation_fraction"
+        if not self.states(key):
+            return
+        value = _value_at(self._overrides.values, key.split("."))
+        if not load(None, Layer(merged({key: value}))).train_dataset.validation_fraction:
+            del self._overrides.values["train_dataset"]["validation_fraction"]
+            self._stated_keys.remove(key)
+
+    @property
+    def states_holdout(self) -> bool:
+        """Tells whether the user has said which of the training images to validate on."""
+        return any(self.states(f"train_dataset.{key}") for key in ("validation_fraction", "fold"))
+
+    @property
+    def balances(self) -> bool:
+        """Tells whether the user wants every class to count equally."""
+        return self.base.evaluation.monitor == "balanced_accuracy"
+
+    def read(
+        self, prepared: PreparedData, manifests: Sequence[bytes] = (), holds_out: bool = False
+    ) -> Splits:
         """Reads the data, and switches to another task if the labels clearly call for one.
 
-        A task that the user has set is never changed.
+        A task that the user has set is never changed. Only `holds_out` takes validation images
+        from the training data.
         """
+
+        def read_splits() -> Splits:
+            datasets = self.base.datasets
+            if not holds_out:
+                datasets = datasets._replace(
+                    train=datasets.train.replace(fold=None, validation_fraction=0)
+                )
+            splits = prepared.read(datasets, manifests, given=self.in_memory_data)
+            if self.base.train_dataset.fold and not holds_out:
+                splits.pop("validation", None)
+            return splits
+
         try:
-            splits = prepared.read(self.base.datasets, manifests, given=self.in_memory_data)
+            splits = read_splits()
             hint = splits.account.hint
             if not hint or not hint.is_clear or self.states("task"):
                 return splits
@@ -118,36 +153,24 @@ class Request:
                 raise
         self.add_defaults({"task": task_for(hint.kind)})
         log.info(f"The task is {self.base.task}, since the labels are {hint.kind}: {hint.why}.")
-        return prepared.read(self.base.datasets, manifests, given=self.in_memory_data)
+        return read_splits()
 
     def add_defaults(self, keys: dict[str, Any]) -> None:
-        """Adds dotted keys to every stage's config. The user's overrides still take priority."""
+        """Adds dotted keys to every trial's config. The user's overrides still take priority."""
         self._defaults |= keys | {"decision.calibrate": False}
         task = self.config({}, is_head=True).task
         if self._calibrates:
             self._defaults["decision.calibrate"] = "decision.calibrate" not in TASKS[task].refused
         # This config has all of the overrides, so a mistake in any of them is reported now.
-        with_training_keys = self.config({"model": {"pretrained": "any"}})
-        self.users_flip = bool(getattr(with_training_keys.train_dataset.augmenter, "flip", False))
+        self.config({"model": {"pretrained": "any"}})
         self.base = self.config({}, is_head=True)
-
-    def guard_against_unfamiliar(self, validation_images: int) -> None:
-        """Turns `decision.unfamiliar` on if there are enough validation images to calibrate it."""
-        is_wanted = not (self.base.model.import_path or self.states("decision.unfamiliar"))
-        has_enough = validation_images >= _MIN_IMAGES_FOR_GUARD
-        if is_wanted and not has_enough:
-            log.info(
-                f"The model gets no guard against unfamiliar images: calibrating one takes "
-                f"{_MIN_IMAGES_FOR_GUARD} validation images, and there are {validation_images}."
-            )
-        self.add_defaults({"decision.unfamiliar": 0.05 if is_wanted and has_enough else None})
 
     def states(self, key: str) -> bool:
         """Tells whether the user's overrides set this dotted key."""
         return key in self._stated_keys
 
-    def config(self, stage_keys: dict[str, Any], is_head: bool = False) -> ExperimentConfig:
-        """Builds a config from the defaults, then a stage's nested keys, then the user's overrides.
+    def config(self, trial_keys: dict[str, Any], is_head: bool = False) -> ExperimentConfig:
+        """Builds a config from the defaults, then a trial's nested keys, then the user's overrides.
 
         With `is_head`, the overrides that only concern gradient training are left out.
         """
@@ -157,12 +180,12 @@ class Request:
                 *parents, name = key.split(".")
                 del _value_at(overrides.values, parents)[name]
         defaults = Layer(merged(self._defaults))
-        config = load(None, defaults, Layer(copy.deepcopy(stage_keys)), overrides)
+        config = load(None, defaults, Layer(copy.deepcopy(trial_keys)), overrides)
         return as_config(config, has_data=self.in_memory_data is not None)
 
     def identity(self, splits: Splits) -> dict[str, Any]:
         """Returns the values that must stay the same for a job to resume an earlier search."""
-        values: dict[str, Any] = {"minutes": self.minutes}
+        values: dict[str, Any] = {}
         for split, examples in splits.items():
             values[f"{split} data"] = manifest.fingerprint(examples)[:16]
         default_values = changes.fixed_values(ExperimentConfig())

@@ -1,427 +1,343 @@
-"""Runs `auto`: plans, records and trains one stage after another, and exports the best model."""
+"""Runs the search of `auto`: asks the policy for a step, records the step, and carries it out."""
 
-import contextlib
-import functools
-import html
 import logging
-import os
-import shlex
-import time
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from classifier.config import changes
-from classifier.config.experiment import ExperimentConfig
-from classifier.config.suggesting import command_for
-from classifier.data.holdout import NothingToHoldOut
-from classifier.data.prepared import PreparedData
-from classifier.data.splits import Splits
-from classifier.data.stored import Stored
-from classifier.errors import Stopped, UserError, argument, listing
-from classifier.runs.directory import AUTO, RunDirectory
-from classifier.runs.export_folder import LITERT, ExportFolder
+import tensorflow as tf
+
+from classifier.errors import argument, listing
+from classifier.inference.best_so_far import BestSoFar
+from classifier.inference.decisions import Decisions
 from classifier.runs.lock import Lock
-from classifier.runtime import hardware, settings, signals
-from classifier.runtime.console import deduplicated_logs, show_logs
-from classifier.serving.export import export
-from classifier.serving.exporters.verification import TooLossy
-from classifier.serving.predictor import Predictor
-from classifier.training.loop import OUT_OF_TIME
+from classifier.runtime.console import JobProgress
+from classifier.tasks.base import task_of
 from classifier.training.state import Diverged
-from classifier.training.trainer import train_and_eval
-from classifier.workflows.audit.findings import Audit
-from classifier.workflows.auto import evidence
-from classifier.workflows.auto.planner import MAX_OVERRUN, Planner
-from classifier.workflows.auto.record import Record, Stage
-from classifier.workflows.auto.request import Request
-from classifier.workflows.auto.speed import Speed
-from classifier.workflows.backbone import features_of
-from classifier.workflows.one_machine import local_strategy
+from classifier.workflows.auto import comparison, policy
+from classifier.workflows.auto.candidates import Candidate
+from classifier.workflows.auto.clock import Pace, RanLate
+from classifier.workflows.auto.comparison import Evidence, TrainedModel
+from classifier.workflows.auto.head_trials import HeadTrials
+from classifier.workflows.auto.policy import MeasureFeatures, MeasureTraining, Situation
+from classifier.workflows.auto.record import RAN_LATE, SCORED, Record, Speed, Trial
+from classifier.workflows.auto.run_trials import Hopeless, RunTrials
+from classifier.workflows.auto.workbench import Workbench
 
 log = logging.getLogger(__name__)
-# A stage is abandoned once it overruns the time budget by this fraction of the budget.
-_GRACE_FRACTION = 0.15
-_AUDIT_EFFORT = 0.25  # relative to the `audit` command
-
-
-class FinishedRun(NamedTuple):
-    """Holds the config and the summary of the winning stage's run."""
-
-    config: ExperimentConfig
-    summary: dict[str, Any]
-
-
-class _WinningPredictor(Predictor):
-    """Predicts with the best model. A notebook displays it as the stages tried and the report."""
-
-    def __init__(self, run: RunDirectory, tried: list[str]) -> None:
-        super().__init__(run.path)
-        self._run = run
-        self._tried = "\n".join(tried)
-
-    def __repr__(self) -> str:
-        return f"{self._tried}\nThe run is {self._run.shown}."
-
-    def _repr_html_(self) -> str:
-        run = self._run
-        stages = f"<pre>{html.escape(self._tried)}</pre>"
-        if not run.files.exists(run / "report.html"):
-            return stages
-        page = html.escape(run.files.read(run / "report.html").decode())
-        return f'{stages}<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
-
-
-def auto(
-    data: Any,
-    minutes: float = 10,
-    model_dir: str | os.PathLike[str] | None = None,
-    overrides: Iterable[str] = (),
-    *,
-    restart: bool = False,
-    max_megabytes: float | None = None,
-) -> Predictor:
-    """Trains the best model that fits in `minutes`, and returns its `Predictor`.
-
-    If `model_dir` holds an interrupted search, that search is resumed, unless `restart` is set.
-    `data` is a path, or anything that `train_and_eval` accepts as `data=`. Each override has the
-    form `dotted.key=value`. With `max_megabytes`, the run also gets an int8 LiteRT export of at
-    most that size. Errors and stop signals are handled as in `train_and_eval`.
-    """
-    began = time.monotonic()
-    request = Request(
-        data,
-        minutes,
-        os.fspath(model_dir) if model_dir else None,
-        [overrides] if isinstance(overrides, str) else overrides,
-        max_megabytes=max_megabytes,
-    )
-    search = Search(request, began, restart)
-    search.run()
-    return _WinningPredictor(search.directory, search.tried())
+_SAVE_SECONDS = 10  # A kill makes the record forget at most this much of the time that was spent.
+_MAX_OVERRUN = 1.1
+_HOPELESS_STANDARD_ERRORS = 4
 
 
 class Search:
-    """Carries out one invocation of `auto`. `began` is its start, from `time.monotonic()`."""
+    """Tries candidates until the policy has no more. `record` always holds the best so far."""
 
-    def __init__(self, request: Request, began: float, restart: bool) -> None:
-        show_logs()
-        log.info(f"Reading the data, and timing this machine. The run is {request.model_dir}.")
-        self.request = request
-        self.began = began
-        self._restart = restart
-        self.directory = RunDirectory(request.model_dir)
-        self.prepared = PreparedData()
-        self.strategy = local_strategy(request.base.runtime, "auto")
-        # A resumed search reads the data in the same way as its first stage did.
-        first_run = self._stage_directory("1-scratch")
-        if not first_run.is_run:
-            first_run = self._stage_directory("1-head")
-        if first_run.is_run and not restart:
-            self.prepared.stored = Stored.of(first_run, first_run.spec())
-        self.splits = self._read_data(first_run.manifests())
-        device = hardware.device_type(self.strategy)
-        precision = hardware.choose_precision(request.base.runtime.precision, device)
-        speed = Speed(self.strategy, self.splits["train"], precision)
-        self.planner = Planner(request, self.splits, speed)
-        self._safe_augmentations = functools.cache(self._find_safe_augmentations)
+    def __init__(
+        self,
+        bench: Workbench,
+        record: Record,
+        lock: Lock,
+        strategy: tf.distribute.Strategy,
+        progress: JobProgress,
+    ) -> None:
+        self.bench, self.record = bench, record
+        self._lock, self._progress = lock, progress
+        self.heads = HeadTrials(bench)
+        self.runs = RunTrials(bench, strategy)
+        self._flips: bool | None = None
 
-    def run(self) -> FinishedRun:
-        """Trains stages until the planner has no more, then scores and exports the best one."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(deduplicated_logs())
-            with self.directory.held(for_auto=True):
-                lock = Lock(self.directory.files, self.directory.path, ".auto")
-                self.lock = stack.enter_context(lock)
-                self.record = self._open_record(self._restart)
-            self.began -= self.record.spent
-            self._keep_duplicates_together()
-            while not self.record.winner:
-                stages = self.record.stages
-                if stages and self.record.duplicates is None:
-                    self._audit(stages[0])
-                elif stages and not stages[-1].outcome:
-                    self._train_stage(stages[-1])
-                else:
-                    self._add_stage_or_choose_winner()
-                self.record.spent = self._seconds_spent()
-                self.lock.verify()
-                self.record.write(self.directory)
-            return self._finish(self.winner)
+    def run(self) -> None:
+        """Goes on until `record.winner` is set."""
+        record = self.record
+        while not record.winner:
+            pending = next((trial for trial in record.trials if trial.outcome is None), None)
+            if pending:
+                self._try(pending)
+            elif step := None if record.is_format_1 else policy.next_step(self._situation()):
+                self._prepare(step)
+            else:
+                self._end()
+            self.save()
 
-    @property
-    def winner(self) -> Stage:
-        return next(stage for stage in self.record.stages if stage.name == self.record.winner)
+    def save(self) -> None:
+        self.record.spent = self.bench.clock.spent()
+        self._lock.verify()
+        self.record.write(self.bench.directory)
 
-    def tried(self) -> list[str]:
-        """Returns a heading and a line for each stage, with its scores. A star marks the winner."""
-        config = self._config(self.winner)
-        task = self.planner.task
-        monitor = config.evaluation.monitor
-        metric = task.main if monitor.endswith("loss") else monitor
-        caveat = ", before the recall targets are applied" if config.decision.recall else ""
-        lines = [f"Models tried, with their validation scores{caveat}:"]
-        for stage in self.record.stages:
-            result = stage.outcome
-            if stage.scores:
-                score = task.presentation.show(stage.scores[metric])
-                result = f"{metric} {score}, calibrated loss {stage.scores['calibrated_loss']:.4f}"
-            epochs = self._config(stage).train.epochs
-            unit = "epoch" if epochs == 1 else "epochs"
-            length = "" if stage.kind == "head" else f", {epochs} {unit}"
-            mark = "*" if stage is self.winner else " "
-            lines.append(f"{mark} {stage.title}{length}: {result} ({stage.took:,.0f} s)")
-        return lines
+    def evidence_of(self, trial: Trial) -> Evidence:
+        """Returns a scored trial's answers. If they were deleted, the trial is repeated."""
+        return Evidence.stored(self.bench.directory, trial.name) or self._repeat(trial).evidence
 
-    def _read_data(self, manifests: Sequence[bytes] = ()) -> Splits:
-        """Reads the data, and raises a UserError if it has no validation split."""
-        request = self.request
-        splits = None
-        with contextlib.suppress(NothingToHoldOut):
-            splits = request.read(self.prepared, manifests)
-        if splits and "validation" in splits:
-            request.guard_against_unfamiliar(len(splits["validation"]))
-            return splits
-        dataset = request.base.train_dataset
-        if not dataset.validation_fraction:
-            raise UserError(
-                "train_dataset.validation_fraction: `auto` needs validation data to choose the "
-                "best model. Remove the key."
-            )
-        has_groups = dataset.group_column or dataset.group_pattern
-        units = "groups" if has_groups else "photos"
-        copies = " Copies of a photo count as one." if dataset.duplicates else ""
-        raise UserError(
-            f"{dataset.data_dir or 'data'}: has too few different {units} to hold any out, and "
-            f"`auto` needs validation data to choose the best model.{copies} Add more {units} for "
-            "each label."
+    def best_head(self) -> Trial | None:
+        heads = [t for t in self.record.trials if t.was_best and t.candidate.method == "head"]
+        return heads[-1] if heads else None
+
+    def _situation(self) -> Situation:
+        bench, record = self.bench, self.record
+        return Situation(
+            bench.menu,
+            bench.data_size,
+            record.trials,
+            record.trial(record.best) if record.best else None,
+            record.speeds,
+            record.training_speeds,
+            bench.clock.left_to_plan(),
+            bench.clock.budget_seconds,
         )
 
-    def _open_record(self, restart: bool) -> Record:
-        """Returns the record to resume, or a new record. Refuses another experiment's directory."""
-        directory = self.directory
-        identity = self.request.identity(self.splits)
-        if restart:
-            directory.set_aside()
-        record = Record.read(directory)
-        differences = changes.differences(record.request, identity) if record else []
-        if self.splits.is_recovered:
-            # Recovered data has already been verified against the first stage's own record.
-            differences = [
-                line for line in differences if not line.partition(":")[0].endswith(" data")
-            ]
-        if differences or (directory.is_run and not record):
-            # The data's fingerprints would mean nothing to the user, so they are not shown.
-            reasons = [
-                f"{line.partition(':')[0]}: changed" if " data:" in line else line
-                for line in differences
-            ]
-            raise UserError(
-                f"{directory.shown}: holds another experiment "
-                f"({listing(reasons) or 'a run of `train`'}). Choose a new "
-                f"{argument('model_dir')}, or use {argument('restart', True)} to move the old "
-                "experiment aside. Either way, cached image features are reused."
-            )
-        return record or Record(identity)
-
-    def _seconds_spent(self) -> float:
-        """Returns the time that this job and earlier jobs have used, not counting downloads."""
-        return time.monotonic() - self.began - self.planner.candidates.download_seconds
-
-    def _seconds_left(self) -> float:
-        return 60 * self.request.minutes - self._seconds_spent()
-
-    def _add_stage_or_choose_winner(self) -> None:
-        stages = self.record.stages
-        minutes = self.request.minutes
-        runtime = self.request.base.runtime
-        with settings.for_training(deterministic=runtime.deterministic, xla=runtime.enable_xla):
-            new_stage = self.planner.next_stage(
-                stages, self._seconds_left, self._safe_augmentations
-            )
-        contenders = [stage for stage in stages if stage.scores and not stage.is_too_large]
-        if new_stage is None:
-            self._choose_winner(contenders)
+    def _prepare(self, step: policy.Step) -> None:
+        """Makes a measurement, or adds a trial to the record. It may find a backbone missing."""
+        record = self.record
+        candidate = step if isinstance(step, Candidate) else step.candidate
+        if not self.bench.try_download(candidate.backbone):
             return
-        self._config(new_stage)  # This raises a mistake in the overrides before it is recorded.
-        needed_seconds = self._seconds_spent() + new_stage.seconds + new_stage.finishing_seconds
-        if contenders:  # There is a model to fall back on, so the new stage gets a time limit.
-            reserved = max(stage.finishing_seconds for stage in [*stages, new_stage])
-            grace_seconds = 60 * _GRACE_FRACTION * minutes
-            new_stage.most_seconds = max(self._seconds_left() + grace_seconds - reserved, 1)
-        elif not stages and needed_seconds > 60 * minutes * MAX_OVERRUN:
-            log.warning(
-                f"{argument('minutes', minutes)} is too short for this data on this machine. The "
-                f"quickest good model takes about {needed_seconds / 60:.1f} minutes, including "
-                "startup and export. That model is trained anyway."
-            )
-        stages.append(new_stage)
-
-    def _choose_winner(self, contenders: list[Stage]) -> None:
-        monitor = self._config(contenders[0]).evaluation.monitor
-        self.record.winner = evidence.best_of(contenders, monitor, self.planner.task).name
-        training_keys = self.request.training_keys
-        if training_keys and all(stage.kind == "head" for stage in contenders):
-            log.warning(
-                f"there was only time to fit a head, so {listing(training_keys)} had no effect. "
-                f"Raise {argument('minutes')}."
-            )
-
-    def _audit(self, first_stage: Stage) -> None:
-        """Finds duplicates and leaks, using the features that the first stage needs anyway."""
-        config = self._config(first_stage)
-        began = time.monotonic()
-        _announce(first_stage)
-        features = features_of(config, self.splits) if first_stage.kind == "head" else None
-        audit = Audit(dict(self.splits), config.task, config.train_dataset, features, _AUDIT_EFFORT)
-        self.record.duplicates = []
-        if self.splits.is_held_out and not self.request.states("train_dataset.duplicates"):
-            self.record.duplicates = audit.sets_to_keep_together()
-        if self.record.duplicates:
-            # The data is about to be split again, which removes the leaks into the validation data.
-            audit.findings = [
-                finding._replace(kind="duplicate")
-                if finding.kind == "leak" and audit.locate(finding.image).split == "validation"
-                else finding
-                for finding in audit.findings
-            ]
-        command = command_for("audit", self.request.base)
-        log.info(
-            f"A quick audit found {audit.describe_counts()}. For a full audit, with pictures, "
-            f"run: {command}"
-        )
-        self._keep_duplicates_together()
-        self.record.leaks = audit.leaks_into(self.splits)
-        first_stage.took = time.monotonic() - began
-
-    def _keep_duplicates_together(self) -> None:
-        """Splits the data again, so that no recorded set of duplicates is in both splits."""
-        duplicates = self.record.duplicates
-        if duplicates:
-            log.info(
-                f"Each set of duplicates ({len(duplicates):,} in all) is kept on one side of the "
-                "validation split."
-            )
-            self.request.add_defaults({"train_dataset.duplicates": duplicates})
-            self.splits.update(self._read_data())
-
-    def _find_safe_augmentations(self) -> evidence.SafeAugmentations:
-        head = self._ensure_trained(self.record.stages[0])
-        if self.request.states("train_dataset.augmenter.flip"):
-            flips = self.request.users_flip
+        trial = self._plan(candidate, checks_flips=isinstance(step, Candidate))
+        key = candidate.features
+        self._progress.show_activity(f"Timing {trial.title}")
+        if isinstance(step, MeasureFeatures):
+            record.speeds[key] = self.heads.measure(trial)
+        elif isinstance(step, MeasureTraining):
+            seconds, speed = self.runs.measure(trial)
+            record.training_speeds[policy.training_key(candidate)] = seconds
+            if not candidate.backbone:
+                record.speeds[key] = speed
         else:
-            flips = evidence.are_flips_safe(head, self.splits["validation"])
-        color_jitter = evidence.is_color_jitter_safe(head, self.splits["train"])
-        return evidence.SafeAugmentations(flips, color_jitter)
+            if not record.trials:
+                self._warn_if_too_short(candidate)
+            record.trials.append(trial)
 
-    def _ensure_trained(self, stage: Stage) -> RunDirectory:
-        """Returns the run of a scored stage, after training it again if the run was deleted."""
-        stage_run = self._stage_directory(stage.name)
-        best = stage_run.summary().get("best") or {}
-        if best.get("step") != stage.scores["step"]:
-            self._train(self._config(stage).replace(model_dir=stage_run.shown), finishes=False)
-            signals.end_run()
-        return stage_run
+    def _plan(self, candidate: Candidate, checks_flips: bool) -> Trial:
+        name = f"{len(self.record.trials) + 1}-{candidate.method}"
+        if candidate.method == "head":
+            return self.heads.plan(name, candidate)
+        head = self.best_head()
+        start = self._teacher() if candidate.method == "student" else head
+        has_augmentation = candidate.method != "head_run" and candidate.train_blocks != 0
+        if head and checks_flips and has_augmentation and self._flips is None:
+            self._flips = self.heads.are_flips_safe(head)
+        return self.runs.plan(name, candidate, start, bool(self._flips))
 
-    def _train_stage(self, stage: Stage) -> None:
-        """Trains or resumes a stage, and fills in its outcome, scores and duration."""
-        stage_run = self._stage_directory(stage.name)
-        began = time.monotonic()
-        _announce(stage)
-        if stage.kind == "student":
-            self._ensure_trained(self.record.stages[0])
-        config = self._config(stage).replace(model_dir=stage_run.shown)
-        is_resumed = stage_run.is_run
-        if stage.most_seconds:
-            config = config.replace(train=config.train.replace(max_minutes=stage.most_seconds / 60))
+    def _try(self, trial: Trial) -> None:
+        """Trains or resumes a trial, and fills in its outcome."""
+        clock = self.bench.clock
+        began = clock.spent()
+        self._progress.show_activity(f"Trying {trial.title}")
+        model = None
         try:
-            stage.scores = self._train(config, finishes=False)
-            stage.outcome = "scored"
-        except Stopped as stop:
-            if stop.code != OUT_OF_TIME:
-                raise
-            stage.outcome = "given up, since it ran late"
+            is_head = trial.candidate.method == "head"
+            model = self._try_head(trial) if is_head else self._try_run(trial)
+        except RanLate:
+            trial.outcome = RAN_LATE
+        except Hopeless:
+            trial.outcome = "dropped half-way, since it was far behind"
         except Diverged:
-            if not stage.most_seconds:  # There is no other model to fall back on.
+            if not self._has_fallback():
                 raise
-            stage.outcome = "diverged"
-        stage.took += time.monotonic() - began
-        if is_resumed and stage.took < stage.seconds:
-            # Earlier jobs did not record their time, so assume that they used the rest.
-            self.began -= stage.seconds - stage.took
-            stage.took = stage.seconds
-        signals.end_run()
+            trial.outcome = "diverged"
+        if model:
+            self._judge(trial, model)
+        trial.took += clock.spent() - began
+        verdict = "New best model" if trial.was_best else "Not better"
+        log.info(f"[{clock.spent():,.0f} s] {verdict}: {self.describe(trial)}.")
 
-    def _finish(self, winner: Stage) -> FinishedRun:
-        """Copies the winner's run into `model_dir`, and resumes it there to score and export it."""
-        directory = self.directory
-        if not directory.is_run:
-            log.info(f"The best model is {winner.title}. It is now scored and exported.")
-            stage_run = self._ensure_trained(winner)
-            with directory.held(for_auto=True):
-                directory.write_leaks(self.record.leaks)
-                directory.copy_from(stage_run)
-        config = self._config(winner).replace(model_dir=directory.shown)
-        has_other_decision = directory.spec().config.decision != config.decision
-        if has_other_decision and directory.summary().get("export"):
+    def _try_head(self, trial: Trial) -> TrainedModel:
+        candidate, clock = trial.candidate, self.bench.clock
+        now = self._situation()
+        speed = policy.speed_for(now, candidate)
+        after = policy.seconds_to_fit(now, candidate) + policy.seconds_to_finish(now, candidate)
+        pace = Pace(clock, speed.rounded_image, after if self._has_fallback() else None)
+        began = clock.spent()
+        try:
+            self.heads.encode(trial, self._noting(pace))
+        finally:
+            speed = self._with_pace(candidate, speed, pace)
+        began = pace.last_time or began
+        model = self.heads.fit(trial)
+        # The held-out images' features are counted apart from the fitting.
+        cached_train, cached_held_out = self.heads.count_cached(trial)
+        judged = policy.judged_images(now.data, candidate.examples)
+        other_seconds = max(judged - speed.cached_held_out, 0) * speed.exact_image
+        other_seconds += policy.AUGMENTED_IMAGES * speed.rounded_image
+        seconds = clock.spent() - began
+        self.record.speeds[candidate.features] = speed._replace(
+            fitting=max(seconds - other_seconds, seconds / 4) / candidate.examples,
+            cached_train=cached_train,
+            cached_held_out=cached_held_out,
+        )
+        return model
+
+    def _with_pace(self, candidate: Candidate, planned: Speed, pace: Pace) -> Speed:
+        """Records the speed that a pass over the images has shown, and returns it."""
+        key = candidate.features
+        speed = planned._replace(
+            cached_train=max(planned.cached_train, candidate.examples - pace.units_left)
+        )
+        if pace.unit_seconds:
+            factor = pace.unit_seconds / planned.rounded_image
+            if (
+                key in self.record.speeds and planned.fitting
+            ):  # The whole machine has changed its speed.
+                self._scale_speeds(factor)
+                speed = speed.slowed(factor)
+            else:
+                exact_image = planned.exact_image * factor
+                speed = speed._replace(rounded_image=pace.unit_seconds, exact_image=exact_image)
+        self.record.speeds[key] = speed
+        return speed
+
+    def _scale_speeds(self, factor: float) -> None:
+        record = self.record
+        record.speeds = {key: speed.slowed(factor) for key, speed in record.speeds.items()}
+        record.training_speeds = {key: factor * x for key, x in record.training_speeds.items()}
+
+    def _try_run(self, trial: Trial) -> TrainedModel:
+        bench, candidate = self.bench, trial.candidate
+        self.heads.release()
+        if candidate.method == "student":
+            self.restore_run(self._teacher())
+        if "duplicates" not in trial.keys["train_dataset"] and "validation" not in bench.splits:
+            bench.keep_duplicates_together(trial, bench.sample(candidate.examples), None)
+        planned = self.record.training_speeds.get(policy.training_key(candidate))
+        if not (planned and self._has_fallback()):
+            return self.runs.train(trial, self._noting(Pace(bench.clock, 0, None)))
+        now = self._situation()
+        after = policy.seconds_to_judge(now, candidate) + policy.seconds_to_finish(now, candidate)
+        pace = Pace(bench.clock, planned, after)
+        try:
+            return self.runs.train(trial, self._noting(pace, "images to go"), self._is_hopeless)
+        finally:
+            self._scale_speeds((pace.unit_seconds or planned) / planned)
+
+    def _noting(self, pace: Pace, unit: str | None = None) -> Callable[[int], None]:
+        """Returns a function that takes the amount of work that is left."""
+
+        def note(units_left: int) -> None:
+            if unit:
+                self._progress.show_detail(f"Training: {units_left:,} {unit}")
+            if self.bench.clock.spent() - self.record.spent > _SAVE_SECONDS:
+                self.save()
+            pace.note(units_left)
+
+        return note
+
+    def _is_hopeless(self, scores: dict[str, Any]) -> bool:
+        """Tells whether a run's half-way scores are too far behind the best model's to catch up."""
+        task = self.bench.task
+        best = self.record.trial(self.record.best).scores
+        examples = policy.held_out_count(self.bench.data_size, self.record.trials[-1].candidate)
+        error = task.scoring.standard_error(best | {"examples": examples}, task.main)
+        sign = -1 if task.main in task.scoring.minimised else 1
+        shortfall = sign * (best[task.main] - scores[task.main])
+        return bool(error and shortfall > _HOPELESS_STANDARD_ERRORS * error)
+
+    def _judge(self, trial: Trial, model: TrainedModel) -> None:
+        """Scores a trial, and makes it the best model if it beats the one so far."""
+        bench, record = self.bench, self.record
+        task, evidence = task_of(model.spec), model.evidence
+        evidence.store(bench.directory, trial.name)
+        trial.scores = comparison.scores_of(task, evidence)
+        if model.spec.is_cross_validated:
+            trial.scores["out_of_fold"] = True
+        if record.best:
+            best = record.trial(record.best)
+            trial.sample_gain = self._sample_gain(trial, evidence)
+            trial.was_best = self._beats(trial, evidence, best)
+        else:
+            trial.was_best = True
+        trial.outcome = SCORED
+        if trial.was_best:
+            options = bench.request.base.decision.replace(unfamiliar=None)
+            decisions = Decisions.fit(task, options, evidence.plain.outputs, guard=None)
+            trial_run = None if model.head else trial.name
+            BestSoFar(model.spec, decisions, model.head, trial_run).store(bench.directory)
+            record.best = trial.name
+
+    def _sample_gain(self, trial: Trial, evidence: Evidence) -> float | None:
+        """Compares a head with the best earlier head that learnt from just as many images."""
+        rivals = [
+            other
+            for other in self.record.trials
+            if other.was_best and other.candidate.examples == trial.candidate.examples
+        ]
+        if trial.candidate.method != "head" or not rivals:
+            return None
+        gain = comparison.gain_over(self.bench.task, evidence, self.evidence_of(rivals[-1]))
+        return gain.mean / (gain.standard_error or 1)
+
+    def _beats(self, trial: Trial, evidence: Evidence, best: Trial) -> bool:
+        if trial.is_too_large != best.is_too_large:
+            return best.is_too_large
+        if trial.candidate.method == "head_run":
+            return False
+        request, task = self.bench.request, self.bench.task
+        old = self.evidence_of(best)
+        if request.states("evaluation.monitor") and not request.balances:
+            gain = comparison.metric_gain(task, evidence, old, request.base.evaluation.metric)
+            if abs(gain.mean) > gain.standard_error > 0:
+                return gain.mean > 0
+        new_weights = trial.candidate.is_balanced and not best.candidate.is_balanced
+        if new_weights and not request.balances:
+            return comparison.are_class_weights_better(task, evidence, old)
+        gain = comparison.gain_over(task, evidence, old, request.balances)
+        if self.record.is_format_1:
+            return gain.exceeds(0)
+        return gain.exceeds(
+            policy.margin_to_win(self._situation(), trial.candidate, best.candidate)
+        )
+
+    def _has_fallback(self) -> bool:
+        """Tells whether the search has a model that it could end with, or at least go on from."""
+        record = self.record
+        if not record.best:
+            return False
+        needs_student = record.trial(record.best).is_too_large
+        return not needs_student or record.trials[-1].candidate.method == "head"
+
+    def _teacher(self) -> Trial:
+        return [trial for trial in self.record.trials if trial.candidate.method == "head_run"][-1]
+
+    def restore_run(self, trial: Trial) -> None:
+        """Trains a scored trial's run again, if the run was deleted."""
+        if not self.bench.run_of(trial).summary().get("best"):
+            self._repeat(trial)
+
+    def _repeat(self, trial: Trial) -> TrainedModel:
+        if trial.candidate.method == "head":
+            return self.heads.fit(trial)
+        if trial.candidate.method == "student":
+            self.restore_run(self._teacher())
+        return self.runs.train(trial)
+
+    def _warn_if_too_short(self, candidate: Candidate) -> None:
+        now, request = self._situation(), self.bench.request
+        needed = self.bench.clock.spent() + policy.seconds_to_train(now, candidate)
+        needed += policy.seconds_to_finish(now, candidate)
+        if needed > _MAX_OVERRUN * now.budget_seconds:
             log.warning(
-                f"{directory.shown} was last exported with different `decision` keys, and this "
-                "command replaces them. To keep the earlier keys, pass them with --set."
+                f"{argument('minutes', request.minutes)} is too short for this data on this "
+                f"machine. The quickest good model takes about {needed / 60:.1f} minutes, "
+                "including startup and export. That model is trained anyway."
             )
-        summary = self._train(config, finishes=True)
-        if self.request.max_megabytes:
-            self._export_int8(self.request.max_megabytes, summary)
-        return FinishedRun(config, summary)
 
-    def _export_int8(self, max_megabytes: float, summary: dict[str, Any]) -> None:
-        """Writes the int8 LiteRT export unless it is up to date, and checks the export's size."""
-        directory = self.directory
-        folder = ExportFolder(directory / "tflite", LITERT)
-        expected = {"precision": "int8", "step": summary["export"]["step"]}
-        if "decision" in summary:
-            expected["decision"] = summary["decision"]
-        is_up_to_date = folder.has_model and all(
-            folder.about().get(key) == value for key, value in expected.items()
-        )
-        if not is_up_to_date:
-            signals.end_run()
-            max_bytes = 1e6 * max_megabytes
-            try:
-                export(directory.path, format="tflite", precision="int8", _max_bytes=max_bytes)
-            except TooLossy:
-                raise UserError(
-                    f"{argument('max_megabytes')}: every int8 export of at most {max_megabytes:g} "
-                    "MB changes this model's predictions too much. For a larger export, run: "
-                    f"classifier export {shlex.quote(directory.shown)} --format tflite "
-                    "--precision int8"
-                ) from None
-        megabytes = folder.about()["check"]["bytes"] / 1e6
-        if megabytes > max_megabytes:
-            raise UserError(
-                f"{argument('max_megabytes')}: the int8 export of {self.winner.title} is "
-                f"{megabytes:.2f} MB, which is over the limit. Raise the limit or name a smaller "
-                f"model, and use a new {argument('model_dir')}."
+    def _end(self) -> None:
+        record = self.record
+        record.winner = record.best
+        training_keys = self.bench.request.training_keys
+        methods = {trial.candidate.method for trial in record.trials}
+        if training_keys and methods <= {"head", "head_run"}:
+            log.warning(
+                f"only heads were fitted, so {listing(training_keys)} had no effect. Fine-tuning "
+                f"is tried if the heads make mistakes, and if {argument('minutes')} leaves time."
             )
-        log.info(
-            f"The int8 model is {directory.shown}/tflite/{LITERT.marker} ({megabytes:.2f} MB)."
-        )
 
-    def _train(self, config: ExperimentConfig, finishes: bool) -> dict[str, Any]:
-        """Trains or resumes a run, and returns its summary.
-
-        Without `finishes`, the run stops before the test score and the export, and the result is
-        its best validation scores.
-        """
-        data = self.request.in_memory_data
-        return train_and_eval(
-            config, self.strategy, data=data, _prepared=self.prepared, _finishes=finishes
-        )
-
-    def _config(self, stage: Stage) -> ExperimentConfig:
-        return self.request.config(stage.keys, is_head=stage.kind == "head")
-
-    def _stage_directory(self, name: str) -> RunDirectory:
-        return RunDirectory(f"{self.directory.shown}/{AUTO}/{name}")
-
-
-def _announce(stage: Stage) -> None:
-    log.info(f"Stage {stage.name}: {stage.title}. It takes about {stage.seconds:,.0f} s.")
+    def describe(self, trial: Trial) -> str:
+        """States a trial's score or other outcome, and what the trial is."""
+        if trial.outcome != SCORED:
+            return f"{trial.title} ({trial.outcome})"
+        scores, task = trial.scores, self.bench.task
+        names = [task.main]
+        if self.bench.task.objective.is_uneven(self.bench.train.labels):
+            names += {"balanced_accuracy"} & set(scores)
+        shown = ", ".join(f"{name} {task.presentation.show(scores[name])}" for name in names)
+        kind = "out-of-fold" if scores.get("out_of_fold") else "validation"
+        return f"{shown} on {scores['examples']:,} {kind} images, by {trial.title}"

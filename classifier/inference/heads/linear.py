@@ -1,11 +1,10 @@
-"""Fits a linear head to features, with the L2 penalty that cross-validation chooses."""
+"""Fits the `linear` and `multi_block` heads, with the L2 penalty that cross-validation chooses."""
 
 import abc
 import concurrent.futures
 import contextlib
 import importlib
 import itertools
-import logging
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,16 +13,17 @@ import numpy as np
 from scipy.special import expit, log_softmax
 from threadpoolctl import threadpool_limits
 
+from classifier.runs.tensors import Tensors
 from classifier.runtime.hardware import usable_cpus
 from classifier.tasks.objective import HeadProblem
-
-log = logging.getLogger(__name__)
 
 FOLDS = 3
 # With more examples than these limits allow, a stratified sample is taken.
 _MAX_FEATURE_VALUES = 2**27
 _MAX_EXAMPLES_FOR_PENALTY = 3000
 _MAX_EXAMPLES_PER_FOLD_FIT = 20_000
+_MAX_DIRECTIONS = 768  # `multi_block` is fitted in the span of this many principal directions
+_MAX_EXAMPLES_FOR_DIRECTIONS = 1536
 _USUAL_STRENGTH = 10.0  # where there are too few examples for folds
 _STRENGTHS = 10.0 ** np.arange(-1, 4.1, 0.5)  # scikit-learn's C, for features of length 1
 
@@ -36,6 +36,24 @@ class LinearHead(NamedTuple):
 
     def logits(self, features: np.ndarray) -> np.ndarray:
         return features @ self.kernel + self.bias
+
+    def weights(self) -> Tensors:
+        return {"logits/kernel": self.kernel, "logits/bias": self.bias}
+
+
+class MultiBlockHead(NamedTuple):
+    """Holds the weights of the layers that `models/heads.py` builds for `multi_block`."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    dense: LinearHead
+
+    def logits(self, statistics: np.ndarray) -> np.ndarray:
+        return self.dense.logits((statistics - self.mean) * self.scale)
+
+    def weights(self) -> Tensors:
+        weights = {"standardise/mean": self.mean, "standardise/scale": self.scale}
+        return {f"multi_block.{name}": x for name, x in (weights | self.dense.weights()).items()}
 
 
 class Fitter(abc.ABC):
@@ -52,29 +70,74 @@ class Fitter(abc.ABC):
         """Returns the summed loss of held-out logits against their targets."""
 
 
-def fit_head(problem: HeadProblem, features: np.ndarray, folds: np.ndarray | None) -> LinearHead:
-    """Fits a linear head, under the penalty that has the lowest loss on the held-out `folds`."""
+def fit_linear(
+    problem: HeadProblem, features: np.ndarray, folds: np.ndarray | None, is_trained_on: np.ndarray
+) -> list[LinearHead]:
+    """Fits one head for each row of the mask `is_trained_on` [heads, examples].
+
+    All get the penalty that has the lowest loss on the held-out `folds`.
+    """
     strength = _USUAL_STRENGTH if folds is None else _choose_strength(problem, features, folds)
-    log.info(f"Fitting the last layer, with an inverse L2 penalty of C = {round(strength, 2):g}.")
-    chosen = _stratified_sample(problem.strata, _MAX_FEATURE_VALUES // features.shape[1])
-    with _pool_of_single_threaded_fits():
-        return _fit(problem, features, chosen, strength)
+
+    def fit(is_used: np.ndarray) -> LinearHead:
+        ids = np.flatnonzero(is_used)
+        most = _MAX_FEATURE_VALUES // features.shape[1]
+        if not is_used.all():
+            most = min(most, _MAX_EXAMPLES_PER_FOLD_FIT)
+        return _fit(problem, features, ids[_stratified_sample(problem.strata[ids], most)], strength)
+
+    with single_threaded_fits() as pool:
+        return list(pool.map(fit, is_trained_on))
+
+
+def fit_multi_block(
+    problem: HeadProblem,
+    statistics: np.ndarray,
+    folds: np.ndarray | None,
+    is_trained_on: np.ndarray,
+) -> list[MultiBlockHead]:
+    """Does as `fit_linear` does, with each of the many features standardised."""
+    count = len(statistics)
+    sample = statistics[:: -(-count // _MAX_EXAMPLES_FOR_DIRECTIONS)]
+    mean, scale = standardiser(sample)
+    with single_threaded_fits() as pool:
+        directions = _principal_directions((sample - mean) * scale)
+        chunks = (statistics[start : start + 512] for start in range(0, count, 512))
+        projected = np.concatenate(
+            list(pool.map(lambda x: (x - mean) * scale @ directions, chunks))
+        )
+        heads = fit_linear(problem, projected, folds, is_trained_on)
+        dense = [LinearHead(directions @ head.kernel, head.bias) for head in heads]
+    return [MultiBlockHead(mean, scale, each) for each in dense]
 
 
 def out_of_fold_logits(problem: HeadProblem, features: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Returns each example's logits, from a head that was fitted without the example's fold."""
-    strength = _choose_strength(problem, features, folds)
+    is_trained_on = folds != np.unique(folds)[:, None]
+    heads = fit_linear(problem, features, folds, is_trained_on)
     logits = np.zeros((len(features), len(problem.output_weights)), np.float32)
-
-    def fill(is_held_out: np.ndarray) -> None:
-        others = np.flatnonzero(~is_held_out)
-        chosen = others[_stratified_sample(problem.strata[others], _MAX_EXAMPLES_PER_FOLD_FIT)]
-        head = _fit(problem, features, chosen, strength)
-        logits[is_held_out] = head.logits(features[is_held_out])
-
-    with _pool_of_single_threaded_fits() as pool:
-        list(pool.map(fill, folds == np.unique(folds)[:, None]))
+    for head, is_used in zip(heads, is_trained_on, strict=True):
+        logits[~is_used] = head.logits(features[~is_used])
     return logits
+
+
+def standardiser(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each column's mean, and the factor that gives the column a deviation of 1.
+
+    A column that hardly varies gets a smaller factor, or its noise would dominate on new images.
+    """
+    rows = np.asarray(rows, np.float32)
+    mean = rows.mean(0, dtype=float).astype(np.float32)
+    variances = np.square(rows - mean).mean(0, dtype=float)
+    return mean, ((variances + 1e-3 * np.median(variances) + 1e-8) ** -0.5).astype(np.float32)
+
+
+def _principal_directions(centred: np.ndarray) -> np.ndarray:
+    """Returns orthonormal directions [features, directions] in which the rows vary most."""
+    variances, vectors = np.linalg.eigh(centred @ centred.T)
+    variances, vectors = variances[-_MAX_DIRECTIONS:], vectors[:, -_MAX_DIRECTIONS:]
+    is_kept = variances >= 1e-5 * variances[-1]  # The others are rounding errors.
+    return centred.T @ (vectors[:, is_kept] / np.sqrt(variances[is_kept] + np.float32(1e-12)))
 
 
 def _fit(
@@ -101,7 +164,7 @@ def _choose_strength(problem: HeadProblem, features: np.ndarray, folds: np.ndarr
         return fitter.loss(fitter.fit(strength).logits(x[is_held]), y[is_held])
 
     best, lowest_loss = _USUAL_STRENGTH, np.inf
-    with _pool_of_single_threaded_fits() as pool:
+    with single_threaded_fits() as pool:
         for strength in _STRENGTHS:
             loss = sum(pool.map(held_out_loss, fitters, held_out, itertools.repeat(strength)))
             if not 0 < loss < lowest_loss:
@@ -111,7 +174,7 @@ def _choose_strength(problem: HeadProblem, features: np.ndarray, folds: np.ndarr
 
 
 @contextlib.contextmanager
-def _pool_of_single_threaded_fits() -> Iterator[concurrent.futures.Executor]:
+def single_threaded_fits() -> Iterator[concurrent.futures.Executor]:
     """Gives each fit one thread, since the libraries' own thread pools hinder each other."""
     importlib.import_module("sklearn.linear_model")  # or its libraries would miss the limit
     with (

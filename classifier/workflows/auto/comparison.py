@@ -1,0 +1,172 @@
+"""Compares models on the images that both have answered, by their paired losses."""
+
+import io
+import zipfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from classifier.data.examples import Examples
+from classifier.runs.directory import AUTO, RunDirectory
+from classifier.runs.spec import RunSpec
+from classifier.runs.tensors import Tensors
+from classifier.tasks.base import Task
+from classifier.tasks.records import Outputs, Scores
+
+_MAX_LOSS = 5.0  # A larger loss is as likely to be a wrong label as a wrong answer.
+_AUGMENTED_WEIGHT = 0.5  # of the augmented images' mean loss, where the others' has a weight of 1
+_BOOTSTRAP_DRAWS = 200
+
+
+class Answers(NamedTuple):
+    """Holds a model's logits for some images that it was not trained on."""
+
+    digests: np.ndarray
+    labels: np.ndarray
+    logits: np.ndarray
+
+    @classmethod
+    def of_examples(cls, examples: Examples, logits: np.ndarray) -> "Answers":
+        return cls(examples.facts["digest"], examples.labels, np.asarray(logits))
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.labels, self.logits)
+
+    def of(self, digests: np.ndarray) -> "Answers":
+        """Returns the answers for these sorted, distinct digests."""
+        rows = np.intersect1d(self.digests, digests, return_indices=True)[1]
+        return Answers(*(column[rows] for column in self))
+
+
+class Evidence(NamedTuple):
+    """Holds all that a model is judged on."""
+
+    plain: Answers
+    augmented: Answers  # for altered views of some of the same images, under the same digests
+    # The logits for `plain` [heads, N, width] of the other heads that this model was chosen from.
+    passed_over: np.ndarray = np.zeros(0)
+
+    def store(self, run: RunDirectory, name: str) -> None:
+        file = io.BytesIO()
+        np.savez(file, *self.plain, *self.augmented, self.passed_over)
+        run.files.write(run / f"{AUTO}/answers/{name}.npz", file.getvalue())
+
+    @classmethod
+    def stored(cls, run: RunDirectory, name: str) -> "Evidence | None":
+        """Returns a trial's stored evidence, or None if that is missing or damaged."""
+        try:
+            with np.load(io.BytesIO(run.files.read(run / f"{AUTO}/answers/{name}.npz"))) as file:
+                arrays = [file[f"arr_{index}"] for index in range(7)]
+        except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            return None
+        return cls(Answers(*arrays[:3]), Answers(*arrays[3:6]), arrays[6])
+
+
+class TrainedModel(NamedTuple):
+    """Holds a trial's result. `head` has the weights of a head that was fitted outside a run."""
+
+    evidence: Evidence
+    spec: RunSpec
+    head: Tensors | None
+
+
+class Gain(NamedTuple):
+    """Says how much lower one model's mean loss is than another's."""
+
+    mean: float
+    standard_error: float
+
+    def exceeds(self, standard_errors: float) -> bool:
+        return self.mean > standard_errors * self.standard_error
+
+
+def scores_of(task: Task, evidence: Evidence) -> Scores:
+    """Returns the task's metrics, with the `skill` and the `calibrated_loss` that the policy reads.
+
+    The calibrated loss includes the augmented images.
+    """
+    scoring, outputs = task.scoring, evidence.plain.outputs
+    scores = scoring.metrics(outputs) | {"examples": len(outputs.labels)}
+    factor = scoring.best_logit_factor(outputs)
+    plain, augmented = (
+        float(scoring.example_losses(answers.outputs.scaled(factor)).mean())
+        for answers in (evidence.plain, evidence.augmented)
+    )
+    loss = (plain + _AUGMENTED_WEIGHT * augmented) / (1 + _AUGMENTED_WEIGHT)
+    return scores | {"skill": scoring.skill(scores), "calibrated_loss": loss}
+
+
+def gain_over(task: Task, new: Evidence, old: Evidence, balances_classes: bool = False) -> Gain:
+    """Returns the gain of `new`, on plain and augmented images, with each model calibrated.
+
+    Cross-validation alone can prefer a model that relies on the exact framing or lighting of the
+    training photos. The augmented images expose that.
+    """
+    factors = [task.scoring.best_logit_factor(each.plain.outputs) for each in (old, new)]
+    mean = variance = 0.0
+    pairs = ((1.0, old.plain, new.plain), (_AUGMENTED_WEIGHT, old.augmented, new.augmented))
+    for weight, before, after in pairs:
+        shared = np.intersect1d(before.digests, after.digests)
+        if len(shared) < 2:
+            continue
+        outputs = [answers.of(shared).outputs for answers in (before, after)]
+        old_losses, new_losses = (
+            np.minimum(task.scoring.example_losses(each.scaled(factor)), _MAX_LOSS)
+            for each, factor in zip(outputs, factors, strict=True)
+        )
+        differences = old_losses - new_losses
+        if balances_classes:
+            labels = outputs[0].labels
+            differences *= len(labels) / len(set(labels)) / np.bincount(labels)[labels]
+        mean += weight * differences.mean()
+        variance += weight**2 * differences.var(ddof=1) / len(shared)
+    return Gain(float(mean), float(variance**0.5))
+
+
+def metric_gain(task: Task, new: Evidence, old: Evidence, metric: str) -> Gain:
+    """Returns by how much `new` is better on a metric, with the standard error of one score."""
+    shared = np.intersect1d(new.plain.digests, old.plain.digests)
+    if not len(shared):
+        return Gain(0, 0)
+    scores = [task.scoring.metrics(each.plain.of(shared).outputs) for each in (new, old)]
+    sign = -1 if metric in task.scoring.minimised else 1
+    error = task.scoring.standard_error(scores[1] | {"examples": len(shared)}, metric)
+    return Gain(sign * (scores[0][metric] - scores[1][metric]), error)
+
+
+def are_class_weights_better(task: Task, weighted: Evidence, unweighted: Evidence) -> bool:
+    """Tells whether weights clearly raise the balanced accuracy, and hardly lower the accuracy."""
+    balanced, accuracy = (
+        metric_gain(task, weighted, unweighted, metric)
+        for metric in ("balanced_accuracy", "accuracy")
+    )
+    return balanced.exceeds(1) and accuracy.exceeds(-0.25)
+
+
+def optimism(task: Task, winner: Evidence, others: Sequence[Evidence]) -> tuple[int, float]:
+    """Returns how many models were scored on the winner's images, and the bias of choosing one.
+
+    The choice is repeated on bootstrap samples. The bias is how much better the chosen model's main
+    metric looks on its sample than on all the images, beyond what any model's does by chance.
+    """
+    digests = np.unique(winner.plain.digests)
+    labels = winner.plain.of(digests).labels
+    logits = [
+        each.plain._replace(logits=values).of(digests).logits
+        for each in (winner, *others)
+        if np.isin(digests, each.plain.digests).all()
+        for values in (each.plain.logits, *each.passed_over)
+    ]
+    count = len(digests)
+    draws = np.random.RandomState(0).multinomial(count, [1 / count] * count, _BOOTSTRAP_DRAWS)
+    weights = np.vstack([np.ones(count), draws]).astype(np.float32)
+    scoring = task.scoring
+    scores = np.array([scoring.resampled_main_metric(Outputs(labels, x), weights) for x in logits])
+    if task.main in scoring.minimised:
+        scores = -scores
+    luck = scores[:, 1:] - scores[:, :1]
+    luck -= luck.mean(0)
+    chosen = scores[:, 1:].argmax(0)
+    return len(logits), max(float(luck[chosen, np.arange(_BOOTSTRAP_DRAWS)].mean()), 0.0)
