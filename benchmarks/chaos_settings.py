@@ -69,7 +69,25 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
     },
     "images": {name: [] for name in TRAINING_IMAGES},  # which chooses the folder that {data} names
     "resize": {"whole": [], "pad": ["train_dataset.resize=pad"]},
-    "validation": {"usual": [], "fold": ["train_dataset.fold=[2, 3]"]},
+    "head": {
+        "linear": [],
+        "attentive": ["model.head=attentive"],
+        "mean": ["model.head=[linear, multi_block, attentive]"],
+    },
+    "validation": {
+        "usual": [],
+        "fold": ["train_dataset.fold=[2, 3]"],
+        "by content": ["train_dataset={split_by: content, max_examples: 256, fold: [1, 4]}"],
+    },
+    "only a head": {
+        "off": [],
+        "out of fold": [  # These come after the other settings' keys, and replace some of them.
+            "model.pretrained={data}/{model}",
+            "model.finetune={fit_head: true, freeze_backbone: true}",
+            "model.learning_rate={name: constant, initial_lr: 0}",
+            "train_dataset.cross_validation_folds=3",
+        ],
+    },
     "pruning": {
         "off": [],
         "on": ["train.pruning={every_steps: 5, rate: {name: cubic, end_epoch: 1.5}}"],
@@ -139,6 +157,12 @@ _CLASHES = [
     {"batch": "synchronised", "finetune": "frozen norm"},
     {"self-training": "on", "augmenter": "mixing"},
     {"validation": "fold", "source": "archive"},
+    {"validation": "by content", "source": "archive"},
+    {"head": "attentive", "model": "mlp"},
+    {"head": "mean", "model": "mlp"},
+    {"only a head": "out of fold", "pruning": "on"},
+    {"only a head": "out of fold", "batch": "synchronised"},
+    {"only a head": "out of fold", "source": "archive"},
     {"distillation": "on", "self-training": "on"},
     {"distillation": "unlabelled", "self-training": "on"},
     {"distillation": "on", "source": "archive"},  # whose classes are renamed

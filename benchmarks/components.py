@@ -91,7 +91,7 @@ def features(data: str, weights: str, *overrides: str) -> None:
 
     of_split, splits = backbone(data, weights, *overrides)
     source, train = of_split("train"), splits["train"]
-    found = source._run(source._batches(train, np.tile(np.arange(len(train)), 10)))
+    found = source._run(source._batches(train, np.tile(np.arange(len(train)), 10)), ["features"])
     take_turns(lambda: len(next(found)[0]) + len(next(found)[0]), 4)
 
 
@@ -100,7 +100,7 @@ def scores(data: str, weights: str) -> None:
     import numpy as np
 
     from classifier.data.holdout import folds_of
-    from classifier.inference.heads import fit_head
+    from classifier.inference.heads.linear import fit_linear
     from classifier.tasks.base import make_task
     from classifier.tasks.records import Outputs
 
@@ -116,7 +116,8 @@ def scores(data: str, weights: str) -> None:
 
         def fit(ids: np.ndarray, own: np.ndarray = own) -> Any:
             some = train.subset(ids)
-            return fit_head(task.objective.head_problem(some.labels), own[ids], folds_of(some, 3))
+            problem = task.objective.head_problem(some.labels)
+            return fit_linear(problem, own[ids], folds_of(some, 3), np.ones((1, len(ids)), bool))[0]
 
         head = fit(np.arange(len(train)))
         logits = {name: head.logits(each) for name, each in rows.items()}

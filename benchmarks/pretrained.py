@@ -50,7 +50,8 @@ def ours(name: str, size: tuple[int, int], photos: list[Path]) -> tuple[np.ndarr
     has_head = weights.load_pretrained(network, found.weights, name, may_keep_head=True)
     images = np.stack([preprocessing.from_bytes(photo.read_bytes()) for photo in photos])
     pixels = preprocessing.normalize(images).numpy()
-    return pixels, (network.model if has_head else network.halves[0])(pixels).numpy()
+    outputs = network.model(pixels) if has_head else network.backbone(pixels)["features"]
+    return pixels, outputs.numpy()
 
 
 def theirs(name: str, pixels: np.ndarray) -> np.ndarray:

@@ -200,7 +200,7 @@ def decisions(flags: argparse.Namespace) -> None:
             len(x) - len(splits["train"])
         )
         fitting, test = map(everything.subset, np.split(order, [len(splits["validation"])]))
-        fitted = Decisions.fit(task, options, fitting, lambda: (x, x))
+        fitted = Decisions.fit(task, options, fitting, guard=None)
         scores = fitted.scores(
             test.labels, fitted.of_split(test.logits, None), was_fitted_to_these=False
         )["decision"]

@@ -147,11 +147,15 @@ class ExperimentConfig(Section):
             if is_stated:
                 raise ConfigError(key, f"contradicts {rival}. Remove one of the two keys.", rival)
         if not self.only_fits_head:
+            finetune = self.model.finetune
+            is_frozen_fit = finetune.fit_head and finetune.freeze_backbone
+            rival = "model.learning_rate" if is_frozen_fit else "model.finetune"
             raise ConfigError(
                 key,
                 "needs a run that only fits a head, with model.finetune.fit_head, "
                 "freeze_backbone and a constant learning rate of 0. To cross-validate any other "
                 "run, set this key to null and use `classifier sweep --folds`.",
+                rival,
             )
 
     def _check_task(self) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from classifier.config.tasks import TASKS
 from classifier.data import samples
 from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
@@ -16,8 +17,9 @@ from classifier.data.images.resizer import Resizer
 from classifier.errors import UserError
 from classifier.inference import unfamiliar
 from classifier.inference.decisions import Decisions, model_warnings
-from classifier.inference.encoder import Encoder, allocate_rows, pooled
+from classifier.inference.encoder import Encoder, allocate_rows, max_images_with_tokens, pooled
 from classifier.inference.engines import Engine, choose_engine
+from classifier.inference.heads.fitting import logits_from_weights
 from classifier.inference.heads.linear import LinearHead
 from classifier.inference.neighbours import unit
 from classifier.inference.network import LazyNetwork
@@ -160,20 +162,28 @@ class Model:
         return outputs._replace(logits=(outputs.logits + mirrored.logits) / 2)
 
     def _run_examples(self, split: str, examples: Examples, needs_features: bool) -> NetworkOutputs:
-        if head := self._head_on_frozen_backbone():  # training has cached many of the features
-            features = Encoder(self.network).encode(examples, split)
-            return NetworkOutputs(head.logits(features), features)
+        if outputs := self._run_head_on_frozen_backbone(split, examples):
+            return outputs
         images = samples.resized_batches(examples, self.preprocessing, BATCH_SIZE)
         return _collect(map(self._run, images), len(examples), needs_features)
 
-    def _head_on_frozen_backbone(self) -> LinearHead | None:
-        model = self.spec.config.model
+    def _run_head_on_frozen_backbone(self, split: str, examples: Examples) -> NetworkOutputs | None:
+        """Answers from the feature cache, which training has filled. Returns None if it cannot."""
+        model, network = self.spec.config.model, self.network
         if not model.finetune.freeze_backbone or model.average_flips:
             return None
-        if not (names := self.network.facts.linear_head):
+        linear_names = network.facts.linear_head
+        has_known_head = linear_names or model.states("head")
+        if not has_known_head or len(examples) > max_images_with_tokens(network):
             return None
-        weights = self.network.read_weights()
-        return LinearHead(*(weights[name] for name in names))
+        weights = network.read_weights()
+        features = Encoder(network).encode_for_heads(examples, split)
+        if linear_names:  # A user's own model has its own names for the two weights.
+            logits = LinearHead(*(weights[name] for name in linear_names)).logits(features[POOLED])
+        else:
+            link = TASKS[self.task.name].link
+            logits = logits_from_weights(weights, model.head, link, features)
+        return NetworkOutputs(logits, features[POOLED])
 
     def _scored_part(self, split: str, examples: Examples) -> Examples:
         config = self.spec.config

@@ -172,14 +172,15 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
 def leave_unfinished(job: Job, loop: Loop) -> dict[str, Any]:
     """Marks the run as stopped, without a test score or an export, as a trial of `auto` needs.
 
-    Returns the best validation scores, with the `outputs` that gave them.
+    Returns the best validation scores, with the `outputs` and the `split` that gave them.
     """
     best = loop.host.best
     assert best
     if ("validation", best["step"]) not in loop.outputs:
         loop.score("validation", job.run.checkpoint("best").weights, best["step"])
     loop.writer.write_summary(loop.writer.make_summary("stopped"))
-    return best | {"outputs": loop.outputs["validation", best["step"]]}
+    validation = loop.evaluator.pipelines["validation"].examples
+    return best | {"outputs": loop.outputs["validation", best["step"]], "split": validation}
 
 
 def summary_if_done(job: Job, plan: Plan, start: Start) -> dict[str, Any] | None:

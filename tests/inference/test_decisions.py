@@ -17,8 +17,8 @@ from classifier.data.examples import Examples
 from classifier.data.images.tf_preprocessing import TfPreprocessing
 from classifier.errors import UserError
 from classifier.evaluation.heatmaps import Heatmaps
-from classifier.inference import neighbours
-from classifier.inference.decisions import Decisions, balanced_sample
+from classifier.inference import neighbours, unfamiliar
+from classifier.inference.decisions import Decisions
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 
@@ -33,8 +33,11 @@ def overconfident(seed, count=400):
 
 
 def decided(outputs, task=TASK, features=None, **options):
-    fitted = Decisions.fit(task, Decision(**options), outputs, lambda: features)
-    return fitted, fitted.of_split(outputs.logits, features and features[1])
+    """`features` has those of the bank, and those of the validation images."""
+    bank = features and neighbours.unit(features[0])
+    distances = features and unfamiliar.distances_of_split(bank, features[1])
+    fitted = Decisions.fit(task, Decision(**options), outputs, lambda: (bank, distances))
+    return fitted, fitted.of_split(outputs.logits, distances)
 
 
 def bound(hits, tries):
@@ -168,15 +171,34 @@ def test_an_image_is_unfamiliar_beyond_the_quantile_of_its_fifth_neighbours_dist
     search = NearestNeighbors(n_neighbors=5, metric="cosine").fit(bank)
     limit = np.quantile(search.kneighbors(ours)[0][:, 4], 0.95)
     assert (found["decision_id"] == 2).sum() == 20
-    is_strange = fitted.of_split(outputs.logits, others - 1)["decision_id"] == 2
+    is_strange = fitted.outputs(outputs.logits, others - 1)["decision_id"] == 2
     assert (is_strange == (search.kneighbors(others - 1)[0][:, 4] > limit)).all()
     np.testing.assert_array_equal(neighbours.nearest(bank, 5)[0], search.kneighbors()[1])
+
+
+def test_a_rare_class_is_refused_no_more_often_than_the_stated_share():
+    random = np.random.default_rng(0)
+    labels = np.repeat([0, 1, 2], [900, 60, 40])
+    distances = random.normal(0.2, 0.02, 1000) + 0.05 * labels
+    distances[-1] = 0.9  # One stray image must not switch the guard off.
+    is_refused = distances > unfamiliar.max_distance(distances, labels, 0.05)
+    assert [is_refused[labels == label].sum() for label in range(3)] == [0, 0, 2]
+
+
+def test_an_out_of_fold_distance_is_to_the_images_of_the_other_folds():
+    features = np.random.default_rng(0).normal(1, 1, (60, 6)).astype("f4")
+    train = Examples.from_pixels("", np.arange(60, dtype="u1").reshape(-1, 1, 1, 1), np.zeros(60))
+    folds = np.arange(60) % 3
+    found = unfamiliar.out_of_fold_distances(train, features, folds, parameters=0)
+    search = NearestNeighbors(n_neighbors=5, metric="cosine").fit(features[folds != 1])
+    expected = search.kneighbors(features[folds == 1])[0][:, 4]
+    np.testing.assert_allclose(found[folds == 1], expected, atol=1e-6)
 
 
 def test_the_bank_has_as_many_of_each_class_as_it_can():
     labels = np.repeat([0, 1, 2], [50, 3, 20])
     train = Examples.from_pixels("", np.arange(73, dtype=np.uint8).reshape(-1, 1, 1, 1), labels)
-    assert np.bincount(labels[balanced_sample(train, 23)]).tolist() == [10, 3, 10]
+    assert np.bincount(labels[unfamiliar.balanced_sample(train, 23)]).tolist() == [10, 3, 10]
 
 
 @given(st.integers(40, 200), st.integers(40, 200), st.sampled_from(["whole", "crop", "pad"]))

@@ -16,8 +16,9 @@ from PIL import Image
 import support
 from classifier import cli
 from classifier.data.images.tf_preprocessing import in_tensorflow
-from classifier.inference import feature_cache, heads
+from classifier.inference import feature_cache
 from classifier.inference.encoder import Encoder
+from classifier.inference.heads import linear
 from classifier.inference.network import LazyNetwork
 from classifier.planning.plan import make_plan, network_of
 from classifier.tasks.base import make_task
@@ -49,7 +50,7 @@ def test_features_are_the_networks_whatever_the_cache_holds(precision, error, ca
     pixels = np.stack(
         [preprocessing.from_bytes(Path(f.decode()).read_bytes()) for f in examples.images]
     )
-    expected = features.network.keras().halves[0](preprocessing.normalize(pixels))
+    expected = features.network.keras().backbone(preprocessing.normalize(pixels))["features"]
     np.testing.assert_allclose(whole, expected, atol=error)
     assert computed(capsys) == 45
     np.testing.assert_array_equal(features.encode(examples, "train"), whole)
@@ -135,7 +136,9 @@ def test_a_fitted_head_is_close_to_the_true_posterior(classes):
     true = scipy.special.softmax(x @ centres.T - (centres**2).sum(1) / 2, axis=1)
     features = 40 * x + 100
     problem = make_task("multiclass", "abcd"[:classes]).objective.head_problem(labels)
-    head = heads.fit_head(problem, features, np.arange(3000) // 1000)
+    (head,) = linear.fit_linear(
+        problem, features, np.arange(3000) // 1000, np.ones((1, 3000), bool)
+    )
     found = scipy.special.softmax(features @ head.kernel + head.bias, axis=1)
     assert np.abs(found - true).mean() < 0.015
 
@@ -144,7 +147,7 @@ def test_cross_validation_keeps_a_head_from_learning_noise():
     random = np.random.default_rng(0)
     features, labels = random.normal(size=(90, 200)), np.arange(90) % 2
     problem = make_task("multiclass", "ab").objective.head_problem(labels)
-    head = heads.fit_head(problem, features, np.arange(90) // 30)
+    (head,) = linear.fit_linear(problem, features, np.arange(90) // 30, np.ones((1, 90), bool))
     assert scipy.special.softmax(features @ head.kernel + head.bias, axis=1).max() < 0.6
 
 

@@ -187,10 +187,11 @@ def test_a_network_states_what_it_is_made_of(name, params, width, depths):
     assert sorted(name for block in network.blocks for name in block) == sorted(network.weights)
     assert (depths | {"logits/bias": 0}).items() <= network.depths.items()
     assert network.kernels == [name for name in network.weights if name.endswith("/kernel")]
-    backbone, head = network.halves
     images = np.random.default_rng(0).normal(size=(2, 32, 32, 3))
-    assert backbone(images).shape == (2, width)
-    np.testing.assert_allclose(head(backbone(images)), network.model(images), atol=1e-6)
+    features = network.backbone(images)["features"]
+    assert features.shape == (2, width)
+    logits = network.logits_of_features(features)
+    np.testing.assert_allclose(logits, network.model(images), atol=1e-6)
 
 
 def test_a_users_model_gets_a_head_and_features_if_it_is_a_graph():

@@ -51,8 +51,8 @@ def test_features_and_logits_are_those_of_keras(name, params):
     written = to_onnx.convert(network, PREPROCESSING)
     assert written.weights.keys() == network.weights.keys()
     found = Session(written)(PIXELS)._asdict()
-    for key, model in (("features", network.halves[0]), ("logits", network.model)):
-        expected = model(images).numpy()
+    in_keras = {"features": network.backbone(images)["features"], "logits": network.model(images)}
+    for key, expected in in_keras.items():
         np.testing.assert_allclose(found[key], expected, atol=1e-5 * np.abs(expected).max())
 
 
@@ -61,4 +61,4 @@ def test_int8_features_are_near_those_of_keras(name, params):
     network, images = randomised_network(name, params)
     session = Session(to_onnx.convert(network, PREPROCESSING, in_int8=True))
     found = np.concatenate([session(one[None]).features for one in PIXELS])
-    assert 1e-5 < np.abs(found - network.halves[0](images)).max() < 0.05
+    assert 1e-5 < np.abs(found - network.backbone(images)["features"]).max() < 0.05

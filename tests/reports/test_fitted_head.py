@@ -26,13 +26,13 @@ def test_the_console_and_the_pages_describe_the_fit_and_no_training_steps(capsys
     head = (*keys, "model.pretrained=backbone", "train.callbacks.enable_report=true")
     capsys.readouterr()
 
-    # As `auto` does: fit and validate the head, then reopen the run to score and export it.
+    # Fit and validate the head, then reopen the run to score and export it.
     support.train(*head, _finishes=False)
     fitting = capsys.readouterr().err
     assert FITTED in fitting and "The fitted head: validation loss" in fitting
     assert cli.execute(cli.parse(["train", "--config", "run/params.yaml"])) == 0
     closing, reopening = capsys.readouterr()
-    assert "Loaded the linear head" in reopening
+    assert "Loaded the fitted head" in reopening
     assert closing.startswith(f"{FITTED}\nValidation accuracy: ")
     assert closing.count("accuracy: ") == closing.count("Balanced accuracy: ") + 1
     assert "The model is exported to run/export." in closing

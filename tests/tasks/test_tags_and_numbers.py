@@ -23,7 +23,7 @@ from classifier import cli
 from classifier.config.tasks import Decision
 from classifier.errors import UserError
 from classifier.evaluation.spread import bootstrap_interval
-from classifier.inference import heads
+from classifier.inference.heads import linear
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 
@@ -93,12 +93,12 @@ def test_the_tags_loss_has_weights_smoothing_and_nothing_of_an_unknown_cell():
 def test_heads_are_scikit_learns():
     labels, logits = tagged(1, 200)
     x = np.hstack([logits, np.random.default_rng(0).normal(size=(200, 5))]).astype("f4")
-    head = heads.Sigmoids(x, labels, np.array([2.0, 1, 1, 1]), 1e-6).fit(0.1)
+    head = linear.Sigmoids(x, labels, np.array([2.0, 1, 1, 1]), 1e-6).fit(0.1)
     known = labels[:, 0] >= 0
     model = linear_model.LogisticRegression(C=0.1, class_weight={1: 2, 0: 1}, tol=1e-8)
     model.fit(x[known], labels[known, 0])
     np.testing.assert_allclose(head.logits(x)[:, 0], model.decision_function(x), atol=0.01)
-    head = heads.Ridge(x[:, 1:], logits[:, :2], np.ones(2), 0).fit(0.1)
+    head = linear.Ridge(x[:, 1:], logits[:, :2], np.ones(2), 0).fit(0.1)
     expected = linear_model.Ridge(10).fit(x[:, 1:], logits[:, :2]).predict(x[:, 1:])
     np.testing.assert_allclose(head.logits(x[:, 1:]), expected, atol=1e-4)
 

@@ -96,6 +96,6 @@ def test_each_config_gets_the_model_that_lies_beside_it():
 
 def test_long_work_shows_its_progress(capsys):
     console.show_logs()
-    show = console.progress("Features", 100, "images", clock=iter([0, 1, 10]).__next__)
+    show = console.progress("Features", 100, "images", clock=iter([0, 29, 40]).__next__)
     show(5), show(20)
-    assert capsys.readouterr().err == "Features: 20 of 100 images, 40 s left.\n"
+    assert capsys.readouterr().err == "Features: 20 of 100 images, 160 s left.\n"

@@ -6,11 +6,11 @@ import shutil
 import signal
 import sys
 import time
-import types
 from pathlib import Path
 
 import huggingface_hub.constants
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image, ImageOps
 from published import write_vit
@@ -26,9 +26,8 @@ from classifier.runs.directory import RunDirectory
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 from classifier.training import finish
-from classifier.workflows.auto import evidence, recipes, search
-from classifier.workflows.auto.planner import Planner
-from classifier.workflows.auto.record import Record, Stage
+from classifier.workflows.auto import evidence, finishing, policy
+from classifier.workflows.auto.record import Record
 from classifier.workflows.auto.request import Request
 from processes import Forked
 
@@ -37,34 +36,9 @@ NO_REPORT = "train.callbacks.enable_report=false"
 TOY_KEYS = ["model.pretrained=vit", "runtime.precision=float32", NO_REPORT]
 
 
-def scored(name, accuracy, loss, cost=1.0, examples=400):
-    scores = {"accuracy": accuracy, "calibrated_loss": loss, "examples": examples}
-    return Stage(name, name, {}, 0, 0, cost, scores=scores)
-
-
-@pytest.mark.parametrize(
-    ("other", "wins"),  # against 90% and a loss of 0.3. The standard error is about 1.4 points
-    [
-        ((0.92, 0.5), True),
-        ((0.91, 0.5), False),
-        ((0.89, 0.2), True),
-        ((0.88, 0.1), False),
-        ((0.9, 0.31, 0.5), True),
-        ((0.9, 0.32, 0.5), False),
-        ((0.9, 0.29, 2.0), False),
-    ],
-)
-def test_the_winner_is_chosen_by_accuracy_then_loss_then_cost(other, wins):
-    stages = [scored("first", 0.9, 0.3), scored("other", *other)]
-    assert (
-        evidence.best_of(stages, "accuracy", make_task("multiclass", "ab")).name == "other"
-    ) == wins
-
-
-def test_timid_logits_have_the_calibrated_loss_of_the_true_odds():
+def test_timid_logits_are_calibrated_to_the_true_odds():
     outputs = Outputs(np.array([0] * 9 + [1]), np.tile([np.log(9) / 2, 0], (10, 1)))
-    entropy = -0.9 * np.log(0.9) - 0.1 * np.log(0.1)
-    assert make_task("multiclass", "ab").scoring.calibrated_loss(outputs) == pytest.approx(entropy)
+    assert make_task("multiclass", "ab").scoring.best_logit_factor(outputs) == pytest.approx(2)
 
 
 def examples_with(shapes, counts=(5, 5)):
@@ -76,17 +50,17 @@ def examples_with(shapes, counts=(5, 5)):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "size", "resize"),
+    ("shapes", "size", "may_pad"),
     [
-        ([(500, 500)], [224, 224], "whole"),
-        ([(100, 400)], [112, 448], "whole"),
-        ([(400, 300), (300, 400)], [224, 224], "whole"),
-        ([(100, 400), (400, 100)], [224, 224], "pad"),
+        ([(500, 500)], [224, 224], False),
+        ([(100, 400)], [112, 448], False),
+        ([(400, 300), (300, 400)], [224, 224], False),
+        ([(100, 400), (400, 100)], [224, 224], True),
     ],
 )
-def test_size_and_padding_follow_the_images_shapes(shapes, size, resize):
-    found = evidence.image_keys(examples_with(shapes), 224, 14)
-    assert found == {"image_size": size, "resize": resize}
+def test_size_and_padding_follow_the_images_shapes(shapes, size, may_pad):
+    assert evidence.image_size(examples_with(shapes), 224, 14) == size
+    assert evidence.have_varied_shapes(examples_with(shapes)) == may_pad
 
 
 def test_flips_need_classes_that_a_mirror_keeps_apart():
@@ -108,119 +82,18 @@ def test_the_light_is_left_alone_where_it_tells_the_classes_apart():
     )
 
 
-def fixed_speed(seconds_per_image):
-    """Returns a substitute for `Speed` that measures nothing."""
-    return types.SimpleNamespace(
-        precision="float32",
-        slowness=1,
-        decoding=lambda config: 0,
-        forward=lambda config, precision: seconds_per_image,
-        scoring=lambda config: seconds_per_image,
-        training=lambda config: 3 * seconds_per_image,
-    )
-
-
 @pytest.fixture
 def head_only(monkeypatch):
-    """Makes `auto` see a machine that is too slow for DINOv2-base and for any fine-tuning."""
-
-    def forward(config, precision):
-        is_base = config.model.pretrained == recipes.DINOV2_BASE.name
-        return 1e6 if is_base else 1e-4
-
-    speed = fixed_speed(1e6)
-    speed.forward = forward
-    monkeypatch.setattr(search, "Speed", lambda *arguments: speed)
+    """Ends the search after its first model."""
+    next_step = policy.next_step
+    monkeypatch.setattr(policy, "next_step", lambda now: None if now.best else next_step(now))
 
 
 @pytest.fixture
 def no_saved_model(monkeypatch):
     """Skips the SavedModel export, which takes longer than the rest of a toy search."""
     monkeypatch.setattr(finish, "write_export", lambda *arguments: None)
-
-
-def planner_for(count, side, seconds_per_image, counts=None, **options):
-    """Returns a planner for a machine with a fixed speed, on which every download succeeds."""
-    train = examples_with([(side, side)], counts or (count // 2, count // 2))
-    speed = fixed_speed(seconds_per_image)
-    splits = {"train": train, "validation": train.subset(np.arange(0, len(train), 10))}
-    planner = Planner(Request("photos", 10, None, [], **options), splits, speed)
-    planner.candidates.try_download = lambda candidate: True
-    return planner
-
-
-def stages_of(planner, seconds, accuracy=0.8):
-    stages = []
-
-    def left():
-        return seconds - sum(stage.seconds for stage in stages)
-
-    while stage := planner.next_stage(stages, left, evidence.SafeAugmentations):
-        stage.scores = {"accuracy": accuracy}
-        stages.append(stage)
-    assert left() >= max(stage.finishing_seconds for stage in stages)
-    return stages
-
-
-@pytest.mark.slow
-def test_more_minutes_buy_a_stronger_backbone_and_then_fine_tuning():
-    plans = [stages_of(planner_for(3000, 500, 0.005), seconds) for seconds in (80, 200, 9000)]
-    names = [plan[0].keys["model"]["pretrained"].rpartition("/")[2][:11] for plan in plans]
-    assert names == ["mobilenetv3", "dinov2-smal", "dinov2-base"]
-    assert [[stage.kind for stage in plan] for plan in plans[::2]] == [
-        ["head"],
-        ["head", "finetune"],
-    ]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("accuracy", "kinds"), [(0.8, ["head", "finetune"]), (0.99, ["head"])])
-def test_a_resnet_is_not_fine_tuned_after_an_accurate_dinov2_head(accuracy, kinds):
-    planner = planner_for(3000, 500, 0.005)
-    planner.speed.training = lambda config: 0.005 if config.model.name == "resnet18" else 1e6
-    stages = stages_of(planner, 2000, accuracy)
-    assert "dinov2" in stages[0].keys["model"]["pretrained"]
-    assert [stage.kind for stage in stages] == kinds
-
-
-@pytest.mark.parametrize(
-    ("count", "side", "size"), [(1000, 500, 224), (30_000, 500, 128), (1000, 32, 128)]
-)
-def test_without_time_photos_are_shrunk_only_if_that_saves_much(count, side, size):
-    stage = planner_for(count, side, 0.005).next_stage([], lambda: 1, evidence.SafeAugmentations)
-    assert stage.title.endswith(f"mobilenetv3_large_100.ra_in1k at {size}x{size}")
-
-
-@pytest.mark.parametrize(
-    ("most", "names"),
-    [
-        (2.5, ["dinov2", "mobilenetv3_small"]),
-        (5, ["dinov2", "mobilenetv3_large"]),
-        (30, ["dinov2-small"] * 2),
-    ],
-)
-def test_a_limit_on_size_makes_a_student_of_what_fits(most, names):
-    stages = stages_of(planner_for(3000, 500, 0.005, max_megabytes=most), 3000)
-    for stage, name in zip(stages, names, strict=True):
-        assert name in stage.keys["model"]["pretrained"]
-    assert [stage.is_too_large for stage in stages] == [most < 30, False]
-    assert ("distill" in stages[1].keys["model"]) == (most < 30)
-
-
-def test_a_limit_below_the_smallest_backbone_is_refused():
-    with pytest.raises(ValueError, match=r"^max_megabytes: 1 MB is less than the smallest"):
-        stages_of(planner_for(100, 500, 0.005, max_megabytes=1), 600)
-
-
-def test_a_student_with_less_time_has_less_trained():
-    plans = [stages_of(planner_for(3000, 500, 0.005, max_megabytes=5), s) for s in (250, 600, 5000)]
-    assert [plan[1].title[:6] for plan in plans] == ["a head", "the la", "all of"]
-
-
-def test_tiny_images_get_a_network_from_scratch_and_uneven_classes_get_weights():
-    stages = stages_of(planner_for(0, 28, 0.001, counts=(4000, 700, 300)), 600)
-    assert [stage.kind for stage in stages[:2]] == ["head", "scratch"]
-    assert {stage.keys["model"]["loss"]["class_weights"] for stage in stages} == {"balanced"}
+    monkeypatch.setattr(finishing, "describe_cost", str)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +107,8 @@ def test_tiny_images_get_a_network_from_scratch_and_uneven_classes_get_weights()
         (["--max_megabytes", "0"], "--max_megabytes: should be a number above 0"),
         (["--set", "train.epocs=3"], "Did you mean epochs?"),
         (["--set", "train.epochs=many"], "train.epochs: should be a whole number"),
-        (["--set", "train_dataset.validation_fraction=0"], "needs validation data"),
+        (["--set", "train_dataset.max_examples=5"], "uses as many images as it can"),
+        (["--max_megabytes", "1"], "--max_megabytes: 1 MB is less than the smallest"),
         (["--model_dir", "photos"], "photos is not a run directory"),
     ],
 )
@@ -256,12 +130,10 @@ def test_a_python_caller_is_told_of_arguments_and_not_flags():
 def test_without_a_network_or_cached_weights_it_gives_the_ways_on(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", "hub")
-    planner = planner_for(100, 500, 0.005)
-    del planner.candidates.try_download
-    with pytest.raises(
-        ValueError, match=r"(?s)HF_HOME.*model\.pretrained=DIR.*model\.name=convnet"
-    ):
-        stages_of(planner, 600)
+    support.write_photos("photos", count=2)
+    ways_on = r"(?s)HF_HOME.*model\.pretrained=DIR.*model\.name=convnet"
+    with pytest.raises(ValueError, match=ways_on):
+        classifier.auto("photos")
 
 
 @pytest.mark.slow
@@ -272,12 +144,6 @@ def test_identical_images_get_one_message_with_advice_that_auto_accepts(head_onl
     assert cli.execute(cli.parse(["auto", "photos", "--set=model.pretrained=vit"])) == 2
     message = capsys.readouterr().err
     assert "Copies of a photo count as one" in message and "validation_fraction" not in message
-
-
-@pytest.mark.parametrize(("count", "share"), [(99, None), (100, 0.05)])
-def test_the_guard_needs_enough_validation_images(count, share):
-    (request := Request("photos", 10, None, [])).guard_against_unfamiliar(count)
-    assert request.config({}).decision.unfamiliar == share
 
 
 def test_the_suggested_audit_reads_the_data_as_auto_does():
@@ -293,7 +159,7 @@ def test_the_suggested_audit_reads_the_data_as_auto_does():
 
 
 def recorded_titles(run="run"):
-    return [stage.title for stage in Record.read(RunDirectory(run)).stages]
+    return [trial.title for trial in Record.read(RunDirectory(run)).trials]
 
 
 def write_rotated_views(folder, angles):
@@ -322,7 +188,7 @@ def test_the_default_backbone_learns_from_int8_features_and_predicts_new_images(
     classifier.auto(
         "photos", model_dir="run", overrides=["train_dataset.image_size=112", NO_REPORT]
     )
-    assert recorded_titles() == ["a head on facebook/dinov2-small at 112x112"]
+    assert recorded_titles()[0].endswith("on facebook/dinov2-small at 112x112, from 36 images")
     assert RunDirectory("run").spec().feature_precision == "int8"
     results = classifier.Predictor("run/export").predict("new")
     assert len(results) == 12
@@ -347,7 +213,7 @@ def auto_on_table(colours):
     """Runs `auto` on the table with the toy backbone, and returns its predictions of `colours`."""
     write_vit()
     model = classifier.auto("photos/labels.csv", model_dir="run", overrides=TOY_KEYS)
-    assert recorded_titles() == ["a head on vit at 8x8"]
+    assert recorded_titles()[0].endswith("on vit at 8x8, from 60 images")
     return model.predict([Image.new("RGB", (8, 8), tuple(colour)) for colour in colours])
 
 
@@ -381,7 +247,6 @@ def test_max_megabytes_ends_with_an_int8_export_whose_size_is_checked(
     flags = ["--model_dir=run", "--max_megabytes=0.5", *(f"--set={key}" for key in TOY_KEYS)]
     command = cli.parse(["auto", "photos", *flags])
     assert cli.execute(command) == 0
-    assert recorded_titles() == ["a head on vit at 8x8"]
     assert "The int8 model is run/tflite/model.tflite" in capsys.readouterr().err
     about_file = Path("run/tflite/classifier.json")
     about = json.loads(about_file.read_text())
@@ -393,7 +258,62 @@ def test_max_megabytes_ends_with_an_int8_export_whose_size_is_checked(
     about_file.write_text(json.dumps(about))
     assert cli.execute(command) == 2
     message = capsys.readouterr().err
-    assert "--max_megabytes: the int8 export of a head on vit at 8x8 is 0.60 MB" in message
+    assert f"--max_megabytes: the int8 export of {recorded_titles()[0]} is 0.60 MB" in message
+
+
+@pytest.mark.slow
+def test_a_folder_and_a_shuffled_dataframe_give_the_same_model(head_only, no_saved_model):
+    write_vit()
+    paths = sorted(support.write_photos("photos", count=34).glob("*/*"))
+    Path("flat").mkdir()
+    copies = [shutil.copy(path, f"flat/{999 - n}{path.suffix}") for n, path in enumerate(paths)]
+    frame = pd.DataFrame({"path": copies, "label": [path.parent.name for path in paths]})
+    runs = {"folder": "photos", "frame": frame.sample(frac=1, random_state=0)}
+    for run, data in runs.items():
+        classifier.auto(data, model_dir=run, overrides=TOY_KEYS)
+    scores, others = (support.summary(run)["validation"] for run in runs)
+    assert scores["examples"] == 102 and scores["loss"] == pytest.approx(others["loss"])
+    weights, other_weights = (RunDirectory(run).checkpoint("best").weights for run in runs)
+    np.testing.assert_equal(weights, other_weights)
+    assert RunDirectory("folder").spec().config.decision.unfamiliar == 0.05
+
+
+@pytest.mark.slow
+def test_more_minutes_continue_the_search_and_new_photos_start_a_round(
+    no_saved_model, monkeypatch, capsys
+):
+    def one_trial_a_minute(now):
+        if not now.best:
+            return next_step(now)
+        more_images = now.best.candidate._replace(examples=now.data.train)
+        return more_images if 60 * len(now.trials) < now.budget_seconds else None
+
+    next_step = policy.next_step
+    monkeypatch.setattr(policy, "next_step", one_trial_a_minute)
+    monkeypatch.setattr(policy, "first_sample", lambda data: 12)
+    write_vit()
+    support.write_photos("photos", count=10)
+    classifier.auto("photos", 1, "run", TOY_KEYS)
+    classifier.auto("photos", 2, "run", TOY_KEYS)
+    assert [title.rpartition("from ")[2] for title in recorded_titles()] == [
+        "12 images",
+        "30 images",
+    ]
+    assert support.summary()["validation"]["examples"] == 30
+    assert support.summary("run/earlier/1")["validation"]["examples"] == 12
+
+    cached = set(Path(".cache").rglob("*.rows"))
+    Path("photos/red/0.jpg").rename("photos/blue/was red.jpg")
+    capsys.readouterr()
+    classifier.auto("photos", 1, "run", TOY_KEYS)
+    log = capsys.readouterr().err
+    assert "1 removed (red/0.jpg)). A new round starts" in log and "gets no guard" in log
+    assert len(recorded_titles()) == 1 and len(recorded_titles("run/earlier/2")) == 2
+    assert cached <= set(Path(".cache").rglob("*.rows"))
+    (answer,) = classifier.Predictor("run/earlier/2").predict("photos/green/1.png")
+    assert answer["class_name"] == "green"
+    with pytest.raises(ValueError, match=r"another experiment \(seed: unset -> 1"):
+        classifier.auto("photos", 1, "run", [*TOY_KEYS, "seed=1"])
 
 
 def job(folder):
@@ -402,45 +322,44 @@ def job(folder):
     return Forked([sys.executable, script, "auto", "photos", *flags])
 
 
+def kill_at(moment):
+    process = job("run")
+    while not list(Path("run").glob(moment)):
+        assert process.poll() is None, process.communicate(1)
+        time.sleep(0.002)
+    process.send_signal(signal.SIGKILL)
+    assert support.finish(process)[0] == -signal.SIGKILL
+
+
 @pytest.mark.slow
-def test_killed_in_each_stage_it_ends_like_an_unbroken_job_with_its_record():
+def test_killed_in_each_stage_it_predicts_and_ends_like_an_unbroken_job_with_its_record():
     write_vit()
     support.write_photos("photos/train", count=12)
     support.write_photos("photos/test", count=3, seed=1)
-    held = support.load(data_dir="photos")["validation"].names
-    for number in range(4):  # The hash split would put some of these copies in the training data.
-        shutil.copy(f"photos/train/{held[0]}", f"photos/train/{held[0]}-copy{number}.png")
     scene = Image.fromarray(load_sample_image("china.jpg")[150:250, 100:200])
-    for split, quality in (("train", 95), ("test", 70)):
-        scene.save(f"photos/{split}/red/scene.jpg", quality=quality)
-    assert "red/scene.jpg" in support.load(data_dir="photos")["train"].names
-    for moment in ("auto/1-head/run.json", "auto/2-finetune/metrics.jsonl", "checkpoints"):
-        process = job("run")
-        while not Path("run", moment).exists():
-            assert process.poll() is None, process.communicate(1)
-            time.sleep(0.002)
-        process.send_signal(signal.SIGKILL)
-        assert support.finish(process)[0] == -signal.SIGKILL
+    for name, quality in (("train/red/scene", 95), ("train/red/copy", 80), ("test/red/scene", 70)):
+        scene.save(f"photos/{name}.jpg", quality=quality)
+    for moment in ("auto/best.npz", "auto/*-finetune/metrics.jsonl", "checkpoints"):
+        kill_at(moment)
+        (answer,) = classifier.Predictor("run").predict("photos/test/green/1.png")
+        assert answer["class_name"] == "green"
         for file in sorted(Path(".cache").rglob("*.rows"))[::2]:
             file.unlink()
+        shutil.rmtree("run/auto/answers")
     status, out, err = support.finish(job("run"))
     assert status == 0, err
-    assert "a head on vit at 8x8" in out and "fine-tuned, 12 epochs" in out
+    assert "on vit at 8x8, from 38 images" in out and "fine-tuned for 12 epochs" in out
     assert "95% interval" in out and "commonest class" in out and "run/params.yaml" in out
-    rows = Path("run/answers.csv").read_text()
-    assert rows.count(held[0]) in (0, 5) and "no guard against unfamiliar" in err
+    assert "answers one image in" in out
+    duplicates = RunDirectory("run").spec().config.train_dataset.duplicates
+    assert duplicates == (("red/copy.jpg", "red/scene.jpg"),)
     assert support.summary()["test"]["without_leaks"]["examples"] == 9
     assert [line["split"] for line in support.lines()].count("test") == 1
-    assert not any("test" in support.summary(stage) for stage in Path("run/auto").glob("?-*"))
+    assert not any("test" in support.summary(run) for run in Path("run/auto").glob("?-*"))
+    assert not Path("run/auto/best.npz").exists()
 
-    record = json.loads(Path("run/auto/record.json").read_text())
-    for stage in record["stages"]:
-        stage |= {"outcome": None, "scores": {}}
-    record["stages"] = [stage for stage in record["stages"] if stage["name"] == record["winner"]]
     Path("unbroken/auto").mkdir(parents=True)
-    Path("unbroken/auto/record.json").write_text(
-        json.dumps(record | {"winner": None, "spent": 600})
-    )
+    shutil.copy("run/auto/record.json", "unbroken/auto")
     shutil.rmtree(".cache")
     model = classifier.auto("photos", model_dir="unbroken", overrides=KEYS)
     assert support.exported() == support.exported("unbroken")
@@ -451,9 +370,3 @@ def test_killed_in_each_stage_it_ends_like_an_unbroken_job_with_its_record():
     again = classifier.load_config("run/params.yaml", ["model_dir=again", NO_REPORT])
     classifier.train_and_eval(again)
     assert support.exported() == support.exported("again")
-
-    with pytest.raises(ValueError, match="minutes: 10 -> 5"):
-        classifier.auto("photos", 5, "run", KEYS)
-    next(Path("photos/train/red").iterdir()).unlink()
-    with pytest.raises(ValueError, match="data: changed"):
-        classifier.auto("photos", 10, "run", KEYS)

@@ -7,7 +7,7 @@ side by side on the same batches, and each ignores the examples that it must not
 import concurrent.futures
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,13 @@ _CHUNK_SIZE = 8
 # The standardised tokens are held as int16, which NumPy converts far faster than float16.
 _STEPS_PER_DEVIATION = np.float32(256)
 _IMAGES_FOR_STATISTICS = 256
+_WEIGHT_NAMES = (
+    "attentive.standardise/mean",
+    "attentive.standardise/scale",
+    "attentive.pool/queries",
+    "attentive.logits/kernel",
+    "attentive.logits/bias",
+)
 
 
 class AttentiveHead(NamedTuple):
@@ -52,8 +59,11 @@ class AttentiveHead(NamedTuple):
         return np.concatenate(chunks)
 
     def weights(self) -> Tensors:
-        names = ("standardise/mean", "standardise/scale", "pool/queries", "logits/kernel")
-        return {f"attentive.{n}": x for n, x in zip((*names, "logits/bias"), self, strict=True)}
+        return dict(zip(_WEIGHT_NAMES, self, strict=True))
+
+    @classmethod
+    def of(cls, weights: Mapping[str, np.ndarray]) -> "AttentiveHead":
+        return cls(*(weights[name] for name in _WEIGHT_NAMES))
 
 
 class Parameters(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ from classifier.data.examples import Examples
 from classifier.errors import UserError
 from classifier.inference.encoder import MAX_TOKEN_BYTES, Encoder, max_images_with_tokens, pooled
 from classifier.inference.heads import linear
-from classifier.inference.heads.attentive import fit_attentive
+from classifier.inference.heads.attentive import AttentiveHead, fit_attentive
 from classifier.inference.network import LazyNetwork
 from classifier.inference.out_of_fold import OutOfFold
 from classifier.inference.rounding import checked_precision
@@ -163,6 +163,22 @@ class HeadFitter:
         for array in (self._sorted.facts["digest"], self._sorted.labels, folds):
             hasher.update(array.tobytes())
         return hasher.hexdigest()
+
+
+def logits_from_weights(
+    weights: Mapping[str, np.ndarray],
+    names: Sequence[HeadName],
+    link: Link,
+    features: Mapping[str, np.ndarray],
+) -> np.ndarray:
+    """Returns what a network with these weights and heads gives, from its backbone's features."""
+    kinds: dict[HeadName, Callable[[Mapping[str, np.ndarray]], Head]] = {
+        "linear": linear.LinearHead.of,
+        "multi_block": linear.MultiBlockHead.of,
+        "attentive": AttentiveHead.of,
+    }
+    by_head = [kinds[name](weights).logits(features[INPUT_OF_HEAD[name]]) for name in names]
+    return mean_of_heads(by_head, link)
 
 
 def mean_of_heads(logits: Sequence[np.ndarray], link: Link) -> np.ndarray:

@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,10 @@ _MAX_DIRECTIONS = 768  # `multi_block` is fitted in the span of this many princi
 _MAX_EXAMPLES_FOR_DIRECTIONS = 1536
 _USUAL_STRENGTH = 10.0  # where there are too few examples for folds
 _STRENGTHS = 10.0 ** np.arange(-1, 4.1, 0.5)  # scikit-learn's C, for features of length 1
+_LINEAR_NAMES = ("logits/kernel", "logits/bias")
+_MULTI_BLOCK_NAMES = [
+    f"multi_block.{name}" for name in ("standardise/mean", "standardise/scale", *_LINEAR_NAMES)
+]
 
 
 class LinearHead(NamedTuple):
@@ -38,7 +42,11 @@ class LinearHead(NamedTuple):
         return features @ self.kernel + self.bias
 
     def weights(self) -> Tensors:
-        return {"logits/kernel": self.kernel, "logits/bias": self.bias}
+        return dict(zip(_LINEAR_NAMES, self, strict=True))
+
+    @classmethod
+    def of(cls, weights: Mapping[str, np.ndarray]) -> "LinearHead":
+        return cls(*(weights[name] for name in _LINEAR_NAMES))
 
 
 class MultiBlockHead(NamedTuple):
@@ -52,8 +60,12 @@ class MultiBlockHead(NamedTuple):
         return self.dense.logits((statistics - self.mean) * self.scale)
 
     def weights(self) -> Tensors:
-        weights = {"standardise/mean": self.mean, "standardise/scale": self.scale}
-        return {f"multi_block.{name}": x for name, x in (weights | self.dense.weights()).items()}
+        return dict(zip(_MULTI_BLOCK_NAMES, (self.mean, self.scale, *self.dense), strict=True))
+
+    @classmethod
+    def of(cls, weights: Mapping[str, np.ndarray]) -> "MultiBlockHead":
+        mean, scale, kernel, bias = (weights[name] for name in _MULTI_BLOCK_NAMES)
+        return cls(mean, scale, LinearHead(kernel, bias))
 
 
 class Fitter(abc.ABC):

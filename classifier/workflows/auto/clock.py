@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 
 _PLANNED_FRACTION = 0.96  # Only this much of the budget is planned for, since speed drifts.
-_GIVE_UP_FRACTION = 1.06  # Work is given up if the job would end later than this.
+_GIVE_UP_FRACTION = 1.04  # Work is given up if the job would end later than this.
 _WINDOW_SECONDS = 20  # The current speed is the mean over this long.
 _MIN_WINDOW_SECONDS = 2
+_LARGE_SLOWDOWN = 1.4
 
 
 class RanLate(Exception):
@@ -82,7 +83,9 @@ class Pace:
         slowdown = max(self.unit_seconds / (self._planned_unit_seconds or math.inf), 1)
         end = now + units_left * self.unit_seconds + slowdown * self._seconds_after
         latest_end = _GIVE_UP_FRACTION * self._clock.budget_seconds
-        # A brief dip in speed is sat out, for as long as the rest of the job would still fit.
-        is_lasting = now - then >= _WINDOW_SECONDS or now + 2 * self._seconds_after > latest_end
-        if end > latest_end and is_lasting:
+        # The speed may recover, so the work goes on for as long as the job could end without it.
+        # Only a large and lasting slowdown ends it sooner, so that the time can go to other work.
+        is_last_chance = now + slowdown * self._seconds_after > latest_end
+        is_lasting = now - then >= _WINDOW_SECONDS and slowdown > _LARGE_SLOWDOWN
+        if end > latest_end and (is_last_chance or is_lasting):
             raise RanLate

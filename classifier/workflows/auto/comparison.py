@@ -169,4 +169,7 @@ def optimism(task: Task, winner: Evidence, others: Sequence[Evidence]) -> tuple[
     luck = scores[:, 1:] - scores[:, :1]
     luck -= luck.mean(0)
     chosen = scores[:, 1:].argmax(0)
-    return len(logits), max(float(luck[chosen, np.arange(_BOOTSTRAP_DRAWS)].mean()), 0.0)
+    bias = max(float(luck[chosen, np.arange(_BOOTSTRAP_DRAWS)].mean()), 0.0)
+    # A bootstrap sample has the real sample's luck on top of its own. Between equally good models,
+    # that makes the bias look smaller by this factor.
+    return len(logits), 2**0.5 * bias

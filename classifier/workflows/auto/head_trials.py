@@ -190,7 +190,7 @@ class HeadTrials:
             rows = holdout.sample_by_content(judged, _MAX_COMPARED_IMAGES)
             logits = [fitter.out_of_fold_logits(names, task)[rows] for names in choices]
         else:
-            count = policy.judged_images(bench.data_size, trial.candidate.examples)
+            count = policy.judged_images(bench.data_facts, trial.candidate.examples)
             rows = holdout.sample_by_content(judged, count)
             features = Encoder(fit.network).encode_for_heads(judged.subset(rows), "validation")
             logits = [fitter.logits(names, task, features) for names in choices]

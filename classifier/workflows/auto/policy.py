@@ -35,8 +35,8 @@ _KERAS_SLOWNESS = 1.3  # in scoring images, relative to an `Encoder`
 _FITTING_SHARE = 0.3  # of the time for the features, until it has been measured
 
 
-class DataSize(NamedTuple):
-    """Counts the images of each split."""
+class DataFacts(NamedTuple):
+    """Counts the images of each split, and says what is worth trying on them."""
 
     train: int
     validation: int  # 0 if the candidates are cross-validated
@@ -45,13 +45,14 @@ class DataSize(NamedTuple):
     may_weight_classes: bool  # True if the classes are uneven, and the user has set no weights
     may_pad: bool = False  # True if the images have varied shapes, and the user has set no `resize`
     is_colour: bool = True
+    wants_training: bool = False  # True if the user has set a key that only training uses
 
 
 class Situation(NamedTuple):
     """Holds all that the next step depends on."""
 
     menu: Menu
-    data: DataSize
+    data: DataFacts
     trials: Sequence[Trial]
     best: Trial | None
     speeds: Mapping[str, Speed]
@@ -88,7 +89,7 @@ def next_step(now: Situation) -> Step | None:
     assert now.best
     if step := _more_images(now, time_share=0.3 if now.menu.tries_scratch else 1):
         return step
-    if now.best.scores["calibrated_loss"] < _PERFECT_LOSS:
+    if now.best.scores["calibrated_loss"] < _PERFECT_LOSS and not now.data.wants_training:
         return None
     rules = [_weight_classes, _train_from_scratch, _finetune, _stronger_backbone]
     if now.best.scores["skill"] >= _HIGH_SKILL:
@@ -100,13 +101,13 @@ def training_key(candidate: Candidate) -> str:
     return f"{candidate.features}, {candidate.train_blocks} blocks"
 
 
-def judged_images(data: DataSize, examples: int) -> int:
+def judged_images(data: DataFacts, examples: int) -> int:
     """Returns how many of the user's validation images a head on that many images is judged on."""
     enough = _MAX_JUDGED_IMAGES if examples >= data.train else max(examples // 4, 100)
     return min(data.validation, enough, _MAX_JUDGED_IMAGES)
 
 
-def first_sample(data: DataSize) -> int:
+def first_sample(data: DataFacts) -> int:
     return _rounded_up(data, max(_FIRST_SAMPLE, _MIN_SAMPLE_PER_OUTPUT * data.outputs))
 
 
@@ -184,7 +185,7 @@ def margin_to_win(now: Situation, new: Candidate, best: Candidate) -> float:
     """
     if new.features == best.features and new.examples > best.examples:
         return -2  # More images rarely harm, so a small loss is noise.
-    if new.examples < best.examples / 2:
+    if new.examples < best.examples / 2 or new.is_padded != best.is_padded:
         return 2  # It was judged on few images.
     new_seconds, best_seconds = (speed_for(now, each).exact_image for each in (new, best))
     if new_seconds > 1.5 * best_seconds:
@@ -267,7 +268,8 @@ def _finetune(now: Situation) -> Step | None:
     """Fine-tunes the costliest model that has time for enough epochs, from the best head."""
     tried = [trial for trial in now.trials if trial.candidate.method == "finetune"]
     head = _best_head(now).candidate
-    if held_out_count(now.data, head) < _MIN_IMAGES_TO_JUDGE_A_RUN:
+    can_be_judged = held_out_count(now.data, head) >= _MIN_IMAGES_TO_JUDGE_A_RUN
+    if not (can_be_judged or now.data.wants_training):
         return None
     options = [
         head.on(sized)._replace(method="finetune", train_blocks=blocks)
@@ -397,7 +399,7 @@ def _seconds_kept_back(now: Situation) -> float:
     return seconds_to_finish(now, now.best.candidate) if now.best else 0
 
 
-def held_out_count(data: DataSize, candidate: Candidate) -> int:
+def held_out_count(data: DataFacts, candidate: Candidate) -> int:
     """Returns how many images a run is judged on."""
     return data.validation or math.ceil(candidate.examples / folds_for_a_run(candidate.examples))
 
@@ -407,7 +409,7 @@ def folds_for_a_run(examples: int) -> int:
     return FOLDS if examples < 5000 else 2 * FOLDS
 
 
-def _rounded_up(data: DataSize, examples: int) -> int:
+def _rounded_up(data: DataFacts, examples: int) -> int:
     """Returns all the training images, if they are not many more than `examples`."""
     return data.train if data.train < 1.5 * examples else examples
 

@@ -65,13 +65,7 @@ def _read_as_format_1(request: Request, prepared: PreparedData, record: Record) 
     identity = request.identity(splits)
     # Recovered data has already been verified against the first run's own record.
     has_other_data = _has_other_data(record, identity) and not splits.is_recovered
-    if has_other_data or _changed_settings(record, identity):
-        return None
-    if splits.is_held_out:  # Each run holds its validation images out for itself.
-        prepared_again = PreparedData()
-        prepared_again.stored = prepared.stored and prepared.stored._replace(records={})
-        return request.read(prepared_again, first_run.manifests())
-    return splits
+    return None if has_other_data or _changed_settings(record, identity) else splits
 
 
 def _has_other_data(record: Record, identity: dict[str, object]) -> bool:

@@ -144,7 +144,7 @@ class RunTrials:
             )
         finally:
             signals.end_run()
-        validation = bench.splits_for(config)["validation"]
+        validation = best["split"]
         model = Model.of_checkpoint(*open_saved(run))
         checked = views.checked_images(validation, policy.AUGMENTED_IMAGES)
         altered = views.augmented(checked, model.preprocessing, bench.safe_augmentations)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from classifier.errors import argument, listing
@@ -76,7 +77,7 @@ class Search:
         bench, record = self.bench, self.record
         return Situation(
             bench.menu,
-            bench.data_size,
+            bench.data_facts,
             record.trials,
             record.trial(record.best) if record.best else None,
             record.speeds,
@@ -224,7 +225,7 @@ class Search:
         """Tells whether a run's half-way scores are too far behind the best model's to catch up."""
         task = self.bench.task
         best = self.record.trial(self.record.best).scores
-        examples = policy.held_out_count(self.bench.data_size, self.record.trials[-1].candidate)
+        examples = policy.held_out_count(self.bench.data_facts, self.record.trials[-1].candidate)
         error = task.scoring.standard_error(best | {"examples": examples}, task.main)
         sign = -1 if task.main in task.scoring.minimised else 1
         shortfall = sign * (best[task.main] - scores[task.main])
@@ -271,16 +272,19 @@ class Search:
             return False
         request, task = self.bench.request, self.bench.task
         old = self.evidence_of(best)
-        if request.states("evaluation.monitor") and not request.balances:
-            gain = comparison.metric_gain(task, evidence, old, request.base.evaluation.metric)
+        is_format_1 = self.record.is_format_1
+        if is_format_1 or (request.states("evaluation.monitor") and not request.balances):
+            metric = self.bench.config(trial).evaluation.metric
+            gain = comparison.metric_gain(task, evidence, old, metric)
             if abs(gain.mean) > gain.standard_error > 0:
                 return gain.mean > 0
+        if is_format_1:  # Its stages were chosen without augmented images.
+            plain = evidence._replace(augmented=evidence.augmented.of(np.zeros(0, np.uint64)))
+            return comparison.gain_over(task, plain, old).exceeds(0)
         new_weights = trial.candidate.is_balanced and not best.candidate.is_balanced
         if new_weights and not request.balances:
             return comparison.are_class_weights_better(task, evidence, old)
         gain = comparison.gain_over(task, evidence, old, request.balances)
-        if self.record.is_format_1:
-            return gain.exceeds(0)
         return gain.exceeds(
             policy.margin_to_win(self._situation(), trial.candidate, best.candidate)
         )

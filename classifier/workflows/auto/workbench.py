@@ -54,18 +54,19 @@ class Workbench:
         self._download_errors: dict[str, Exception] = {}
 
     @functools.cached_property
-    def data_size(self) -> policy.DataSize:
+    def data_facts(self) -> policy.DataFacts:
         splits = self.splits if self.is_cross_validated else self.splits_for(self.request.base)
         has_weights = self.request.states("model.loss.class_weights")
         resizing_keys = ("train_dataset.resize", "train_dataset.crop_fraction")
         states_resizing = any(map(self.request.states, resizing_keys))
-        return policy.DataSize(
+        return policy.DataFacts(
             train=len(self.train),
             validation=len(splits.get("validation", ())),
             test=len(splits.get("test", ())),
             outputs=self.task.width,
             may_weight_classes=self.task.objective.is_uneven(self.train.labels) and not has_weights,
             may_pad=evidence.have_varied_shapes(self.train) and not states_resizing,
+            wants_training=bool(self.request.training_keys),
             is_colour=bool(self.train.facts["channels"].max() > 1),
         )
 
@@ -105,9 +106,8 @@ class Workbench:
         for line in self.splits.account.lines():
             log.info(line)
         counts = ", ".join(f"{len(examples):,} {split}" for split, examples in self.splits.items())
-        log.info(
-            f"Data: {counts}; {self.train.kind.describe(self.train.labels, self.train.class_names)}."
-        )
+        labels = self.train.kind.describe(self.train.labels, self.train.class_names)
+        log.info(f"Data: {counts}; {labels}.")
         if self.is_cross_validated:
             log.info("There is no validation split, so the models are cross-validated.")
         bit_depth = self.request.base.train_dataset.bit_depth
