@@ -1,106 +1,123 @@
-"""`classifier auto` beside our recipes and the peers: seconds, and accuracy on the test data.
+"""`classifier auto` beside the peers: seconds, and accuracy on the test data.
 
-    python benchmarks/auto.py DATA WORK_DIR --peer_python PEERS/bin/python [--minutes 2 5 10]
+    python benchmarks/auto.py WORK_DIR DATA... [--minutes 1 3 10] [--peer_python PEERS/bin/python]
 
-DATA has `train` and `test` folders. With `--first 20 --test_from 171`, it has a folder a class,
-which is split by the files' names. With `--first 5000` alone, it has IDX files. Each contender runs
-once, from its command to its exit, with the weights downloaded and no features cached.
+Each DATA has `train` and `test` folders, or is a table with the columns path, label and split, and
+perhaps group. Each contender runs once, from its command to its exit, with the weights downloaded
+and nothing else cached. With `--interim`, each head that `auto` announced on its way is scored too.
 """
 
 import argparse
-import gzip
+import csv
 import os
+import re
 import shutil
+import subprocess
 import sys
+import time
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
 from timing import timed
 
 HERE = Path(__file__).resolve().parent
 BACKBONES = {"mobilenet": "timm/mobilenetv3_large_100.ra_in1k", "dinov2": "facebook/dinov2-small"}
-RECIPES = ("default", "finetune", "fashion_mnist_long")
+CLASSIFIER = [sys.executable, "-c", "import classifier.cli as c; c.run()"]
+TEST_ACCURACY = r"Test accuracy: ([\d.]+)%"
 
 
-def split_by_name(data: Path, target: Path, first: int, test_from: int) -> None:
-    for folder in filter(Path.is_dir, data.iterdir()):
-        files = sorted(folder.iterdir())
-        for split, some in (("train", files[:first]), ("test", files[test_from - 1 :])):
-            (target / split / folder.name).mkdir(parents=True)
-            for file in some:
-                shutil.copy(file, target / split / folder.name)
+def rows_of(data: Path) -> list[dict[str, str]]:
+    if data.is_file():
+        return list(csv.DictReader(data.read_text().splitlines()))
+    files = sorted(data.glob("*/*/*"))
+    return [{"path": str(f), "label": f.parent.name, "split": f.parents[1].name} for f in files]
 
 
-def unpack_idx(data: Path, target: Path, first: int) -> None:
-    for split, prefix, count in (("train", "train", first), ("test", "t10k", None)):
-        images, labels = (
-            np.frombuffer(gzip.decompress((data / name).read_bytes()), np.uint8, offset=offset)
-            for name, offset in (
-                (f"{prefix}-images-idx3-ubyte.gz", 16),
-                (f"{prefix}-labels-idx1-ubyte.gz", 8),
-            )
-        )
-        for index, label in enumerate(labels[:count]):
-            (folder := target / split / str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(images.reshape(-1, 28, 28)[index]).save(folder / f"{index}.png")
+def link_into_folders(data: Path, target: Path) -> Path:
+    """Lays the images out as the peers read them."""
+    for number, row in enumerate(rows_of(data)):
+        path = Path(row["path"]).resolve()
+        (folder := target / row["split"] / row["label"]).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}{path.suffix}").symlink_to(path)
+    return target
 
 
-def commands(flags: argparse.Namespace, data: Path) -> dict[str, list[object]]:
-    ours, peer, found = (
-        [sys.executable, "-c", "import classifier.cli as c; c.run()"],
-        [flags.peer_python],
-        {},
-    )
-    half = ["--bfloat16"] * ("bf16" in Path("/proc/cpuinfo").read_text())
-    for minutes in flags.minutes:
-        found[f"auto {minutes:g}"] = [*ours, "auto", data, "--minutes", minutes]
-    for name in RECIPES:
-        config = [] if name == "default" else ["--config", name]
-        found[name] = [
-            *ours,
-            "train",
-            *config,
-            "--data_dir",
-            data,
-            "--set=train_dataset.builder=auto",
-        ]
-    for number, command in enumerate(found.values()):
-        command += ["--model_dir", flags.work_dir / f"run{number}"]
-    for name, backbone in BACKBONES.items():
-        found[name] = [*peer, HERE / "peers/torch_features.py", data, backbone, *half]
+def with_empty_cache(folder: Path) -> None:
+    """Gives the commands that are started from now on a feature cache of their own."""
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(folder.resolve())
+
+
+def auto_command(data: Path, run: Path, minutes: float) -> list[str]:
+    groups = ["--set=train_dataset.group_column=group"] if "group" in rows_of(data)[0] else []
+    return [*CLASSIFIER, "auto", str(data), f"--minutes={minutes}", f"--model_dir={run}", *groups]
+
+
+def run_auto(data: Path, folder: Path, minutes: float, test: Path | None) -> None:
+    """With `test`, each announced model is copied at once, and is scored after the exit."""
+    run, log, models = folder / f"auto-{minutes:g}", [], []
+    with_empty_cache(cache := folder / "cache")
+    began = time.monotonic()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(auto_command(data, run, minutes), text=True, **pipes) as process:
+        for line in process.stdout:
+            seconds = time.monotonic() - began
+            log.append(f"{seconds:6.1f} {line}")
+            if "New best model" in line and "fine-tuned" not in line:
+                copy = folder / f"{run.name}-model{len(models)}"
+                (copy / "auto").mkdir(parents=True)
+                for name in ("auto/record.json", "auto/best.npz"):
+                    shutil.copy(run / name, copy / name)
+                models.append((seconds, copy))
+    seconds = time.monotonic() - began
+    Path(f"{run}.log").write_text("".join(log))
+    if process.returncode:
+        raise RuntimeError("".join(log[-20:]))
+    report(data, f"auto {minutes:g}", float(re.findall(TEST_ACCURACY, "".join(log))[-1]), seconds)
+    for seconds, copy in models if test else ():
+        scored = timed(*CLASSIFIER, "evaluate", copy, "--data_dir", test)
+        accuracy = re.search(r'"accuracy": ([\d.]+)', "".join(x for _, x in scored.lines))
+        report(data, "  on its way", 100 * float(accuracy[1]), seconds)
+    shutil.rmtree(cache)
+
+
+def run_peers(data: Path, folders: Path, flags: argparse.Namespace) -> None:
+    half = ["--bfloat16"] if "bf16" in Path("/proc/cpuinfo").read_text() else []
+    commands = {
+        name: [HERE / "peers/torch_features.py", folders, backbone]
+        for name, backbone in BACKBONES.items()
+    }
     for epochs in flags.fastai_epochs:
-        script = HERE / "peers/fastai_learner.py"
-        found[f"fastai {epochs}"] = [*peer, script, data, "--epochs", epochs, *half]
-    return {name: found[name] for name in found if name.split()[0] in flags.only}
+        commands[f"fastai {epochs}"] = [
+            HERE / "peers/fastai_learner.py",
+            folders,
+            "--epochs",
+            epochs,
+        ]
+    for name, command in commands.items():
+        done = timed(flags.peer_python, *command, *half)
+        report(data, name, done.last(TEST_ACCURACY), done.seconds)
+
+
+def report(data: Path, name: str, accuracy: float, seconds: float) -> None:
+    print(f"{data.stem:12} {name:14} {accuracy:6.2f}% in {seconds:4.0f} s", flush=True)
 
 
 def main() -> None:
-    kinds = ("auto", *RECIPES, *BACKBONES, "fastai")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
     parser.add_argument("work_dir", type=Path, help="a new folder for the runs")
-    parser.add_argument("--peer_python", required=True)
-    parser.add_argument("--minutes", type=float, nargs="+", default=[2, 5, 10])
-    parser.add_argument("--fastai_epochs", type=int, nargs="+", default=[3])
-    parser.add_argument("--only", nargs="+", choices=kinds, default=set(kinds) - {RECIPES[-1]})
-    parser.add_argument("--first", type=int, help="images to train on: of each class, or of IDX")
-    parser.add_argument("--test_from", type=int, help="the first of each class to score, from 1")
+    parser.add_argument("data", type=Path, nargs="+")
+    parser.add_argument("--minutes", type=float, nargs="*", default=[10])
+    parser.add_argument("--interim", action="store_true")
+    parser.add_argument("--peer_python", help="with this, the peers run too")
+    parser.add_argument("--fastai_epochs", type=int, nargs="*", default=[3])
     flags = parser.parse_args()
-    flags.work_dir.mkdir(parents=True)
-    data = flags.work_dir / "data" if flags.first else flags.data
-    if flags.test_from:
-        split_by_name(flags.data, data, flags.first, flags.test_from)
-    elif flags.first:
-        unpack_idx(flags.data, data, flags.first)
-    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
-    for name, command in commands(flags, data).items():
-        os.environ["XDG_CACHE_HOME"] = str(flags.work_dir.resolve() / f"cache of {name}")
-        done = timed(*command)
-        lines = (f"{at:6.1f} {line}" for at, line in done.lines)
-        (flags.work_dir / f"{name}.log").write_text("".join(lines))
-        accuracy = done.last(r"Test accuracy: ([\d.]+)%")
-        print(f"{name:20} {accuracy:6.2f}% in {done.seconds:4.0f} s", flush=True)
+    for data in flags.data:
+        folder = flags.work_dir / data.stem
+        folders = link_into_folders(data, folder / "data")
+        for minutes in flags.minutes:
+            run_auto(data, folder, minutes, folders / "test" if flags.interim else None)
+        if flags.peer_python:
+            run_peers(data, folders, flags)
 
 
 if __name__ == "__main__":

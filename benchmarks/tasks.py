@@ -53,9 +53,9 @@ def with_scikit_learn(run: Path) -> str:
     from classifier.data.splits import load_splits
     from classifier.workflows.backbone import features_of
 
-    splits = load_splits(
-        (config := classifier.load_config(run / "auto/1-head/params.yaml")).datasets
-    )
+    keys = ["train_dataset={cross_validation_folds: null, fold: null}", "model.head=linear"]
+    config = classifier.load_config(run / "params.yaml", keys)
+    splits = load_splits(config.datasets)
     x = np.split(features_of(config, splits), np.cumsum(list(map(len, splits.values()))))
     y, is_tags = [each.labels for each in splits.values()], config.task == "multilabel"
     found = []

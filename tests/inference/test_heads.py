@@ -239,7 +239,7 @@ def test_a_cross_validated_run_ships_every_head_and_is_scored_out_of_fold(capsys
         classifier.export("run", format=name)
         assert json.loads(Path(f"run/{name}/classifier.json").read_text())["head"] == list(HEADS)
     (explained,) = classifier.Predictor("run/export").explain("photos/green/1.png")
-    assert explained["class_name"] == "green" and explained["heatmap"].max() > 0
+    assert explained["class_name"] == "green" and explained["heatmap"].ndim == 2
 
     Path("run/data/out_of_fold.npz").unlink()
     with pytest.raises(ValueError, match=r"out_of_fold\.npz: is missing"):

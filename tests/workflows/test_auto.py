@@ -188,7 +188,7 @@ def test_the_default_backbone_learns_from_int8_features_and_predicts_new_images(
     classifier.auto(
         "photos", model_dir="run", overrides=["train_dataset.image_size=112", NO_REPORT]
     )
-    assert recorded_titles()[0].endswith("on facebook/dinov2-small at 112x112, from 36 images")
+    assert recorded_titles()[0].endswith("on dinov2-small at 112x112, from 36 images")
     assert RunDirectory("run").spec().feature_precision == "int8"
     results = classifier.Predictor("run/export").predict("new")
     assert len(results) == 12

@@ -89,8 +89,8 @@ def test_a_weak_head_is_fine_tuned_and_a_strong_one_gets_a_larger_backbone():
     assert (strong[2].method, strong[2].examples) == ("head", 256)
 
 
-@pytest.mark.parametrize(("gain", "counts"), [(0.2, [256]), (2, [256, 3000])])
-def test_a_larger_backbone_gets_all_the_images_only_if_it_gains_on_a_sample(gain, counts):
+@pytest.mark.parametrize(("gain", "counts"), [(-1, [256]), (0.2, [256, 3000])])
+def test_a_larger_backbone_gets_all_the_images_unless_it_loses_on_a_sample(gain, counts):
     tried, _ = play(60, side=224, skill=0.96, sample_gain=gain)
     assert [x.examples for x in tried if x.method == "head" and "base" in x.backbone] == counts
 

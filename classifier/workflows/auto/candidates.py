@@ -143,8 +143,8 @@ def default_menu(image_side: float, outputs: int, max_megabytes: float) -> Menu:
         (SizedBackbone(DINOV2_SMALL, side), blocks) for side, blocks in _finetunes(image_side)
     ]
     if fits(DINOV2_BASE):
-        stronger += [SizedBackbone(DINOV2_BASE, side) for side in sides[:2]]
-        finetunes.insert(0, (SizedBackbone(DINOV2_BASE, sides[0]), None))
+        stronger = [*(SizedBackbone(DINOV2_BASE, side) for side in sides[:2]), *stronger]
+        finetunes.insert(0, (finetunes[0][0]._replace(backbone=DINOV2_BASE), None))
     first_heads.append(SizedBackbone(MOBILENET_LARGE, 128 if is_tiny else 224))
     return Menu(first_heads, stronger, finetunes, [], tries_scratch=is_tiny)
 
@@ -161,5 +161,5 @@ def menu_of(backbone: Backbone, side: int) -> Menu:
 def _finetunes(image_side: float) -> list[tuple[int, int | None]]:
     """Returns the sides and `train_blocks` at which DINOv2-small may be fine-tuned."""
     if image_side <= 128:
-        return [(168, None), (112, None), (112, 4)]
+        return [(112, None), (112, 4)]
     return [(224, None), (224, 4), (168, 4), (112, 4)]

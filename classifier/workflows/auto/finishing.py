@@ -86,8 +86,8 @@ def describe_trials(search: Search) -> list[str]:
         if count > 1:
             lines.append(
                 f"The winner is the best of {count} models on its validation images, so its "
-                f"validation {task.main} may be about {task.presentation.show_roughly(bias)} "
-                "too good."
+                f"validation {task.main} may be optimistic by about "
+                f"{task.presentation.show_roughly(bias)}."
             )
     return lines
 

@@ -21,9 +21,12 @@ _MAX_JUDGED_IMAGES = 2000  # of the user's validation split
 _MIN_IMAGES_TO_JUDGE_A_RUN = 20
 _HIGH_SKILL = 0.93  # From here on, a larger backbone is likelier to help than fine-tuning is.
 _PERFECT_LOSS = 0.02
-_MIN_SAMPLE_GAIN = 0.5  # in standard errors
+# These gains on a sample, in standard errors, earn all the images. A larger backbone usually helps,
+# so it goes on unless it has lost. A larger size seldom helps, so it has to show a gain.
+_MIN_GAIN_OF_BACKBONE = -0.5
+_MIN_GAIN_OF_SIZE = 1
 _MIN_EPOCHS = 3
-_MAX_EPOCHS = 50
+_MAX_EPOCHS = 30
 _MAX_EPOCHS_FROM_SCRATCH = 150
 _TARGET_IMAGES_SEEN = 4000  # Fine-tuning sees this many before time goes to a costlier model.
 # Starting a run and exporting one are mostly Python's work, as `Speed.setup` is. They take these
@@ -254,12 +257,20 @@ def _stronger_backbone(now: Situation) -> Candidate | None:
             continue
         if tried:
             settled_backbones.add(sized.backbone)
-        has_gained = len(tried) == 1 and (tried[0].sample_gain or 0) >= _MIN_SAMPLE_GAIN
+        is_first_backbone = whole.backbone == now.trials[0].candidate.backbone
+        needed_gain = _MIN_GAIN_OF_SIZE if is_first_backbone else _MIN_GAIN_OF_BACKBONE
+        gain = tried[0].sample_gain if len(tried) == 1 else None
+        has_gained = gain is not None and gain >= needed_gain
         if has_gained and tried[0].candidate.examples < best.examples:
             examples = min(best.examples, _most_examples(now, whole))
             if examples >= best.examples / 2:
                 return whole._replace(examples=examples)
-        if not tried and _fits(now, whole._replace(examples=int(0.75 * best.examples))):
+        could_win = not is_first_backbone or best.backbone == whole.backbone
+        if (
+            not tried
+            and could_win
+            and _fits(now, whole._replace(examples=int(0.75 * best.examples)))
+        ):
             return whole._replace(examples=sample)
     return None
 
@@ -323,7 +334,7 @@ def _longest_training(
 ) -> Candidate | MeasureTraining | None:
     """Returns the first option that has time for the target length, or else for half of that."""
     examples = options[0].examples
-    target = min(max(_TARGET_IMAGES_SEEN, _MIN_EPOCHS * examples), _MAX_EPOCHS // 2 * examples)
+    target = min(max(_TARGET_IMAGES_SEEN, _MIN_EPOCHS * examples), _MAX_EPOCHS * 2 // 3 * examples)
     for needed in (target, max(target / 2, min(target, 2 * examples))):
         for option in options:
             is_measured = training_key(option) in now.training_speeds

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,8 @@ class Workbench:
         size = self.request.config(trial.keys, is_head=True).train_dataset.image_size
         height, width = np.resize(size or 0, 2)
         padding = ", padded" if trial.candidate.is_padded else ""
-        return f"{trial.candidate.backbone} at {height}x{width}{padding}"
+        name = os.path.basename(trial.candidate.backbone.rstrip("/"))
+        return f"{name} at {height}x{width}{padding}"
 
     def try_download(self, name: str) -> bool:
         """Downloads a built-in backbone if needed. A failure takes the backbone off the menu."""
