@@ -173,16 +173,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--configs", type=int, help="only the first so many; default: 40 or more")
     parser.add_argument("--stops", type=int, default=6, help="for each config")
-    parser.add_argument("--only", action="append", default=[], help="only configs with this value")
+    parser.add_argument("--only", action="append", default=[], help="give every config this value")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("--checkout", type=Path, default=HERE.parent, help="the code to try")
     flags = parser.parse_args()
     flags.work_dir.mkdir(parents=True)
     for count in chaos_settings.TRAINING_IMAGES.values():
         chaos_settings.write_data(flags.work_dir / f"data/{count}", count)
-    wanted = dict(item.split("=") for item in flags.only).items()
-    drawn = enumerate(chaos_settings.draw_configs(flags.seed, 40))
-    configs = [each for each in drawn if wanted <= each[1].items()][: flags.configs]
+    wanted = dict(item.split("=") for item in flags.only)
+    drawn = (choice | wanted for choice in chaos_settings.draw_configs(flags.seed, 40))
+    configs = list(enumerate(filter(chaos_settings.is_valid, drawn)))[: flags.configs]
     for _, choice in configs:
         data = chaos_settings.folder_of(choice, flags.work_dir.resolve() / "data")
         chaos_settings.write_runs(data, choice)

@@ -182,7 +182,7 @@ def draw_configs(seed: int, least: int) -> Iterator[Choice]:
     missing = {
         (a, b)
         for a, b in itertools.combinations(values, 2)
-        if a[0] != b[0] and _is_valid(dict([a, b]))
+        if a[0] != b[0] and is_valid(dict([a, b]))
     }
     while missing or least > 0:
         wanted = dict(chance.choice(sorted(missing))) if missing else {}
@@ -191,7 +191,7 @@ def draw_configs(seed: int, least: int) -> Iterator[Choice]:
             | wanted
             for _ in range(300)
         )
-        choice = max(filter(_is_valid, draws), key=lambda each: len(missing & _pairs(each)))
+        choice = max(filter(is_valid, draws), key=lambda each: len(missing & _pairs(each)))
         missing, least = missing - _pairs(choice), least - 1
         yield choice
 
@@ -294,7 +294,7 @@ def write_runs(folder: Path, choice: Choice) -> None:
         classifier.train_and_eval(classifier.load_config(None, [*BASE[:3], *keys, *place]))
 
 
-def _is_valid(choice: Choice) -> bool:
+def is_valid(choice: Choice) -> bool:
     return not any(clash.items() <= choice.items() for clash in _CLASHES)
 
 

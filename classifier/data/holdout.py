@@ -92,9 +92,11 @@ def count_groups(examples: Examples) -> int:
 def sample_by_content(examples: Examples, count: int) -> np.ndarray:
     """Returns the sorted indices of a stratified sample, which is part of any larger such sample.
 
-    Every class gives its first two images before any gives a third.
+    Every class, in every environment, gives its first two images before any gives a third.
     """
     digests, strata = examples.facts["digest"], examples.strata()
+    if examples.environments is not None:
+        strata = strata.astype(int) * len(examples.environment_names) + examples.environments
     order = np.lexsort((digests, strata))
     strata = strata[order]
     ranks = np.arange(len(order)) - np.searchsorted(strata, strata)

@@ -55,17 +55,20 @@ def evaluate(
     else:
         if run:
             problem = "the train_dataset overrides apply only to new data, and none was given"
+        elif model.source.search:
+            problem = "has no validation outputs to score until `classifier auto` has finished"
         else:
             problem = "has no data of its own"
         raise UserError(
             f"{os.fspath(run_dir)}: {problem}. Name the data to score with {argument('data_dir')}."
         )
-    if not run:
+    manifests = run or model.source.search
+    if not manifests:
         log.info(
             "The model's run is not available, so it is not known whether the model was trained "
             "on these images."
         )
-    seen = SeenImages.by(run) if run else SeenImages()
+    seen = SeenImages.by(manifests) if manifests else SeenImages()
     return score_model(model, split, examples, seen, spec.config.logged_metrics)
 
 
@@ -87,11 +90,12 @@ def answer_split(model: Model, split: str, examples: Examples) -> AnsweredSplit:
     """Logs what is being scored, and returns the model's answers for `examples`."""
     own_run = run_around(model) if split == "validation" else None
     if own_run and own_run.spec().is_cross_validated:
+        answered = model.answer_out_of_fold(examples, OutOfFold.stored(own_run))
         log.info(
-            f"The model was fitted to all {len(examples):,} images of {examples.origin}, so their "
-            "stored out-of-fold outputs are scored."
+            f"The model was fitted to {len(answered.examples):,} images of {examples.origin}, so "
+            "their stored out-of-fold outputs are scored."
         )
-        return model.answer_out_of_fold(examples, OutOfFold.stored(own_run))
+        return answered
     run = model.source.run
     model_name = run.path if run else model.source.path
     if run and not model.spec.config.only_fits_head:

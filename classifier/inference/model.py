@@ -45,6 +45,7 @@ class ModelSource(NamedTuple):
     path: str  # of the checkpoint, the export or the published model
     step: int | None = None
     run: RunDirectory | None = None  # only if the model was opened as a run
+    search: RunDirectory | None = None  # the `auto/` folder, for the best model of a search so far
 
 
 class AnsweredSplit(NamedTuple):

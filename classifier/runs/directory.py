@@ -274,7 +274,9 @@ class RunDirectory:
         `keeps_search`, the folder of `auto` stays.
         """
         if not self.files.exists(self / _RESTARTING):
-            if not (self.is_run or (self.files.exists(self / RECORD) and not keeps_search)):
+            # A search's folder holds only our files, which a kill may have left without a spec.
+            signs_of_a_run = _RUN_FILES if keeps_search else (SPEC, RECORD)
+            if not any(self.files.exists(self / name) for name in signs_of_a_run):
                 return
             names = (f"{_EARLIER}/{number}" for number in itertools.count(1))
             target = next(name for name in names if not self.files.exists(self / name))

@@ -307,13 +307,25 @@ def test_more_minutes_continue_the_search_and_new_photos_start_a_round(
     capsys.readouterr()
     classifier.auto("photos", 1, "run", TOY_KEYS)
     log = capsys.readouterr().err
-    assert "1 removed (red/0.jpg)). A new round starts" in log and "gets no guard" in log
+    assert "a new round starts" in log and "1 removed (red/0.jpg)" in log and "gets no check" in log
     assert len(recorded_titles()) == 1 and len(recorded_titles("run/earlier/2")) == 2
     assert cached <= set(Path(".cache").rglob("*.rows"))
     (answer,) = classifier.Predictor("run/earlier/2").predict("photos/green/1.png")
     assert answer["class_name"] == "green"
     with pytest.raises(ValueError, match=r"another experiment \(seed: unset -> 1"):
         classifier.auto("photos", 1, "run", [*TOY_KEYS, "seed=1"])
+
+
+@pytest.mark.slow
+def test_a_run_whose_fold_is_too_small_for_the_targets_is_skipped(no_saved_model):
+    write_vit()
+    for site in "abc":  # No usual batch size can be shared among three environments.
+        support.write_photos(f"photos/{site}", count=4, seed=ord(site))
+    keys = ["decision.precision=0.8", "train_dataset.environments=auto", "evaluation.steps=1"]
+    classifier.auto("photos", model_dir="run", overrides=[*TOY_KEYS, *keys])
+    finetune = Record.read(RunDirectory("run")).trials[-1]
+    assert "too few images for the `decision` targets" in finetune.outcome
+    assert support.summary()["validation"]["examples"] == 36
 
 
 def job(folder):
@@ -343,6 +355,7 @@ def test_killed_in_each_stage_it_predicts_and_ends_like_an_unbroken_job_with_its
         kill_at(moment)
         (answer,) = classifier.Predictor("run").predict("photos/test/green/1.png")
         assert answer["class_name"] == "green"
+        assert classifier.evaluate("run", data_dir="photos/train")["trained_on"] == 38
         for file in sorted(Path(".cache").rglob("*.rows"))[::2]:
             file.unlink()
         shutil.rmtree("run/auto/answers")

@@ -124,6 +124,17 @@ def test_a_student_with_less_time_has_less_trained():
     assert [play(minutes, megabytes=5)[0][-1].train_blocks for minutes in (1, 30)] == [0, None]
 
 
+def test_a_search_whose_backbones_for_fine_tuning_are_missing_ends_with_its_head():
+    menu = default_menu(224, 2, math.inf).without(["facebook/dinov2-small", "facebook/dinov2-base"])
+    head = Candidate("head", menu.first_heads[0].backbone.name, 224, 200)
+    scores = {"skill": 0.5, "calibrated_loss": 1}
+    best = Trial("", head, "", {}, outcome=SCORED, scores=scores, was_best=True)
+    data, speeds = policy.DataFacts(200, 0, 0, 2, False), {head.features: Speed(1, 0, 0.01, 0.01)}
+    assert (
+        policy.next_step(policy.Situation(menu, data, [best], best, speeds, {}, 500, 600)) is None
+    )
+
+
 def test_a_slower_model_has_to_be_clearly_better_and_a_faster_one_only_as_good():
     small, base = (Candidate("head", f"facebook/dinov2-{x}", 224, 500) for x in ("small", "base"))
     speeds = {small.features: Speed(1, 0, 0.02, 0.04)}

@@ -29,9 +29,9 @@ class Clock:
     def spent(self) -> float:
         return (self._paused_at or self.now()) - self._began
 
-    def add_spent(self, seconds: float) -> None:
-        """Counts the time that earlier jobs have used."""
-        self._began -= seconds
+    def set_spent(self, seconds: float) -> None:
+        """Continues from the time that an earlier job had reached."""
+        self._began = self.now() - seconds
 
     def left_to_plan(self) -> float:
         return _PLANNED_FRACTION * self.budget_seconds - self.spent()

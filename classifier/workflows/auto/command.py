@@ -98,7 +98,8 @@ def run_auto(request: Request, began: float, restart: bool) -> Result:
         with directory.held(for_auto=True), contextlib.ExitStack() as undo:
             lock = undo.enter_context(Lock(directory.files, directory.path, ".auto"))
             record, splits = rounds.open_round(request, prepared, restart)
-            clock.add_spent(record.spent)
+            if record.spent:  # Starting again is free, or a stop would change the plans.
+                clock.set_spent(record.spent)
             bench = Workbench(request, splits, prepared, clock)
             if not record.is_format_1:
                 bench.check()

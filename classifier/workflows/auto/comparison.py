@@ -79,6 +79,8 @@ class Gain(NamedTuple):
     standard_error: float
 
     def exceeds(self, standard_errors: float) -> bool:
+        if self == (0, 0):  # Nothing tells the two models apart.
+            return standard_errors < 0
         return self.mean > standard_errors * self.standard_error
 
 

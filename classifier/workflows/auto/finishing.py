@@ -40,7 +40,7 @@ def finish(
     winner = record.trial(record.winner)
     config = bench.config(winner).replace(model_dir=directory.shown)
     if record.finished != winner.name:
-        log.info(f"[{bench.clock.spent():,.0f} s] The winner is now scored and exported.")
+        log.info(f"[{bench.clock.spent():,.0f} s] Scoring and exporting the winner.")
         with directory.held(for_auto=True):
             directory.set_aside(keeps_search=True)
         if not record.is_format_1:
@@ -85,8 +85,8 @@ def describe_trials(search: Search) -> list[str]:
         count, bias = comparison.optimism(task, winner, list(evidence.values()))
         if count > 1:
             lines.append(
-                f"The winner is the best of {count} models on its validation images, so its "
-                f"validation {task.main} may be optimistic by about "
+                f"The winner is the best of {count} models and means of heads on the same images, "
+                f"so its validation {task.main} may be optimistic by about "
                 f"{task.presentation.show_roughly(bias)}."
             )
     return lines
@@ -132,8 +132,8 @@ def _mention_missing_guard(search: Search, config: ExperimentConfig) -> None:
     count = len(search.bench.splits_for(config)["validation"])
     if count < MIN_IMAGES_FOR_GUARD and not search.bench.request.states("decision.unfamiliar"):
         log.info(
-            "The model gets no guard against unfamiliar images: calibrating one takes "
-            f"{MIN_IMAGES_FOR_GUARD} validation images, and there are {count}."
+            "The model gets no check for unfamiliar images. `auto` adds one from "
+            f"{MIN_IMAGES_FOR_GUARD} validation images on, and there are {count}."
         )
 
 

@@ -26,7 +26,7 @@ from classifier.workflows.auto import policy, recipes, views
 from classifier.workflows.auto.candidates import Candidate
 from classifier.workflows.auto.comparison import Answers, Evidence, TrainedModel, gain_over
 from classifier.workflows.auto.recipes import merged
-from classifier.workflows.auto.record import Speed, Trial
+from classifier.workflows.auto.record import Speed, Trial, Unsuitable
 from classifier.workflows.auto.workbench import Workbench
 from classifier.workflows.backbone import backbone_for
 
@@ -93,6 +93,8 @@ class HeadTrials:
         sample = bench.sample(trial.candidate.examples)
         network = self._network_for(bench.config(trial))
         if len(sample) > max_images_with_tokens(network):
+            if bench.request.states("model.head"):
+                raise Unsuitable("the tokens of so many images are over their limit")
             trial.keys["model"]["head"] = ["linear", "multi_block"]
             network = self._network_for(bench.config(trial))
         encoder = Encoder(network, rounding.checked_precision(network, sample))

@@ -82,13 +82,14 @@ Step = Candidate | MeasureFeatures | MeasureTraining
 def next_step(now: Situation) -> Step | None:
     """Returns what to measure or to train next, or None if nothing that fits is likely to help."""
     if not now.menu.first_heads:
-        return None if now.trials else _train_from_scratch(now)
+        return _train_from_scratch(now)
     if not _scored(now, "head"):
         return _first_head(now)
     if step := _padding(now):
         return step
     if now.menu.students:
-        return _more_images(now, time_share=0.4) or _distil(now)
+        has_teacher = bool(_scored(now, "head_run"))
+        return _distil(now) if has_teacher else _more_images(now, time_share=0.4) or _distil(now)
     assert now.best
     if step := _more_images(now, time_share=0.3 if now.menu.tries_scratch else 1):
         return step
@@ -228,7 +229,7 @@ def _more_images(now: Situation, time_share: float) -> Candidate | None:
     largest = max(trial.candidate.examples for trial in same if trial.outcome == SCORED)
     spare_seconds = (1 - time_share) * now.budget_seconds
     most = _most_examples(now._replace(seconds_left=now.seconds_left - spare_seconds), best)
-    if too_many := [trial.candidate.examples for trial in same if trial.outcome == RAN_LATE]:
+    if too_many := [trial.candidate.examples for trial in same if trial.outcome != SCORED]:
         most = min(most, int(0.9 * min(too_many)))
     examples = _SAMPLE_GROWTH * largest
     if 2 * examples > most:  # There would be no time, or no images, for a step beyond this one.
@@ -277,7 +278,6 @@ def _stronger_backbone(now: Situation) -> Candidate | None:
 
 def _finetune(now: Situation) -> Step | None:
     """Fine-tunes the costliest model that has time for enough epochs, from the best head."""
-    tried = [trial for trial in now.trials if trial.candidate.method == "finetune"]
     head = _best_head(now).candidate
     can_be_judged = held_out_count(now.data, head) >= _MIN_IMAGES_TO_JUDGE_A_RUN
     if not (can_be_judged or now.data.wants_training):
@@ -286,13 +286,7 @@ def _finetune(now: Situation) -> Step | None:
         head.on(sized)._replace(method="finetune", train_blocks=blocks)
         for sized, blocks in now.menu.finetunes
     ]
-    step = _longest_training(now, options)
-    candidate = step.candidate if isinstance(step, MeasureTraining) else step
-    # Another try has to be far longer than the last one, which only more minutes can make it.
-    ended = [trial.candidate for trial in tried if trial.outcome != RAN_LATE]
-    if candidate and any(_work(now, candidate) < 2 * _work(now, other) for other in ended):
-        return None
-    return step if len(tried) - len(ended) < 2 else None
+    return _unless_tried(now, _longest_training(now, options)) if options else None
 
 
 def _distil(now: Situation) -> Step | None:
@@ -300,33 +294,44 @@ def _distil(now: Situation) -> Step | None:
     teacher = _best_head(now).candidate._replace(method="head_run")
     if not _scored(now, "head_run"):
         return teacher
-    if any(trial.candidate.method == "student" for trial in now.trials):
-        return None
     options = [
         teacher.on(sized)._replace(method="student", train_blocks=blocks)
         for sized, blocks in now.menu.students
     ]
     # Training no block at all takes next to no time, since the features are computed only once.
     head_only = options[0]._replace(train_blocks=0, images_seen=10_000 + teacher.examples)
-    return _longest_training(now, options) or head_only
+    step = _longest_training(now, options)
+    return _unless_tried(now, step) if _scored(now, "student") else step or head_only
 
 
 def _train_from_scratch(now: Situation) -> Step | None:
     """Trains a small network. If it is the only candidate, it is trained whatever the time."""
-    if not now.menu.tries_scratch or any(t.candidate.method == "scratch" for t in now.trials):
+    if not now.menu.tries_scratch:
         return None
     candidate = Candidate("scratch", "", 0, now.data.train)
     if training_key(candidate) not in now.training_speeds:
         has_time = not now.trials or now.seconds_left > 3 * _seconds_kept_back(now)
         return MeasureTraining(candidate) if has_time else None
     # Pretrained weights do better on colour images, so there fine-tuning gets most of the time.
-    share = 0.35 if now.trials and now.data.is_colour else 1
+    share = 0.35 if now.menu.finetunes and now.data.is_colour else 1
     seen = min(
         share * _affordable_images(now, candidate), _MAX_EPOCHS_FROM_SCRATCH * now.data.train
     )
     if now.trials and seen < _MIN_EPOCHS * now.data.train:
         return None
-    return candidate._replace(images_seen=int(max(seen, _TARGET_IMAGES_SEEN)))
+    seen = seen if now.trials else max(seen, _TARGET_IMAGES_SEEN)
+    return _unless_tried(now, candidate._replace(images_seen=int(seen)))
+
+
+def _unless_tried(now: Situation, step: Candidate | MeasureTraining | None) -> Step | None:
+    """Lets a method be tried again only at twice the length, or once after it has run late."""
+    if step is None:
+        return None
+    candidate = step if isinstance(step, Candidate) else step.candidate
+    tried = [trial for trial in now.trials if trial.candidate.method == candidate.method]
+    ended = [trial.candidate for trial in tried if trial.outcome != RAN_LATE]
+    is_new = all(_work(now, candidate) >= 2 * _work(now, other) for other in ended)
+    return step if is_new and len(tried) - len(ended) < 2 else None
 
 
 def _longest_training(
@@ -382,6 +387,10 @@ def _passes(now: Situation, candidate: Candidate) -> float:
 
 
 def _work(now: Situation, candidate: Candidate) -> float:
+    if not candidate.backbone:
+        return candidate.images_seen
+    if candidate.train_blocks == 0:
+        return 0
     seen = min(candidate.images_seen, _MAX_EPOCHS * candidate.examples)
     return seen * now.menu.sized_backbone_of(candidate).cost * _passes(now, candidate)
 

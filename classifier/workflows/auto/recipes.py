@@ -112,6 +112,7 @@ def schedule(epochs: int, steps_per_epoch: int | None) -> dict[str, Any]:
     """
     return {
         "train.epochs": epochs,
+        "train.checkpoint.every_minutes": 1,
         "train.steps": steps_per_epoch,
         "model.learning_rate.warmup_epochs": epochs / 10,
         "evaluation.epochs_between_evals": -(-epochs // 2),

@@ -17,6 +17,10 @@ SCORED = "scored"
 RAN_LATE = "given up, since it ran late"
 
 
+class Unsuitable(Exception):
+    """Signals that a candidate cannot work with this data and these keys. The text says why."""
+
+
 class Speed(NamedTuple):
     """Holds what was last measured for one backbone at one image size, in seconds."""
 
@@ -48,6 +52,7 @@ class Trial:
     # For a stronger backbone: its gain over the first one on the same sample, in standard errors.
     sample_gain: float | None = None
     was_best: bool = False  # True if it was the best model when it was scored
+    planned_seconds: float = 0.0
     took: float = 0.0  # in seconds
 
 
@@ -57,7 +62,7 @@ class Record:
 
     request: dict[str, Any]  # the data's fingerprints and the user's keys
     minutes: float
-    spent: float = 0.0  # the seconds that all jobs have used, without downloads
+    spent: float = 0.0  # the seconds used up to the last decision, without downloads
     trials: list[Trial] = dataclasses.field(default_factory=list)
     speeds: dict[str, Speed] = dataclasses.field(default_factory=dict)  # by `Candidate.features`
     # The seconds that a training step takes for each image, by `policy.training_key`.

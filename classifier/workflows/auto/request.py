@@ -35,6 +35,7 @@ _TRAINING_KEYS = (
     "model.loss.label_smoothing",
     "model.optimizer",
     "model.learning_rate",
+    "evaluation.steps",
     *(f"train.{key}" for key in ("epochs", "steps", "examples_per_epoch", "early_stopping")),
     *(f"train.{key}" for key in ("pruning", "manifold_mixup", "dynamics")),
 )

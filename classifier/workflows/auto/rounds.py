@@ -90,8 +90,8 @@ def _describe_new_round(record: Record, search_folder: RunDirectory, splits: Spl
         for split, examples in splits.items()
         if record.request.get(f"{split} data") != manifest.fingerprint(examples)[:16]
     ]
-    details = f" ({'; '.join(changed)})" if changed else ""
-    return f"The data has changed{details}. A new round starts, and reuses the cached features."
+    details = f" The changes are in the {'; '.join(changed)}." if changed else ""
+    return f"The data has changed, so a new round starts. It reuses the cached features.{details}"
 
 
 def _another_experiment(directory: RunDirectory, reasons: str) -> UserError:

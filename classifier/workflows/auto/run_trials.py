@@ -80,6 +80,9 @@ class RunTrials:
         safe = bench.safe_augmentations._replace(flips=flips)
         recipe = self._recipe(candidate, start, safe)
         trial = Trial(name, candidate, "", merged(keys, recipe))
+        if batch := trial.keys["train_dataset"].get("batch_size"):
+            share = 2 * len(bench.train.members())  # Each environment gets the same, even number.
+            trial.keys["train_dataset"]["batch_size"] = max(batch // share, 1) * share
         trial.is_too_large = candidate.method == "head_run"
         if candidate.method != "head_run":
             trial.keys = merged(trial.keys, self._schedule(trial))

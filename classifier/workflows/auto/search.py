@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from classifier.errors import argument, listing
+from classifier.errors import UserError, argument, listing
 from classifier.inference.best_so_far import BestSoFar
 from classifier.inference.decisions import Decisions
 from classifier.runs.lock import Lock
@@ -20,12 +20,11 @@ from classifier.workflows.auto.clock import Pace, RanLate
 from classifier.workflows.auto.comparison import Evidence, TrainedModel
 from classifier.workflows.auto.head_trials import HeadTrials
 from classifier.workflows.auto.policy import MeasureFeatures, MeasureTraining, Situation
-from classifier.workflows.auto.record import RAN_LATE, SCORED, Record, Speed, Trial
+from classifier.workflows.auto.record import RAN_LATE, SCORED, Record, Speed, Trial, Unsuitable
 from classifier.workflows.auto.run_trials import Hopeless, RunTrials
 from classifier.workflows.auto.workbench import Workbench
 
 log = logging.getLogger(__name__)
-_SAVE_SECONDS = 10  # A kill makes the record forget at most this much of the time that was spent.
 _MAX_OVERRUN = 1.1
 _HOPELESS_STANDARD_ERRORS = 4
 
@@ -46,6 +45,7 @@ class Search:
         self.heads = HeadTrials(bench)
         self.runs = RunTrials(bench, strategy)
         self._flips: bool | None = None
+        self._interrupted = [trial.name for trial in record.trials if trial.outcome is None]
 
     def run(self) -> None:
         """Goes on until `record.winner` is set."""
@@ -105,6 +105,7 @@ class Search:
         else:
             if not record.trials:
                 self._warn_if_too_short(candidate)
+            trial.planned_seconds = policy.seconds_to_train(self._situation(), candidate)
             record.trials.append(trial)
 
     def _plan(self, candidate: Candidate, checks_flips: bool) -> Trial:
@@ -131,14 +132,18 @@ class Search:
             trial.outcome = RAN_LATE
         except Hopeless:
             trial.outcome = "dropped half-way, since it was far behind"
+        except Unsuitable as reason:
+            trial.outcome = f"skipped, since {reason}"
         except Diverged:
             if not self._has_fallback():
                 raise
             trial.outcome = "diverged"
         if model:
             self._judge(trial, model)
+        if model and trial.name in self._interrupted:  # An earlier job did a part of the work.
+            clock.set_spent(max(clock.spent(), began + trial.planned_seconds))
         trial.took += clock.spent() - began
-        verdict = "New best model" if trial.was_best else "Not better"
+        verdict = "New best model" if trial.was_best else "Not kept"
         log.info(f"[{clock.spent():,.0f} s] {verdict}: {self.describe(trial)}.")
 
     def _try_head(self, trial: Trial) -> TrainedModel:
@@ -201,6 +206,7 @@ class Search:
         planned = self.record.training_speeds.get(policy.training_key(candidate))
         if not (planned and self._has_fallback()):
             return self.runs.train(trial, self._noting(Pace(bench.clock, 0, None)))
+        self._require_enough_for_targets(trial)
         now = self._situation()
         after = policy.seconds_to_judge(now, candidate) + policy.seconds_to_finish(now, candidate)
         pace = Pace(bench.clock, planned, after)
@@ -209,14 +215,22 @@ class Search:
         finally:
             self._scale_speeds((pace.unit_seconds or planned) / planned)
 
+    def _require_enough_for_targets(self, trial: Trial) -> None:
+        config = self.bench.config(trial)
+        labels = self.bench.splits_for(config)["validation"].labels
+        try:
+            self.bench.task.calibration.check_targets(config.decision, labels)
+        except UserError:
+            raise Unsuitable(
+                "it would hold out too few images for the `decision` targets"
+            ) from None
+
     def _noting(self, pace: Pace, unit: str | None = None) -> Callable[[int], None]:
         """Returns a function that takes the amount of work that is left."""
 
         def note(units_left: int) -> None:
             if unit:
                 self._progress.show_detail(f"Training: {units_left:,} {unit}")
-            if self.bench.clock.spent() - self.record.spent > _SAVE_SECONDS:
-                self.save()
             pace.note(units_left)
 
         return note
@@ -337,7 +351,7 @@ class Search:
     def describe(self, trial: Trial) -> str:
         """States a trial's score or other outcome, and what the trial is."""
         if trial.outcome != SCORED:
-            return f"{trial.title} ({trial.outcome})"
+            return f"{trial.title}: {trial.outcome}"
         scores, task = trial.scores, self.bench.task
         names = [task.main]
         if self.bench.task.objective.is_uneven(self.bench.train.labels):
