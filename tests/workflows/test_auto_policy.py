@@ -102,7 +102,7 @@ def test_the_search_ends_early_if_the_head_is_perfect_or_nothing_else_could_be_j
 
 
 def test_a_fast_machine_fine_tunes_all_of_the_larger_backbone():
-    tuned = [x for x in play(10, image_seconds=0.0003)[0] if x.method == "finetune"]
+    tuned = [x for x in play(10, image_seconds=0.0002)[0] if x.method == "finetune"]
     assert [(x.backbone, x.train_blocks) for x in tuned] == [("facebook/dinov2-base", None)]
 
 
@@ -158,7 +158,7 @@ def seconds_until_given_up(unit_seconds_at):
 def test_work_is_given_up_soon_after_a_lasting_slowdown_but_not_after_a_brief_one():
     assert seconds_until_given_up(lambda time: 1) is None
     assert seconds_until_given_up(lambda time: 2 if 100 <= time < 106 else 1) is None
-    assert 300 < seconds_until_given_up(lambda time: 2 if time >= 300 else 1) < 325
+    assert 300 < seconds_until_given_up(lambda time: 2 if time >= 300 else 1) < 335
     assert 540 < seconds_until_given_up(lambda time: 1.2) <= 1.04 * 600 - 1.2 * 60 + 1.2
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 _PLANNED_FRACTION = 0.96  # Only this much of the budget is planned for, since speed drifts.
 _GIVE_UP_FRACTION = 1.04  # Work is given up if the job would end later than this.
-_WINDOW_SECONDS = 20  # The current speed is the mean over this long.
+_WINDOW_SECONDS = 30  # The current speed is the mean over this long.
 _MIN_WINDOW_SECONDS = 2
 _LARGE_SLOWDOWN = 1.4
 

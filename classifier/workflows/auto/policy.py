@@ -27,6 +27,7 @@ _MIN_GAIN_OF_BACKBONE = -0.5
 _MIN_GAIN_OF_SIZE = 1
 _MIN_EPOCHS = 3
 _MAX_EPOCHS = 30
+_AMPLE_TIME_FACTOR = 2
 _MAX_EPOCHS_FROM_SCRATCH = 150
 _TARGET_IMAGES_SEEN = 4000  # Fine-tuning sees this many before time goes to a costlier model.
 # Starting a run and exporting one are mostly Python's work, as `Speed.setup` is. They take these
@@ -248,6 +249,8 @@ def _weight_classes(now: Situation) -> Candidate | None:
 
 def _stronger_backbone(now: Situation) -> Candidate | None:
     """Tries each stronger backbone or size on the first sample. If it gains, it gets the rest."""
+    if now.best is not _best_head(now):  # Training has beaten the heads, so another would lose too.
+        return None
     best = _best_head(now).candidate
     sample = _scored(now, "head")[0].candidate.examples
     settled_backbones = set()
@@ -285,6 +288,14 @@ def _finetune(now: Situation) -> Step | None:
     options = [
         head.on(sized)._replace(method="finetune", train_blocks=blocks)
         for sized, blocks in now.menu.finetunes
+    ]
+    # A larger backbone takes several times as long, which pays only where time is no object.
+    ample = _AMPLE_TIME_FACTOR * _MAX_EPOCHS * head.examples
+    options = [
+        option
+        for option in options
+        if now.menu.sized_backbone_of(option).backbone.cost <= 1
+        or _affordable_images(now, option) >= ample
     ]
     return _unless_tried(now, _longest_training(now, options)) if options else None
 

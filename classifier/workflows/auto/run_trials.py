@@ -172,7 +172,9 @@ class RunTrials:
         rate = bench.menu.sized_backbone_of(candidate).backbone.learning_rate
         recipe = recipes.finetune(rate, candidate.train_blocks, count, safe, bench.task)
         if candidate.method == "finetune":
-            return recipe | heads
+            # `multi_block` reads early blocks, whose features depend on the lighting.
+            names = [name for name in heads["model.head"] if name != "multi_block"]
+            return recipe | {"model.head": names or ["attentive"]}
         if candidate.train_blocks is not None:
             recipe = recipes.partial_student(candidate.train_blocks)
         teacher = {"model.distill.teacher": bench.run_of(start).path}
