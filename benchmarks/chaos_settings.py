@@ -138,6 +138,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "weighted": ["model.loss={class_weights: balanced, label_smoothing: 0.1}"],
     },
     "environments": {"off": [], "on": ["train_dataset.environments.site={parts: 2}"]},
+    "length": {"whole": [], "cut short": ["train.last_step=16"]},
     "saving": {
         "usual": [],
         "listed": ["train.checkpoint={at_steps: [1, 7], keep: 1}"],
@@ -160,6 +161,7 @@ _CLASHES = [
     {"validation": "by content", "source": "archive"},
     {"head": "attentive", "model": "mlp"},
     {"head": "mean", "model": "mlp"},
+    {"length": "cut short", "self-training": "on"},
     {"only a head": "out of fold", "pruning": "on"},
     {"only a head": "out of fold", "batch": "synchronised"},
     {"only a head": "out of fold", "source": "archive"},
@@ -215,6 +217,7 @@ def boundaries(choice: Choice) -> dict[str, list[int]]:
         STEPS * EPOCHS + n * STAGE_STEPS for n in range(1 + 2 * (choice["self-training"] == "on"))
     ]
     last = 2 * STEPS if choice["evaluation"] == "patience" else stages[-1]
+    last = min(last, 16) if choice["length"] == "cut short" else last
     periods = {
         "log line": 4,
         "epoch": STEPS,

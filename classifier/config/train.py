@@ -153,6 +153,11 @@ class Train(Section):
         "`regression` offers `root_mean_squared_error`, and always logs `r2`.",
         free=True,
     )
+    last_step: v.Count | None = option(
+        None,
+        "End the training after this step, without changing the learning-rate schedule. "
+        "`classifier auto` sets this key if a run is late.",
+    )
     max_minutes: v.Positive | None = option(
         None,
         "Save a checkpoint and exit with status 75 after this many minutes. The same command "

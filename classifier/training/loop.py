@@ -161,6 +161,8 @@ class Loop(tf_keras.callbacks.Callback):
         if state.traced_graph:
             model_checks.warn_of_stateful_randomness(self.learner)
         is_due = host.step == self._next_due_step(host.step - 1)
+        if host.step == self.learner.last_step and host.step < self.timeline.total_steps:
+            host.ended_early = True
         if is_due:
             state.check_step(host.step)
             for method in state.methods:
@@ -202,6 +204,7 @@ class Loop(tf_keras.callbacks.Callback):
             *self.writer.kept_steps,
             first_profiled - 1,
             last_profiled,
+            self.learner.last_step or 0,
             self.timeline.total_steps,
         ]
         return min(next_multiples + [fixed for fixed in fixed_steps if fixed > step])

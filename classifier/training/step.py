@@ -47,6 +47,7 @@ class Learner(tf_keras.Model):
         self.is_backbone_frozen = False  # true only during `model.finetune.freeze_epochs`
         self.phase: object = None  # what the current train function was traced for
         self.steps_per_loop = 1
+        self.last_step = plan.config.train.last_step  # `auto` may set this while the run trains.
         self.built = True
 
     def prepare_for(self, step: int) -> bool:

@@ -1,5 +1,6 @@
 """Tests the choices of `auto`, and whole searches on a toy backbone and on the default one."""
 
+import itertools
 import json
 import shlex
 import shutil
@@ -27,8 +28,10 @@ from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 from classifier.training import finish
 from classifier.workflows.auto import evidence, finishing, policy
+from classifier.workflows.auto.clock import Pace, RanLate
 from classifier.workflows.auto.record import Record
 from classifier.workflows.auto.request import Request
+from classifier.workflows.auto.search import Search
 from processes import Forked
 
 KEYS = ["model.pretrained=vit", "train.epochs=12", "runtime.precision=float32"]
@@ -326,6 +329,23 @@ def test_a_run_whose_fold_is_too_small_for_the_targets_is_skipped(no_saved_model
     finetune = Record.read(RunDirectory("run")).trials[-1]
     assert "too few images for the `decision` targets" in finetune.outcome
     assert support.summary()["validation"]["examples"] == 36
+
+
+@pytest.mark.slow
+def test_a_late_run_is_cut_short_and_its_config_trains_the_same_model(no_saved_model, monkeypatch):
+    def late_after_five_steps(pace, units_left):
+        if pace._waits_for_last_chance and next(steps) == 5:
+            raise RanLate
+
+    steps = itertools.count(1)
+    monkeypatch.setattr(Pace, "note", late_after_five_steps)
+    monkeypatch.setattr(Search, "_beats", lambda self, trial, *_: "finetune" in trial.name)
+    write_vit()
+    support.write_photos("photos")
+    classifier.auto("photos", model_dir="run", overrides=[*KEYS, NO_REPORT])
+    assert "cut short at step 6 of 12" in recorded_titles()[-1] and support.summary()["step"] == 6
+    classifier.train_and_eval(classifier.load_config("run/params.yaml", ["model_dir=again"]))
+    assert support.outcome() == support.outcome("again")
 
 
 def job(folder):

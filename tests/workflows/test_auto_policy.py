@@ -39,7 +39,7 @@ def play(
 
     def speed_of(candidate):
         seconds = image_seconds * menu.sized_backbone_of(candidate).cost
-        return Speed(1.5, 0.001, seconds, 1.7 * seconds, 0.003)
+        return Speed(1.5, min(0.001, seconds / 2), seconds, 1.7 * seconds, 0.003)
 
     while step := policy.next_step(now := now._replace(seconds_left=57.6 * minutes - spent)):
         if isinstance(step, policy.MeasureFeatures):
@@ -102,7 +102,7 @@ def test_the_search_ends_early_if_the_head_is_perfect_or_nothing_else_could_be_j
 
 
 def test_a_fast_machine_fine_tunes_all_of_the_larger_backbone():
-    tuned = [x for x in play(10, image_seconds=0.0002)[0] if x.method == "finetune"]
+    tuned = [x for x in play(10, image_seconds=0.0001)[0] if x.method == "finetune"]
     assert [(x.backbone, x.train_blocks) for x in tuned] == [("facebook/dinov2-base", None)]
 
 

@@ -52,12 +52,18 @@ class Pace:
 
     `seconds_after` is the time that the job needs after this work, if a unit takes
     `planned_unit_seconds`. If the machine slows down, that time is taken to grow in proportion.
-    With None for `seconds_after`, the work is never given up.
+    With None for `seconds_after`, the work is never given up. `waits_for_last_chance` suits work
+    that is still of use if it is cut short.
     """
 
     def __init__(
-        self, clock: Clock, planned_unit_seconds: float, seconds_after: float | None
+        self,
+        clock: Clock,
+        planned_unit_seconds: float,
+        seconds_after: float | None,
+        waits_for_last_chance: bool = False,
     ) -> None:
+        self._waits_for_last_chance = waits_for_last_chance
         self._clock = clock
         self._planned_unit_seconds = planned_unit_seconds
         self._seconds_after = seconds_after
@@ -87,5 +93,6 @@ class Pace:
         # Only a large and lasting slowdown ends it sooner, so that the time can go to other work.
         is_last_chance = now + slowdown * self._seconds_after > latest_end
         is_lasting = now - then >= _WINDOW_SECONDS and slowdown > _LARGE_SLOWDOWN
+        is_lasting = is_lasting and not self._waits_for_last_chance
         if end > latest_end and (is_last_chance or is_lasting):
             raise RanLate

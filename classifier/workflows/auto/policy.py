@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from classifier.inference.unfamiliar import MOST_IN_BANK
 from classifier.workflows.auto.candidates import Candidate, Menu, Method, SizedBackbone
-from classifier.workflows.auto.record import RAN_LATE, SCORED, Speed, Trial
+from classifier.workflows.auto.record import SCORED, Speed, Trial
 
 FOLDS = 5
 AUGMENTED_IMAGES = 64
@@ -335,14 +335,13 @@ def _train_from_scratch(now: Situation) -> Step | None:
 
 
 def _unless_tried(now: Situation, step: Candidate | MeasureTraining | None) -> Step | None:
-    """Lets a method be tried again only at twice the length, or once after it has run late."""
+    """Lets a method be tried again only at twice the length."""
     if step is None:
         return None
     candidate = step if isinstance(step, Candidate) else step.candidate
     tried = [trial for trial in now.trials if trial.candidate.method == candidate.method]
-    ended = [trial.candidate for trial in tried if trial.outcome != RAN_LATE]
-    is_new = all(_work(now, candidate) >= 2 * _work(now, other) for other in ended)
-    return step if is_new and len(tried) - len(ended) < 2 else None
+    is_new = all(_work(now, candidate) >= 2 * _work(now, trial.candidate) for trial in tried)
+    return step if is_new else None
 
 
 def _longest_training(
@@ -387,7 +386,8 @@ def _seconds_per_image_seen(now: Situation, candidate: Candidate) -> float:
         return 0
     if measured := now.training_speeds.get(training_key(candidate)):
         return measured
-    forward = speed_for(now, candidate).exact_image
+    speed = speed_for(now, candidate)
+    forward = max(speed.exact_image - speed.decoding, speed.exact_image / 10)
     return forward * _passes(now, candidate) * (2 if candidate.method == "student" else 1)
 
 

@@ -46,6 +46,7 @@ def _refused_keys() -> dict[str, str]:
     exports_best = ", which always exports the best checkpoint. Remove the key."
     return {
         "train.max_minutes": f". Use {argument('minutes')} instead.",
+        "train.last_step": f". Use train.epochs or {argument('minutes')} instead.",
         "train.init_checkpoint": ". Use model.pretrained instead.",
         "train.resume_checkpoint": f". To start again, use {argument('restart', True)} instead.",
         "train.callbacks.enable_checkpoint_and_export": (

@@ -1,10 +1,10 @@
 """Trains the candidates of `auto` that are ordinary runs, and measures their training steps."""
 
+import dataclasses
 import functools
-import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,13 +20,14 @@ from classifier.runtime import hardware, private, settings, signals
 from classifier.training.trainer import compile_learner, train_and_eval
 from classifier.workflows.auto import policy, recipes, views
 from classifier.workflows.auto.candidates import Candidate
+from classifier.workflows.auto.clock import RanLate
 from classifier.workflows.auto.comparison import Answers, Evidence, TrainedModel
 from classifier.workflows.auto.recipes import merged
 from classifier.workflows.auto.record import Speed, Trial
 from classifier.workflows.auto.workbench import Workbench
 
-log = logging.getLogger(__name__)
-_TIMING_SECONDS = 2
+_TIMING_SECONDS = 3
+_RUN_OVERHEAD = 1.12  # for checkpoints, logs and the input pipeline, which a few steps do not show
 _TIMED_IMAGES = 64
 _SETUPS_TO_TRACE = 4  # Building and tracing a train step takes about this many `Speed.setup`.
 
@@ -35,24 +36,41 @@ class Hopeless(Exception):
     """Signals that a run is so far behind, half-way through, that it will not win."""
 
 
-class _Watcher(tf_keras.callbacks.Callback):
-    """Reports a run's progress, and shows its half-way scores to `is_hopeless`."""
+class Supervision(NamedTuple):
+    """Holds the functions through which the search follows a run."""
 
-    def __init__(
-        self, note_progress: Callable[[int], None], is_hopeless: Callable[[dict[str, Any]], bool]
-    ) -> None:
+    # This gets the images that are left to train on, and raises RanLate if there is no time.
+    note_progress: Callable[[int], None] = lambda images_left: None
+    is_hopeless: Callable[[dict[str, Any]], bool] = lambda scores: False
+    save_record: Callable[[], None] = lambda: None
+
+
+class _Watcher(tf_keras.callbacks.Callback):
+    """Cuts a late run short, and drops a run whose half-way scores are hopeless."""
+
+    def __init__(self, trial: Trial, supervision: Supervision) -> None:
         super().__init__()
-        self._note_progress, self._is_hopeless = note_progress, is_hopeless
-        self._images_left = 0
+        self._trial, self._supervision = trial, supervision
+        self._is_ending = False
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        plan = self.model.plan
-        steps_left = plan.timeline.total_steps - int(self.model.state.step.numpy())
-        self._images_left = steps_left * plan.spec.global_batch
-        self._note_progress(self._images_left)
+        learner = self.model
+        step = int(learner.state.step.numpy())
+        steps_left = learner.plan.timeline.total_steps - step
+        self._is_ending = steps_left <= 1 or learner.last_step is not None
+        if self._is_ending:
+            return
+        try:
+            self._supervision.note_progress(steps_left * learner.plan.spec.global_batch)
+        except RanLate:
+            self._trial.keys["train"]["last_step"] = step + 1
+            self._trial.title += f", cut short at step {step + 1:,} of {step + steps_left:,}"
+            self._supervision.save_record()
+            learner.last_step = step + 1
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self._images_left and self._is_hopeless(logs):
+        could_improve = self.model.state.step.numpy() < self.model.plan.timeline.total_steps
+        if could_improve and not self._is_ending and self._supervision.is_hopeless(logs):
             raise Hopeless
 
 
@@ -123,23 +141,19 @@ class RunTrials:
                 step(batches)["loss"].numpy()
                 setup_seconds = (time.monotonic() - began) / _SETUPS_TO_TRACE
                 seconds = _seconds_per_call(lambda: step(batches)["loss"].numpy()) / batch
-        return seconds, Speed(setup_seconds, 0, seconds / 2, seconds / 2)
+        return _RUN_OVERHEAD * seconds, Speed(setup_seconds, 0, seconds / 2, seconds / 2)
 
-    def train(
-        self,
-        trial: Trial,
-        note_progress: Callable[[int], None] = lambda images_left: None,
-        is_hopeless: Callable[[dict[str, Any]], bool] = lambda scores: False,
-    ) -> TrainedModel:
+    def train(self, trial: Trial, supervision: Supervision | None = None) -> TrainedModel:
         """Trains or resumes a trial's run, and returns the answers of its best checkpoint."""
         bench = self._bench
         run = bench.run_of(trial)
         config = bench.config(trial).replace(model_dir=run.shown)
+        self._note_last_step(trial)
         try:
             best = train_and_eval(
                 config,
                 self._strategy,
-                [_Watcher(note_progress, is_hopeless)],
+                [_Watcher(trial, supervision or Supervision())],
                 data=bench.request.in_memory_data,
                 _prepared=bench.prepared,
                 _finishes=False,
@@ -147,6 +161,7 @@ class RunTrials:
             )
         finally:
             signals.end_run()
+        self._note_last_step(trial)
         validation = best["split"]
         model = Model.of_checkpoint(*open_saved(run))
         checked = views.checked_images(validation, policy.AUGMENTED_IMAGES)
@@ -157,6 +172,14 @@ class RunTrials:
             Answers.of_examples(checked, model.answer_split("altered", altered).outputs.logits),
         )
         return TrainedModel(evidence, model.spec, head=None)
+
+    def _note_last_step(self, trial: Trial) -> None:
+        """Adds a recorded cut to the run's own config. The steps before the cut are the same."""
+        run, last_step = self._bench.run_of(trial), trial.keys["train"].get("last_step")
+        if last_step and run.is_run:
+            spec = run.spec()
+            config = spec.config.replace(train=spec.config.train.replace(last_step=last_step))
+            run.write_spec(dataclasses.replace(spec, config=config))
 
     def _recipe(
         self, candidate: Candidate, start: Trial | None, safe: views.SafeAugmentations
@@ -174,7 +197,7 @@ class RunTrials:
         if candidate.method == "finetune":
             # `multi_block` reads early blocks, whose features depend on the lighting.
             names = [name for name in heads["model.head"] if name != "multi_block"]
-            return recipe | {"model.head": names or ["attentive"]}
+            return recipe | {"model.head": names or ["attentive"], "evaluation.monitor": "loss"}
         if candidate.train_blocks is not None:
             recipe = recipes.partial_student(candidate.train_blocks)
         teacher = {"model.distill.teacher": bench.run_of(start).path}

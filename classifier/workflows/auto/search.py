@@ -21,7 +21,7 @@ from classifier.workflows.auto.comparison import Evidence, TrainedModel
 from classifier.workflows.auto.head_trials import HeadTrials
 from classifier.workflows.auto.policy import MeasureFeatures, MeasureTraining, Situation
 from classifier.workflows.auto.record import RAN_LATE, SCORED, Record, Speed, Trial, Unsuitable
-from classifier.workflows.auto.run_trials import Hopeless, RunTrials
+from classifier.workflows.auto.run_trials import Hopeless, RunTrials, Supervision
 from classifier.workflows.auto.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,9 @@ class Search:
 
     def save(self) -> None:
         self.record.spent = self.bench.clock.spent()
+        self._write()
+
+    def _write(self) -> None:
         self._lock.verify()
         self.record.write(self.bench.directory)
 
@@ -180,9 +183,8 @@ class Search:
         )
         if pace.unit_seconds:
             factor = pace.unit_seconds / planned.rounded_image
-            if (
-                key in self.record.speeds and planned.fitting
-            ):  # The whole machine has changed its speed.
+            was_measured = key in self.record.speeds and planned.fitting > 0
+            if was_measured:  # So it is the whole machine that has changed its speed.
                 self._scale_speeds(factor)
                 speed = speed.slowed(factor)
             else:
@@ -205,13 +207,15 @@ class Search:
             bench.keep_duplicates_together(trial, bench.sample(candidate.examples), None)
         planned = self.record.training_speeds.get(policy.training_key(candidate))
         if not (planned and self._has_fallback()):
-            return self.runs.train(trial, self._noting(Pace(bench.clock, 0, None)))
+            progress = self._noting(Pace(bench.clock, 0, None), "images to go")
+            return self.runs.train(trial, Supervision(progress))
         self._require_enough_for_targets(trial)
         now = self._situation()
         after = policy.seconds_to_judge(now, candidate) + policy.seconds_to_finish(now, candidate)
-        pace = Pace(bench.clock, planned, after)
+        pace = Pace(bench.clock, planned, after, waits_for_last_chance=True)
+        progress = self._noting(pace, "images to go")
         try:
-            return self.runs.train(trial, self._noting(pace, "images to go"), self._is_hopeless)
+            return self.runs.train(trial, Supervision(progress, self._is_hopeless, self._write))
         finally:
             self._scale_speeds((pace.unit_seconds or planned) / planned)
 
