@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from classifier.tasks.base import make_task
-from classifier.workflows.auto import comparison, policy
+from classifier.workflows.auto import comparison, estimates, policy
 from classifier.workflows.auto.candidates import Candidate, default_menu
 from classifier.workflows.auto.clock import Clock, Pace, RanLate
 from classifier.workflows.auto.comparison import Answers, Evidence
@@ -32,9 +32,9 @@ def play(
 
     DINOv2-small at 224 pixels takes `image_seconds`. The latest model of all the images wins.
     """
-    data = policy.DataFacts(train, 0, 300, 10, may_weight_classes=False)._replace(**facts)
+    data = estimates.DataFacts(train, 0, 300, 10, may_weight_classes=False)._replace(**facts)
     menu = default_menu(side, 10, megabytes)
-    now = policy.Situation(menu, data, [], None, {}, {}, 0, 60 * minutes)
+    now = estimates.Situation(menu, data, [], None, {}, {}, 0, 60 * minutes)
     spent = 5
 
     def speed_of(candidate):
@@ -49,10 +49,10 @@ def play(
         if isinstance(step, policy.MeasureTraining):
             candidate = step.candidate
             seconds = 2.5 * speed_of(candidate).exact_image if candidate.backbone else 0.001
-            now.training_speeds[policy.training_key(candidate)] = seconds
+            now.training_speeds[estimates.training_key(candidate)] = seconds
             spent += 8
             continue
-        spent += policy.seconds_to_train(now, step)
+        spent += estimates.seconds_to_train(now, step)
         scores = {"skill": skill, "calibrated_loss": 1 - skill}
         trial = Trial("", step, "", {}, outcome=SCORED, scores=scores, sample_gain=sample_gain)
         trial.was_best = not now.best or step.examples >= now.best.candidate.examples
@@ -62,7 +62,7 @@ def play(
         if step.method == "head":
             now.speeds[step.features] = speed_of(step)._replace(cached_train=step.examples)
         assert len(now.trials) < 30
-    spent += policy.seconds_to_finish(now, now.best.candidate)
+    spent += estimates.seconds_to_finish(now, now.best.candidate)
     return [trial.candidate for trial in now.trials], spent
 
 
@@ -129,16 +129,20 @@ def test_a_search_whose_backbones_for_fine_tuning_are_missing_ends_with_its_head
     head = Candidate("head", menu.first_heads[0].backbone.name, 224, 200)
     scores = {"skill": 0.5, "calibrated_loss": 1}
     best = Trial("", head, "", {}, outcome=SCORED, scores=scores, was_best=True)
-    data, speeds = policy.DataFacts(200, 0, 0, 2, False), {head.features: Speed(1, 0, 0.01, 0.01)}
+    data, speeds = (
+        estimates.DataFacts(200, 0, 0, 2, False),
+        {head.features: Speed(1, 0, 0.01, 0.01)},
+    )
     assert (
-        policy.next_step(policy.Situation(menu, data, [best], best, speeds, {}, 500, 600)) is None
+        policy.next_step(estimates.Situation(menu, data, [best], best, speeds, {}, 500, 600))
+        is None
     )
 
 
 def test_a_slower_model_has_to_be_clearly_better_and_a_faster_one_only_as_good():
     small, base = (Candidate("head", f"facebook/dinov2-{x}", 224, 500) for x in ("small", "base"))
     speeds = {small.features: Speed(1, 0, 0.02, 0.04)}
-    now = policy.Situation(default_menu(224, 2, math.inf), None, [], None, speeds, {}, 0, 0)
+    now = estimates.Situation(default_menu(224, 2, math.inf), None, [], None, speeds, {}, 0, 0)
     assert policy.margin_to_win(now, base, small) > 0 > policy.margin_to_win(now, small, base)
 
 
@@ -191,6 +195,12 @@ def test_the_gain_is_the_mean_of_the_paired_losses_on_the_shared_images():
 def test_a_model_that_fails_on_augmented_images_loses_despite_its_lower_plain_loss():
     brittle, robust = evidence_of([3] * 50, [-1, 1] * 20), evidence_of([1] * 50, [1] * 40)
     assert comparison.gain_over(TASK, robust, brittle).exceeds(2)
+
+
+def test_the_noise_of_a_few_augmented_images_does_not_hide_a_gain_on_thousands():
+    noise = np.random.default_rng(0).normal(1, 1.5, (2, 30))
+    old, new = evidence_of([1] * 3000, noise[0]), evidence_of([1.1] * 3000, noise[1])
+    assert comparison.gain_over(TASK, new, old).exceeds(1)
 
 
 @pytest.mark.parametrize(("common_mistakes", "are_better"), [(10, True), (60, False)])

@@ -1,6 +1,7 @@
 """Compares models on the images that both have answered, by their paired losses."""
 
 import io
+import math
 import zipfile
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +16,10 @@ from classifier.tasks.base import Task
 from classifier.tasks.records import Outputs, Scores
 
 _MAX_LOSS = 5.0  # A larger loss is as likely to be a wrong label as a wrong answer.
-_AUGMENTED_WEIGHT = 0.5  # of the augmented images' mean loss, where the others' has a weight of 1
+# The augmented images' mean loss counts half as much as the plain images'. But one of them never
+# counts as more than two plain images, or their noise would drown the evidence of thousands.
+_AUGMENTED_WEIGHT = 0.5
+_MAX_WEIGHT_OF_ONE_VIEW = 2
 _BOOTSTRAP_DRAWS = 200
 
 
@@ -106,25 +110,30 @@ def gain_over(task: Task, new: Evidence, old: Evidence, balances_classes: bool =
     Cross-validation alone can prefer a model that relies on the exact framing or lighting of the
     training photos. The augmented images expose that.
     """
-    factors = [task.scoring.best_logit_factor(each.plain.outputs) for each in (old, new)]
-    mean = variance = 0.0
-    pairs = ((1.0, old.plain, new.plain), (_AUGMENTED_WEIGHT, old.augmented, new.augmented))
-    for weight, before, after in pairs:
+    old_factor, new_factor = (task.scoring.best_logit_factor(x.plain.outputs) for x in (old, new))
+
+    def losses(outputs: Outputs, factor: float) -> np.ndarray:
+        return np.minimum(task.scoring.example_losses(outputs.scaled(factor)), _MAX_LOSS)
+
+    def paired_gain(before: Answers, after: Answers) -> tuple[Gain, int]:
         shared = np.intersect1d(before.digests, after.digests)
         if len(shared) < 2:
-            continue
-        outputs = [answers.of(shared).outputs for answers in (before, after)]
-        old_losses, new_losses = (
-            np.minimum(task.scoring.example_losses(each.scaled(factor)), _MAX_LOSS)
-            for each, factor in zip(outputs, factors, strict=True)
-        )
-        differences = old_losses - new_losses
+            return Gain(0, 0), 0
+        before, after = before.of(shared), after.of(shared)
+        differences = losses(before.outputs, old_factor) - losses(after.outputs, new_factor)
         if balances_classes:
-            labels = outputs[0].labels
+            labels = before.labels
             differences *= len(labels) / len(set(labels)) / np.bincount(labels)[labels]
-        mean += weight * differences.mean()
-        variance += weight**2 * differences.var(ddof=1) / len(shared)
-    return Gain(float(mean), float(variance**0.5))
+        error = differences.std(ddof=1) / len(shared) ** 0.5
+        return Gain(float(differences.mean()), float(error)), len(shared)
+
+    plain, plain_count = paired_gain(old.plain, new.plain)
+    augmented, view_count = paired_gain(old.augmented, new.augmented)
+    weight = min(_AUGMENTED_WEIGHT, _MAX_WEIGHT_OF_ONE_VIEW * view_count / max(plain_count, 1))
+    return Gain(
+        plain.mean + weight * augmented.mean,
+        math.hypot(plain.standard_error, weight * augmented.standard_error),
+    )
 
 
 def metric_gain(task: Task, new: Evidence, old: Evidence, metric: str) -> Gain:

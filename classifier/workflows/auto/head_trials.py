@@ -22,7 +22,7 @@ from classifier.planning.data_defaults import with_absolute_weights
 from classifier.runs.spec import RunSpec
 from classifier.tasks.base import Task
 from classifier.tasks.records import Outputs
-from classifier.workflows.auto import policy, recipes, views
+from classifier.workflows.auto import estimates, recipes, views
 from classifier.workflows.auto.candidates import Candidate
 from classifier.workflows.auto.comparison import Answers, Evidence, TrainedModel, gain_over
 from classifier.workflows.auto.recipes import merged
@@ -192,11 +192,11 @@ class HeadTrials:
             rows = holdout.sample_by_content(judged, _MAX_COMPARED_IMAGES)
             logits = [fitter.out_of_fold_logits(names, task)[rows] for names in choices]
         else:
-            count = policy.judged_images(bench.data_facts, trial.candidate.examples)
+            count = estimates.judged_images(bench.data_facts, trial.candidate.examples)
             rows = holdout.sample_by_content(judged, count)
             features = Encoder(fit.network).encode_for_heads(judged.subset(rows), "validation")
             logits = [fitter.logits(names, task, features) for names in choices]
-        checked, folds = self._checked_images(fit, judged, policy.AUGMENTED_IMAGES)
+        checked, folds = self._checked_images(fit, judged, estimates.AUGMENTED_IMAGES)
         altered = views.augmented(checked, fit.network.preprocessing, bench.safe_augmentations)
         features = Encoder(fit.network, fitter.precision).encode_for_heads(altered, None)
         return [

@@ -65,7 +65,7 @@ class Record:
     spent: float = 0.0  # the seconds used up to the last decision, without downloads
     trials: list[Trial] = dataclasses.field(default_factory=list)
     speeds: dict[str, Speed] = dataclasses.field(default_factory=dict)  # by `Candidate.features`
-    # The seconds that a training step takes for each image, by `policy.training_key`.
+    # The seconds that a training step takes for each image, by `estimates.training_key`.
     training_speeds: dict[str, float] = dataclasses.field(default_factory=dict)
     best: str | None = None  # the name of the best trial so far
     winner: str | None = None  # the same, once the search has ended

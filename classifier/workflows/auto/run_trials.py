@@ -18,7 +18,7 @@ from classifier.planning.plan import make_plan
 from classifier.runs.directory import open_saved
 from classifier.runtime import hardware, private, settings, signals
 from classifier.training.trainer import compile_learner, train_and_eval
-from classifier.workflows.auto import policy, recipes, views
+from classifier.workflows.auto import estimates, recipes, views
 from classifier.workflows.auto.candidates import Candidate
 from classifier.workflows.auto.clock import RanLate
 from classifier.workflows.auto.comparison import Answers, Evidence, TrainedModel
@@ -164,7 +164,7 @@ class RunTrials:
         self._note_last_step(trial)
         validation = best["split"]
         model = Model.of_checkpoint(*open_saved(run))
-        checked = views.checked_images(validation, policy.AUGMENTED_IMAGES)
+        checked = views.checked_images(validation, estimates.AUGMENTED_IMAGES)
         altered = views.augmented(checked, model.preprocessing, bench.safe_augmentations)
         logits = best["outputs"].logits
         evidence = Evidence(

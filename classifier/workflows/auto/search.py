@@ -14,12 +14,13 @@ from classifier.runs.lock import Lock
 from classifier.runtime.console import JobProgress
 from classifier.tasks.base import task_of
 from classifier.training.state import Diverged
-from classifier.workflows.auto import comparison, policy
+from classifier.workflows.auto import comparison, estimates, policy
 from classifier.workflows.auto.candidates import Candidate
 from classifier.workflows.auto.clock import Pace, RanLate
 from classifier.workflows.auto.comparison import Evidence, TrainedModel
+from classifier.workflows.auto.estimates import Situation
 from classifier.workflows.auto.head_trials import HeadTrials
-from classifier.workflows.auto.policy import MeasureFeatures, MeasureTraining, Situation
+from classifier.workflows.auto.policy import MeasureFeatures, MeasureTraining
 from classifier.workflows.auto.record import RAN_LATE, SCORED, Record, Speed, Trial, Unsuitable
 from classifier.workflows.auto.run_trials import Hopeless, RunTrials, Supervision
 from classifier.workflows.auto.workbench import Workbench
@@ -102,13 +103,13 @@ class Search:
             record.speeds[key] = self.heads.measure(trial)
         elif isinstance(step, MeasureTraining):
             seconds, speed = self.runs.measure(trial)
-            record.training_speeds[policy.training_key(candidate)] = seconds
+            record.training_speeds[estimates.training_key(candidate)] = seconds
             if not candidate.backbone:
                 record.speeds[key] = speed
         else:
             if not record.trials:
                 self._warn_if_too_short(candidate)
-            trial.planned_seconds = policy.seconds_to_train(self._situation(), candidate)
+            trial.planned_seconds = estimates.seconds_to_train(self._situation(), candidate)
             record.trials.append(trial)
 
     def _plan(self, candidate: Candidate, checks_flips: bool) -> Trial:
@@ -152,8 +153,10 @@ class Search:
     def _try_head(self, trial: Trial) -> TrainedModel:
         candidate, clock = trial.candidate, self.bench.clock
         now = self._situation()
-        speed = policy.speed_for(now, candidate)
-        after = policy.seconds_to_fit(now, candidate) + policy.seconds_to_finish(now, candidate)
+        speed = estimates.speed_for(now, candidate)
+        after = estimates.seconds_to_fit(now, candidate) + estimates.seconds_to_finish(
+            now, candidate
+        )
         pace = Pace(clock, speed.rounded_image, after if self._has_fallback() else None)
         began = clock.spent()
         try:
@@ -164,9 +167,9 @@ class Search:
         model = self.heads.fit(trial)
         # The held-out images' features are counted apart from the fitting.
         cached_train, cached_held_out = self.heads.count_cached(trial)
-        judged = policy.judged_images(now.data, candidate.examples)
+        judged = estimates.judged_images(now.data, candidate.examples)
         other_seconds = max(judged - speed.cached_held_out, 0) * speed.exact_image
-        other_seconds += policy.AUGMENTED_IMAGES * speed.rounded_image
+        other_seconds += estimates.AUGMENTED_IMAGES * speed.rounded_image
         seconds = clock.spent() - began
         self.record.speeds[candidate.features] = speed._replace(
             fitting=max(seconds - other_seconds, seconds / 4) / candidate.examples,
@@ -205,13 +208,15 @@ class Search:
             self.restore_run(self._teacher())
         if "duplicates" not in trial.keys["train_dataset"] and "validation" not in bench.splits:
             bench.keep_duplicates_together(trial, bench.sample(candidate.examples), None)
-        planned = self.record.training_speeds.get(policy.training_key(candidate))
+        planned = self.record.training_speeds.get(estimates.training_key(candidate))
         if not (planned and self._has_fallback()):
             progress = self._noting(Pace(bench.clock, 0, None), "images to go")
             return self.runs.train(trial, Supervision(progress))
         self._require_enough_for_targets(trial)
         now = self._situation()
-        after = policy.seconds_to_judge(now, candidate) + policy.seconds_to_finish(now, candidate)
+        after = estimates.seconds_to_judge(now, candidate) + estimates.seconds_to_finish(
+            now, candidate
+        )
         pace = Pace(bench.clock, planned, after, waits_for_last_chance=True)
         progress = self._noting(pace, "images to go")
         try:
@@ -243,7 +248,7 @@ class Search:
         """Tells whether a run's half-way scores are too far behind the best model's to catch up."""
         task = self.bench.task
         best = self.record.trial(self.record.best).scores
-        examples = policy.held_out_count(self.bench.data_facts, self.record.trials[-1].candidate)
+        examples = estimates.held_out_count(self.bench.data_facts, self.record.trials[-1].candidate)
         error = task.scoring.standard_error(best | {"examples": examples}, task.main)
         sign = -1 if task.main in task.scoring.minimised else 1
         shortfall = sign * (best[task.main] - scores[task.main])
@@ -332,8 +337,8 @@ class Search:
 
     def _warn_if_too_short(self, candidate: Candidate) -> None:
         now, request = self._situation(), self.bench.request
-        needed = self.bench.clock.spent() + policy.seconds_to_train(now, candidate)
-        needed += policy.seconds_to_finish(now, candidate)
+        needed = self.bench.clock.spent() + estimates.seconds_to_train(now, candidate)
+        needed += estimates.seconds_to_finish(now, candidate)
         if needed > _MAX_OVERRUN * now.budget_seconds:
             log.warning(
                 f"{argument('minutes', request.minutes)} is too short for this data on this "

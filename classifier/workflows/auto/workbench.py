@@ -24,7 +24,7 @@ from classifier.runs.directory import AUTO, RunDirectory
 from classifier.runs.spec import Origin
 from classifier.tasks.base import Task, make_task
 from classifier.workflows.audit.findings import Audit
-from classifier.workflows.auto import candidates, evidence, policy, views
+from classifier.workflows.auto import candidates, estimates, evidence, views
 from classifier.workflows.auto.candidates import Backbone, Candidate, Menu
 from classifier.workflows.auto.clock import Clock
 from classifier.workflows.auto.recipes import merged
@@ -55,12 +55,12 @@ class Workbench:
         self._download_errors: dict[str, Exception] = {}
 
     @functools.cached_property
-    def data_facts(self) -> policy.DataFacts:
+    def data_facts(self) -> estimates.DataFacts:
         splits = self.splits if self.is_cross_validated else self.splits_for(self.request.base)
         has_weights = self.request.states("model.loss.class_weights")
         resizing_keys = ("train_dataset.resize", "train_dataset.crop_fraction")
         states_resizing = any(map(self.request.states, resizing_keys))
-        return policy.DataFacts(
+        return estimates.DataFacts(
             train=len(self.train),
             validation=len(splits.get("validation", ())),
             test=len(splits.get("test", ())),
@@ -171,8 +171,10 @@ class Workbench:
                 f"count as one. Add more {units} for each label."
             )
         if candidate.method == "head":
-            return {"train_dataset.cross_validation_folds": min(policy.FOLDS, groups)}
-        return {"train_dataset.fold": [1, min(policy.folds_for_a_run(candidate.examples), groups)]}
+            return {"train_dataset.cross_validation_folds": min(estimates.FOLDS, groups)}
+        return {
+            "train_dataset.fold": [1, min(estimates.folds_for_a_run(candidate.examples), groups)]
+        }
 
     def keep_duplicates_together(
         self, trial: Trial, sample: Examples, features: np.ndarray | None
