@@ -213,6 +213,14 @@ def test_class_weights_have_to_raise_the_balanced_accuracy_at_little_cost(
     assert comparison.are_class_weights_better(TASK, weighted, unweighted) == are_better
 
 
+@pytest.mark.parametrize(
+    ("half_way", "examples", "is_dropped"), [(0.84, 250, False), (0.7, 250, True), (0.7, 10, False)]
+)
+def test_a_run_is_dropped_only_if_it_is_clearly_and_far_behind(half_way, examples, is_dropped):
+    scores = [{"accuracy": accuracy} for accuracy in (half_way, 0.93)]
+    assert comparison.is_hopeless(TASK, *scores, examples) == is_dropped
+
+
 def test_the_optimism_is_near_the_expected_best_of_equally_good_models():
     """The largest of five standard normal values is 1.16 on average."""
     margins = np.where(np.random.default_rng(0).random((5, 400)) < 0.8, 1, -1)

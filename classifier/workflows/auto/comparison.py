@@ -20,6 +20,8 @@ _MAX_LOSS = 5.0  # A larger loss is as likely to be a wrong label as a wrong ans
 # counts as more than two plain images, or their noise would drown the evidence of thousands.
 _AUGMENTED_WEIGHT = 0.5
 _MAX_WEIGHT_OF_ONE_VIEW = 2
+_HOPELESS_STANDARD_ERRORS = 4
+_HOPELESS_MISTAKE_FACTOR = 3
 _BOOTSTRAP_DRAWS = 200
 
 
@@ -154,6 +156,18 @@ def are_class_weights_better(task: Task, weighted: Evidence, unweighted: Evidenc
         for metric in ("balanced_accuracy", "accuracy")
     )
     return balanced.exceeds(1) and accuracy.exceeds(-0.25)
+
+
+def is_hopeless(task: Task, half_way: Scores, best: Scores, examples: int) -> bool:
+    """Tells whether a run's half-way scores, on that many images, are too far behind to catch up.
+
+    The learning rate is still high then, and the rest of a run can halve its mistakes.
+    """
+    scoring = task.scoring
+    error = scoring.standard_error(best | {"examples": examples}, task.main)
+    is_clear = abs(best[task.main] - half_way[task.main]) > _HOPELESS_STANDARD_ERRORS * error
+    mistakes, best_mistakes = (1 - scoring.skill(scores) for scores in (half_way, best))
+    return bool(is_clear and mistakes > _HOPELESS_MISTAKE_FACTOR * best_mistakes)
 
 
 def optimism(task: Task, winner: Evidence, others: Sequence[Evidence]) -> tuple[int, float]:

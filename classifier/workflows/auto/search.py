@@ -27,7 +27,6 @@ from classifier.workflows.auto.workbench import Workbench
 
 log = logging.getLogger(__name__)
 _MAX_OVERRUN = 1.1
-_HOPELESS_STANDARD_ERRORS = 4
 
 
 class Search:
@@ -245,14 +244,9 @@ class Search:
         return note
 
     def _is_hopeless(self, scores: dict[str, Any]) -> bool:
-        """Tells whether a run's half-way scores are too far behind the best model's to catch up."""
-        task = self.bench.task
         best = self.record.trial(self.record.best).scores
         examples = estimates.held_out_count(self.bench.data_facts, self.record.trials[-1].candidate)
-        error = task.scoring.standard_error(best | {"examples": examples}, task.main)
-        sign = -1 if task.main in task.scoring.minimised else 1
-        shortfall = sign * (best[task.main] - scores[task.main])
-        return bool(error and shortfall > _HOPELESS_STANDARD_ERRORS * error)
+        return comparison.is_hopeless(self.bench.task, scores, best, examples)
 
     def _judge(self, trial: Trial, model: TrainedModel) -> None:
         """Scores a trial, and makes it the best model if it beats the one so far."""
