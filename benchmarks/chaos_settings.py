@@ -46,6 +46,12 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "cosine": ["model.learning_rate={name: cosine, warmup_epochs: 0.5}"],
         "stepped": ["model.learning_rate={name: stepped, boundaries: 1.5, multipliers: [1, 0.3]}"],
         "exponential": ["model.learning_rate={name: exponential, decay_epochs: 1}"],
+        "out-of-fold head": [
+            "model.pretrained={data}/{model}",
+            "model.finetune={fit_head: true, freeze_backbone: true}",
+            "model.learning_rate={name: constant, initial_lr: 0}",
+            "train_dataset.cross_validation_folds=3",
+        ],
     },
     "precision": {
         name: [f"runtime.precision={name}"] for name in ("auto", "float32", "bfloat16", "float16")
@@ -78,15 +84,6 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "usual": [],
         "fold": ["train_dataset.fold=[2, 3]"],
         "by content": ["train_dataset={split_by: content, max_examples: 256, fold: [1, 4]}"],
-    },
-    "only a head": {
-        "off": [],
-        "out of fold": [  # These come after the other settings' keys, and replace some of them.
-            "model.pretrained={data}/{model}",
-            "model.finetune={fit_head: true, freeze_backbone: true}",
-            "model.learning_rate={name: constant, initial_lr: 0}",
-            "train_dataset.cross_validation_folds=3",
-        ],
     },
     "pruning": {
         "off": [],
@@ -162,9 +159,13 @@ _CLASHES = [
     {"head": "attentive", "model": "mlp"},
     {"head": "mean", "model": "mlp"},
     {"length": "cut short", "self-training": "on"},
-    {"only a head": "out of fold", "pruning": "on"},
-    {"only a head": "out of fold", "batch": "synchronised"},
-    {"only a head": "out of fold", "source": "archive"},
+    {"schedule": "out-of-fold head", "pruning": "on"},
+    {"schedule": "out-of-fold head", "batch": "synchronised"},
+    {"schedule": "out-of-fold head", "source": "archive"},
+    {"schedule": "out-of-fold head", "validation": "fold"},
+    {"schedule": "out-of-fold head", "validation": "by content"},
+    {"schedule": "out-of-fold head", "finetune": "thaw"},
+    {"schedule": "out-of-fold head", "finetune": "last block"},
     {"distillation": "on", "self-training": "on"},
     {"distillation": "unlabelled", "self-training": "on"},
     {"distillation": "on", "source": "archive"},  # whose classes are renamed
@@ -287,7 +288,7 @@ def write_runs(folder: Path, choice: Choice) -> None:
     import classifier
 
     needed = {}
-    if choice["start"] != "random":
+    if choice["start"] != "random" or choice["schedule"] == "out-of-fold head":
         needed[choice["model"]] = SETTINGS["model"][choice["model"]]
     if choice["distillation"] != "off":
         keys = [f"task={choice['task']}", "train_dataset.image_size=16"]

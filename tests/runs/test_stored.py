@@ -25,6 +25,7 @@ from classifier.config.section import option
 from classifier.runs import lock
 from classifier.runtime import hardware
 from classifier.training import finish
+from classifier.workflows.auto import finishing
 
 pytestmark = pytest.mark.slow
 
@@ -175,6 +176,7 @@ def test_a_run_keeps_the_examples_and_pixels_that_its_release_read(name, monkeyp
     released = released_as("format1-readings", name)
     monkeypatch.chdir(name)
     monkeypatch.setattr(finish, "write_export", lambda *arguments: None)  # Others test the export.
+    monkeypatch.setattr(finishing, "describe_cost", str)
     command = cli.parse([*released["command"], "--model_dir=run"])
     assert cli.execute(command) == 0
     spec = json.loads(Path("run/run.json").read_text())

@@ -70,7 +70,7 @@ def test_altered_copies_and_poor_images_are_found_and_nothing_else():
     }
     faults = {x.image: x.note for x in found.findings if x.kind == "quality" and 28 <= x.image < 31}
     assert faults == {28: "blank", 29: "dark", 30: "blurred"}
-    copied = [["0", "24"], ["2", "25"], ["4", "26"], ["6", "0"], ["10", "27"]]
+    copied = [["0", "24"], ["2", "25"], ["4", "26"], ["10", "27"]]  # Identical files need no list.
     assert found.sets_to_keep_together() == copied
 
 

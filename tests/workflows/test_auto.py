@@ -21,6 +21,7 @@ import classifier
 import support
 from classifier import cli
 from classifier.config.suggesting import command_for
+from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.inference import rounding
 from classifier.runs.directory import RunDirectory
@@ -371,22 +372,27 @@ def test_killed_in_each_stage_it_predicts_and_ends_like_an_unbroken_job_with_its
     scene = Image.fromarray(load_sample_image("china.jpg")[150:250, 100:200])
     for name, quality in (("train/red/scene", 95), ("train/red/copy", 80), ("test/red/scene", 70)):
         scene.save(f"photos/{name}.jpg", quality=quality)
+    flower = Image.fromarray(load_sample_image("flower.jpg")[150:250, 250:350])
+    for split, quality in (("train", 95), ("test", 70)):
+        flower.save(f"photos/{split}/red/flower.jpg", quality=quality)
     for moment in ("auto/best.npz", "auto/*-finetune/metrics.jsonl", "checkpoints"):
         kill_at(moment)
         (answer,) = classifier.Predictor("run").predict("photos/test/green/1.png")
         assert answer["class_name"] == "green"
-        assert classifier.evaluate("run", data_dir="photos/train")["trained_on"] == 38
+        assert classifier.evaluate("run", data_dir="photos/train")["trained_on"] == 39
         for file in sorted(Path(".cache").rglob("*.rows"))[::2]:
             file.unlink()
         shutil.rmtree("run/auto/answers")
     status, out, err = support.finish(job("run"))
     assert status == 0, err
-    assert "on vit at 8x8, from 38 images" in out and "fine-tuned for 12 epochs" in out
+    assert "on vit at 8x8, from 39 images" in out and "fine-tuned for 12 epochs" in out
     assert "95% interval" in out and "commonest class" in out and "run/params.yaml" in out
     assert "answers one image in" in out
     duplicates = RunDirectory("run").spec().config.train_dataset.duplicates
     assert duplicates == (("red/copy.jpg", "red/scene.jpg"),)
-    assert support.summary()["test"]["without_leaks"]["examples"] == 9
+    trained = manifest.decode(RunDirectory("run").manifest("train")).names
+    leaks = len({"red/scene.jpg", "red/flower.jpg"} & set(trained))  # One may be held out.
+    assert support.summary()["test"]["without_leaks"]["examples"] == 11 - leaks
     assert [line["split"] for line in support.lines()].count("test") == 1
     assert not any("test" in support.summary(run) for run in Path("run/auto").glob("?-*"))
     assert not Path("run/auto/best.npz").exists()
