@@ -15,6 +15,7 @@ _MAX_JUDGED_IMAGES = 2000  # of the user's validation split
 # many times as long.
 _START_SETUPS = 5
 _EXPORT_SETUPS = 7
+_INT8_CHECK_IMAGES = 2000  # Checking an int8 export takes as long as encoding this many images.
 _AUDIT_SECONDS_PER_IMAGE = 0.002
 _KERAS_SLOWNESS = 1.3  # in scoring images, relative to an `Encoder`
 _FITTING_SHARE = 0.3  # of the time for the features, until it has been measured
@@ -31,6 +32,7 @@ class DataFacts(NamedTuple):
     may_pad: bool = False  # True if the images have varied shapes, and the user has set no `resize`
     is_colour: bool = True
     wants_training: bool = False  # True if the user has set a key that only training uses
+    exports_int8: bool = False
 
 
 class Situation(NamedTuple):
@@ -118,6 +120,15 @@ def seconds_to_judge(now: Situation, candidate: Candidate) -> float:
 
 def seconds_to_finish(now: Situation, candidate: Candidate) -> float:
     """Estimates the time from the end of a candidate's training to the job's end, if it wins."""
+    seconds = _seconds_to_export(now, candidate)
+    is_teacher = now.menu.students and candidate.method != "student"
+    if now.data.exports_int8 and not is_teacher:
+        speed = speed_for(now, candidate)
+        seconds += 2 * _EXPORT_SETUPS * speed.setup + _INT8_CHECK_IMAGES * speed.exact_image
+    return seconds
+
+
+def _seconds_to_export(now: Situation, candidate: Candidate) -> float:
     data, speed = now.data, speed_for(now, candidate)
     held_out = data.validation + data.test
     audit = (candidate.examples + held_out) * (speed.decoding + _AUDIT_SECONDS_PER_IMAGE)

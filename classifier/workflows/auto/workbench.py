@@ -68,6 +68,7 @@ class Workbench:
             may_weight_classes=self.task.objective.is_uneven(self.train.labels) and not has_weights,
             may_pad=evidence.have_varied_shapes(self.train) and not states_resizing,
             wants_training=bool(self.request.training_keys),
+            exports_int8=bool(self.request.max_megabytes),
             is_colour=bool(self.train.facts["channels"].max() > 1),
         )
 
