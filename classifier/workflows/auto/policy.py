@@ -75,8 +75,8 @@ def next_step(now: Situation) -> Step | None:
     rules = [_weight_classes, _train_from_scratch, _finetune, _stronger_backbone]
     if now.best.scores["skill"] >= _HIGH_SKILL:
         rules[2:] = [_stronger_backbone, _finetune]
-    if step := next(filter(None, (rule(now) for rule in rules)), None):
-        return step
+    if first_step := next(filter(None, (rule(now) for rule in rules)), None):
+        return first_step
     # The time that was kept for training from scratch goes to the head, if the head is ahead.
     return _more_images(now, time_share=1) if now.best is _best_head(now) else None
 
