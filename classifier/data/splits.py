@@ -24,11 +24,8 @@ from classifier.errors import UserError, listing
 class Splits(dict[str, Examples]):
     """Holds the examples of `train` and of any other splits, all with the same classes."""
 
-    def __init__(
-        self, splits: Mapping[str, Examples], context: ReadContext, is_held_out: bool
-    ) -> None:
+    def __init__(self, splits: Mapping[str, Examples], context: ReadContext) -> None:
         super().__init__(splits)
-        self.is_held_out = is_held_out  # True if validation was taken from the training data
         # True if these are the examples that a stored run recorded, and not a fresh reading.
         self.is_recovered = False
         self.account = context.account
@@ -62,7 +59,7 @@ def load_splits(
     if isinstance(loaded, Splits):
         return loaded
     # The account describes a fresh reading that was discarded, so it starts anew.
-    recovered = Splits(loaded, dataclasses.replace(context, account=Account()), is_held_out=False)
+    recovered = Splits(loaded, dataclasses.replace(context, account=Account()))
     recovered.is_recovered = True
     return recovered
 
@@ -85,8 +82,7 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     # A stored run's `num_classes` was not set by the user, and its fingerprint explains any change.
     _check_classes(examples, None if context.stored else train.num_classes)
     splits |= divided(examples, train, has_validation="validation" in splits)
-    is_held_out = "validation" in splits and "validation" not in locations
-    return Splits(_with_classes_of(examples, splits), context, is_held_out)
+    return Splits(_with_classes_of(examples, splits), context)
 
 
 def divided(examples: Examples, train: TrainDataset, has_validation: bool) -> dict[str, Examples]:

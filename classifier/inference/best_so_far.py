@@ -3,13 +3,9 @@
 Saving a run takes seconds. This file takes none, since it only names a fitted head's backbone.
 """
 
-import io
 import json
 import logging
-import zipfile
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from classifier.errors import UserError
 from classifier.inference.decisions import Decisions
@@ -17,6 +13,7 @@ from classifier.inference.model import Model, ModelSource
 from classifier.inference.network import LazyNetwork, sha256_of
 from classifier.models.records import WeightsSource
 from classifier.planning import pretrained
+from classifier.runs.array_files import DamagedArrays, read_arrays, write_arrays
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import AUTO, RunDirectory, open_saved
 from classifier.runs.spec import RunSpec
@@ -36,29 +33,22 @@ class BestSoFar(NamedTuple):
     trial_run: str | None = None  # the name of the run's folder in `auto/`
 
     def store(self, run: RunDirectory) -> None:
-        head = self.head or {}
         about = {
             "spec": self.spec.encode().decode(),
             "decision": self.decisions.describe(),
-            "head": list(head),
             "trial_run": self.trial_run,
         }
-        file = io.BytesIO()
-        np.savez(file, *head.values(), about=json.dumps(about))
-        run.files.write(run / FILE, file.getvalue())
+        write_arrays(run, FILE, {"about": json.dumps(about), **(self.head or {})})
 
 
 def open_best_so_far(run: RunDirectory) -> Model | None:
     """Returns the best model of the search in `run`, or None if no search is under way there."""
     try:
-        data = run.files.read(run / FILE)
+        arrays = read_arrays(run, FILE)
+        about: dict[str, Any] = json.loads(str(arrays["about"]))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    try:
-        with np.load(io.BytesIO(data)) as stored:
-            about: dict[str, Any] = json.loads(str(stored["about"]))
-            head = {name: stored[f"arr_{index}"] for index, name in enumerate(about["head"])}
-    except (ValueError, EOFError, KeyError, zipfile.BadZipFile):
+    except DamagedArrays:
         raise UserError(f"{run / FILE}: is damaged. Run `classifier auto` again.") from None
     log.info(f"`classifier auto` has not finished in {run.shown}. This is its best model so far.")
     spec = RunSpec.decode(about["spec"], run / FILE)
@@ -67,6 +57,7 @@ def open_best_so_far(run: RunDirectory) -> Model | None:
         checkpoint: Checkpoint = open_saved(RunDirectory(run / f"{AUTO}/{name}"))[1]
         weights = WeightsSource(checkpoint.path, lambda: checkpoint.weights, checkpoint.digest)
     else:
+        head = {name: weight for name, weight in arrays.items() if name != "about"}
         digest = sha256_of([about["spec"], [weight.tobytes().hex() for weight in head.values()]])
         weights = WeightsSource(run / FILE, lambda: _backbone(spec) | head, digest, True)
     network = LazyNetwork(spec.config, decisions.task.width, weights)

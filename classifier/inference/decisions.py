@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import json
 import math
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ import numpy as np
 from classifier.config.tasks import Decision
 from classifier.errors import UserError
 from classifier.inference import unfamiliar
+from classifier.runs.array_files import DamagedArrays, read_arrays, write_arrays
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
@@ -158,9 +157,7 @@ class Decisions:
     def store(self, run: RunDirectory, checkpoint: Checkpoint) -> None:
         about = json.dumps(self.describe() | {"checkpoint": checkpoint.digest})
         bank: dict[str, Any] = {} if self.bank is None else {"bank": self.bank}
-        data = io.BytesIO()
-        np.savez(data, about=about, **bank)
-        run.files.write(run / _FILE, data.getvalue())
+        write_arrays(run, _FILE, {"about": about, **bank})
 
     @classmethod
     def stored(
@@ -168,9 +165,9 @@ class Decisions:
     ) -> Decisions | None:
         """Returns the run's stored decisions if they fit this checkpoint and options, or None."""
         try:
-            with np.load(io.BytesIO(run.files.read(run / _FILE))) as stored:
-                about, bank = json.loads(str(stored["about"])), stored.get("bank")
-        except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            stored = read_arrays(run, _FILE)
+            about, bank = json.loads(str(stored["about"])), stored.get("bank")
+        except (FileNotFoundError, DamagedArrays):
             return None
         if (about["checkpoint"], Decision.parse(about["options"])) != (checkpoint.digest, options):
             return None

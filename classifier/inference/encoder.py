@@ -229,8 +229,11 @@ class JoinedFeatures:
 
     @classmethod
     def concatenated(cls, splits: Sequence["JoinedFeatures"]) -> "JoinedFeatures":
-        names = splits[0].features
-        return cls({n: np.concatenate([split.features[n] for split in splits]) for n in names})
+        count, joined = sum(split.shape[0] for split in splits), {}
+        for name, first in splits[0].features.items():
+            rows = allocate_rows(count, first.shape[1:], first.dtype)
+            joined[name] = np.concatenate([split.features[name] for split in splits], out=rows)
+        return cls(joined)
 
 
 def max_images_with_tokens(network: LazyNetwork) -> float:

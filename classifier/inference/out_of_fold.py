@@ -3,14 +3,13 @@
 The run's model was fitted to every image, so its own answers for them would be far too good.
 """
 
-import io
-import zipfile
 from typing import NamedTuple
 
 import numpy as np
 
 from classifier.data.examples import Examples
 from classifier.errors import UserError, argument
+from classifier.runs.array_files import DamagedArrays, read_arrays, write_arrays
 from classifier.runs.directory import RunDirectory
 
 _FILE = "data/out_of_fold.npz"
@@ -20,7 +19,7 @@ class OutOfFold(NamedTuple):
     """Holds, for each training image, the outputs of a head that was fitted without its fold."""
 
     digests: np.ndarray
-    folds: np.ndarray
+    folds: np.ndarray  # each image's fold, from 0
     logits: np.ndarray
     distances: np.ndarray  # to the other folds' images, for `decision.unfamiliar`
 
@@ -37,16 +36,14 @@ class OutOfFold(NamedTuple):
         return known, OutOfFold(*(column[rows] for column in self))
 
     def store(self, run: RunDirectory) -> None:
-        file = io.BytesIO()
-        np.savez(file, **self._asdict())
-        run.files.write(run / _FILE, file.getvalue())
+        write_arrays(run, _FILE, self._asdict())
 
     @classmethod
     def stored(cls, run: RunDirectory) -> "OutOfFold":
         try:
-            with np.load(io.BytesIO(run.files.read(run / _FILE))) as arrays:
-                return cls(*(arrays[name] for name in cls._fields))
-        except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            arrays = read_arrays(run, _FILE)
+            return cls(*(arrays[name] for name in cls._fields))
+        except (FileNotFoundError, DamagedArrays):
             raise UserError(
                 f"{run / _FILE}: is missing or damaged, and it holds the run's validation outputs. "
                 f"Restore it, or train again with {argument('restart', True)}."

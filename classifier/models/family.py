@@ -29,7 +29,7 @@ class Graph(NamedTuple):
     position_grids: Sequence[Any] = ()  # position embeddings, as variables [rows, columns, width]
     antialiases_grids: bool = False  # True if resizing the position embeddings antialiases them
     # A transformer's token sequences, for heatmaps. Each has the class token, then the patches.
-    # The last is the output of `token_norm`.
+    # A family lists the output of `token_norm` last, and `models/heads.py` may add to the list.
     token_maps: Sequence[Any] = ()
     token_sequences: Sequence[Any] = ()  # a transformer's tokens after each block
     token_norm: Any = None  # a transformer's final layer norm

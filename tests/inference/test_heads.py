@@ -241,6 +241,15 @@ def test_a_cross_validated_run_ships_every_head_and_is_scored_out_of_fold(capsys
     (explained,) = classifier.Predictor("run/export").explain("photos/green/1.png")
     assert explained["class_name"] == "green" and explained["heatmap"].ndim == 2
 
+    # `evaluate` reads tokens that the cache holds as float16, and `predict` does not.
+    support.write_photos("new", count=4, seed=1)
+    files = sorted(Path("new").glob("*/*"))
+    answers = classifier.Predictor("run/export").predict(files)
+    assert [each["class_name"] for each in answers] == [file.parent.name for file in files]
+    chances = [each["probability"] for each in answers]
+    loss = classifier.evaluate("run", data_dir="new")["loss"]
+    assert loss == pytest.approx(-np.log(chances).mean(), abs=1e-3)
+
     Path("run/data/out_of_fold.npz").unlink()
     with pytest.raises(ValueError, match=r"out_of_fold\.npz: is missing"):
         classifier.evaluate("run")

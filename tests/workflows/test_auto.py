@@ -30,9 +30,9 @@ from classifier.tasks.records import Outputs
 from classifier.training import finish
 from classifier.workflows.auto import evidence, finishing, policy
 from classifier.workflows.auto.clock import Pace, RanLate
+from classifier.workflows.auto.judging import Judge
 from classifier.workflows.auto.record import Record
 from classifier.workflows.auto.request import Request
-from classifier.workflows.auto.search import Search
 from processes import Forked
 
 KEYS = ["model.pretrained=vit", "train.epochs=12", "runtime.precision=float32"]
@@ -340,7 +340,7 @@ def test_a_late_run_is_cut_short_and_its_config_trains_the_same_model(no_saved_m
 
     steps = itertools.count(1)
     monkeypatch.setattr(Pace, "note", late_after_five_steps)
-    monkeypatch.setattr(Search, "_beats", lambda self, trial, *_: "finetune" in trial.name)
+    monkeypatch.setattr(Judge, "_beats", lambda self, trial, *_: "finetune" in trial.name)
     write_vit()
     support.write_photos("photos")
     classifier.auto("photos", model_dir="run", overrides=[*KEYS, NO_REPORT])

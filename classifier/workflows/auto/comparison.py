@@ -1,14 +1,13 @@
 """Compares models on the images that both have answered, by their paired losses."""
 
-import io
 import math
-import zipfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from classifier.data.examples import Examples
+from classifier.runs.array_files import DamagedArrays, read_arrays, write_arrays
 from classifier.runs.directory import AUTO, RunDirectory
 from classifier.runs.spec import RunSpec
 from classifier.runs.tensors import Tensors
@@ -54,20 +53,27 @@ class Evidence(NamedTuple):
     # The logits for `plain` [heads, N, width] of the other heads that this model was chosen from.
     passed_over: np.ndarray = np.zeros(0)
 
+    def without_augmented(self) -> "Evidence":
+        return self._replace(augmented=self.augmented.of(np.zeros(0, np.uint64)))
+
     def store(self, run: RunDirectory, name: str) -> None:
-        file = io.BytesIO()
-        np.savez(file, *self.plain, *self.augmented, self.passed_over)
-        run.files.write(run / f"{AUTO}/answers/{name}.npz", file.getvalue())
+        arrays = {"passed_over": self.passed_over}
+        for part, answers in (("plain", self.plain), ("augmented", self.augmented)):
+            arrays |= {f"{part}_{field}": column for field, column in answers._asdict().items()}
+        write_arrays(run, f"{AUTO}/answers/{name}.npz", arrays)
 
     @classmethod
     def stored(cls, run: RunDirectory, name: str) -> "Evidence | None":
         """Returns a trial's stored evidence, or None if that is missing or damaged."""
         try:
-            with np.load(io.BytesIO(run.files.read(run / f"{AUTO}/answers/{name}.npz"))) as file:
-                arrays = [file[f"arr_{index}"] for index in range(7)]
-        except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            arrays = read_arrays(run, f"{AUTO}/answers/{name}.npz")
+            plain, augmented = (
+                Answers(*(arrays[f"{part}_{field}"] for field in Answers._fields))
+                for part in ("plain", "augmented")
+            )
+            return cls(plain, augmented, arrays["passed_over"])
+        except (FileNotFoundError, DamagedArrays):
             return None
-        return cls(Answers(*arrays[:3]), Answers(*arrays[3:6]), arrays[6])
 
 
 class TrainedModel(NamedTuple):

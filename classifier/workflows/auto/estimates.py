@@ -1,5 +1,6 @@
 """Estimates how long a candidate takes, from what the search has measured on this machine."""
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,6 +11,9 @@ from classifier.workflows.auto.record import SCORED, Speed, Trial
 
 FOLDS = 5
 AUGMENTED_IMAGES = 64
+# With this many validation images, nine in ten guards that are calibrated to refuse 5% of ordinary
+# images refuse fewer than 10%.
+MIN_IMAGES_FOR_GUARD = 100
 _MAX_JUDGED_IMAGES = 2000  # of the user's validation split
 # Starting a run and exporting one are mostly Python's work, as `Speed.setup` is. They take these
 # many times as long.
@@ -139,7 +143,7 @@ def _seconds_to_export(now: Situation, candidate: Candidate) -> float:
         frozen = speed_for(now, heads[-1].candidate)
         audit += (held_out - frozen.cached_held_out) * frozen.exact_image
     judged = held_out_count(data, candidate)
-    bank = min(candidate.examples, MOST_IN_BANK) if judged >= 100 else 0
+    bank = min(candidate.examples, MOST_IN_BANK) if judged >= MIN_IMAGES_FOR_GUARD else 0
     images = judged + data.test + bank
     return audit + (_EXPORT_SETUPS + 1) * speed.setup + images * speed.exact_image
 
@@ -160,12 +164,11 @@ def fits(now: Situation, candidate: Candidate, time_share: float = 1) -> bool:
 
 def most_examples(now: Situation, head: Candidate) -> int:
     """Returns the largest sample whose head can be fitted and exported in time."""
-    low, high = 0, now.data.train
-    while low < high:
-        middle = (low + high + 1) // 2
-        has_time = fits(now, head._replace(examples=middle))
-        low, high = (middle, high) if has_time else (low, middle - 1)
-    return low
+
+    def is_too_many(examples: int) -> bool:
+        return not fits(now, head._replace(examples=examples))
+
+    return bisect.bisect_left(range(1, now.data.train + 1), True, key=is_too_many)
 
 
 def affordable_images(now: Situation, candidate: Candidate) -> float:

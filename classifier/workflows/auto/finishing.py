@@ -24,9 +24,10 @@ from classifier.training.trainer import train_and_eval
 from classifier.workflows.audit.findings import Audit
 from classifier.workflows.auto import comparison
 from classifier.workflows.auto.comparison import Evidence
-from classifier.workflows.auto.record import SCORED, Trial
+from classifier.workflows.auto.estimates import MIN_IMAGES_FOR_GUARD
+from classifier.workflows.auto.record import SCORED, Trial, best_head
 from classifier.workflows.auto.search import Search
-from classifier.workflows.auto.workbench import AUDIT_EFFORT, MIN_IMAGES_FOR_GUARD
+from classifier.workflows.auto.workbench import AUDIT_EFFORT
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def describe_trials(search: Search) -> list[str]:
     lines = [f"Models tried{', before the recall targets are applied' if has_targets else ''}:"]
     for trial in record.trials:
         mark = "*" if trial.name == record.winner else " "
-        lines.append(f"{mark} {search.describe(trial)} ({trial.took:,.0f} s)")
+        lines.append(f"{mark} {search.judge.describe(trial)} ({trial.took:,.0f} s)")
     directory = search.bench.directory
     scored = [trial.name for trial in record.trials if trial.outcome == SCORED]
     evidence = {name: each for name in scored if (each := Evidence.stored(directory, name))}
@@ -113,7 +114,7 @@ def _audit(search: Search, winner: Trial, config: ExperimentConfig) -> list[int]
     bench = search.bench
     sample = bench.sample(winner.candidate.examples)
     splits = {**bench.splits, "train": sample}
-    head = search.best_head()
+    head = best_head(search.record.trials)
     has_features = head and head.candidate.examples >= len(sample)
     features = search.heads.pooled_features(head, splits) if head and has_features else None
     audit = Audit(splits, config.task, config.train_dataset, features, AUDIT_EFFORT)

@@ -21,7 +21,7 @@ from classifier.workflows.auto.estimates import (
     total_seconds,
     training_key,
 )
-from classifier.workflows.auto.record import SCORED, Trial
+from classifier.workflows.auto.record import SCORED, Trial, best_head
 
 _FIRST_SAMPLE = 256
 _MIN_SAMPLE_PER_OUTPUT = 8
@@ -285,5 +285,6 @@ def _heads_on(now: Situation, candidate: Candidate) -> list[Trial]:
 
 
 def _best_head(now: Situation) -> Trial:
-    """Returns the last head that was the best model when it was scored."""
-    return [trial for trial in scored(now, "head") if trial.was_best][-1]
+    head = best_head(now.trials)
+    assert head, "Every rule after `_first_head` has a head to start from."
+    return head

@@ -5,6 +5,7 @@ A job that resumes the search follows those decisions, and so ends with the same
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from classifier.errors import UserError, argument
@@ -56,6 +57,12 @@ class Trial:
     took: float = 0.0  # in seconds
 
 
+def best_head(trials: Sequence[Trial]) -> Trial | None:
+    """Returns the last head that was the best model when it was scored."""
+    heads = [trial for trial in trials if trial.was_best and trial.candidate.method == "head"]
+    return heads[-1] if heads else None
+
+
 @dataclasses.dataclass
 class Record:
     """Holds what `auto` needs to resume: the request, the measurements and the trials."""
@@ -76,6 +83,17 @@ class Record:
 
     def trial(self, name: str | None) -> Trial:
         return next(trial for trial in self.trials if trial.name == name)
+
+    @property
+    def best_trial(self) -> Trial | None:
+        return self.trial(self.best) if self.best else None
+
+    def scale_speeds(self, factor: float) -> None:
+        """Updates every measurement, now that the machine takes `factor` times as long."""
+        self.speeds = {key: speed.slowed(factor) for key, speed in self.speeds.items()}
+        self.training_speeds = {
+            key: factor * seconds for key, seconds in self.training_speeds.items()
+        }
 
     @classmethod
     def read(cls, run: RunDirectory) -> "Record | None":

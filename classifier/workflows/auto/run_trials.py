@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from classifier.data import holdout
 from classifier.data.batching.pipeline import Pipeline
 from classifier.inference.model import Model
 from classifier.planning import pretrained
@@ -90,11 +89,8 @@ class RunTrials:
             dataset = start.keys["train_dataset"]
             if "duplicates" in dataset:
                 keys["train_dataset.duplicates"] = dataset["duplicates"]
-            if bench.is_cross_validated:
-                linked = holdout.linked(
-                    bench.sample(candidate.examples), dataset["duplicates"], "content"
-                )
-                keys |= bench.fold_keys(candidate, holdout.count_groups(linked))
+                sample = bench.sample(candidate.examples)
+                keys |= bench.fold_keys(candidate, sample, dataset["duplicates"])
         safe = bench.safe_augmentations._replace(flips=flips)
         recipe = self._recipe(candidate, start, safe)
         trial = Trial(name, candidate, "", merged(keys, recipe))
@@ -200,10 +196,10 @@ class RunTrials:
             return recipe | {"model.head": names or ["attentive"], "evaluation.monitor": "loss"}
         if candidate.train_blocks is not None:
             recipe = recipes.partial_student(candidate.train_blocks)
-        teacher = {"model.distill.teacher": bench.run_of(start).path}
-        return (
-            recipe | teacher | {"runtime.precision": "float32"}
-        )  # MobileNet is slower in 16 bits.
+        return recipe | {
+            "model.distill.teacher": bench.run_of(start).path,
+            "runtime.precision": "float32",  # On a CPU, MobileNet is slower in 16 bits.
+        }
 
     def _schedule(self, trial: Trial) -> dict[str, Any]:
         """Divides the candidate's images into whole epochs, which may be a little short or long."""

@@ -1,27 +1,23 @@
 """Runs the search of `auto`: asks the policy for a step, records the step, and carries it out."""
 
+import functools
 import logging
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from classifier.errors import UserError, argument, listing
-from classifier.inference.best_so_far import BestSoFar
-from classifier.inference.decisions import Decisions
 from classifier.runs.lock import Lock
 from classifier.runtime.console import JobProgress
-from classifier.tasks.base import task_of
 from classifier.training.state import Diverged
-from classifier.workflows.auto import comparison, estimates, policy
+from classifier.workflows.auto import estimates, policy
 from classifier.workflows.auto.candidates import Candidate
 from classifier.workflows.auto.clock import Pace, RanLate
 from classifier.workflows.auto.comparison import Evidence, TrainedModel
-from classifier.workflows.auto.estimates import Situation
 from classifier.workflows.auto.head_trials import HeadTrials
+from classifier.workflows.auto.judging import Judge
 from classifier.workflows.auto.policy import MeasureFeatures, MeasureTraining
-from classifier.workflows.auto.record import RAN_LATE, SCORED, Record, Speed, Trial, Unsuitable
+from classifier.workflows.auto.record import RAN_LATE, Record, Speed, Trial, Unsuitable, best_head
 from classifier.workflows.auto.run_trials import Hopeless, RunTrials, Supervision
 from classifier.workflows.auto.workbench import Workbench
 
@@ -44,6 +40,7 @@ class Search:
         self._lock, self._progress = lock, progress
         self.heads = HeadTrials(bench)
         self.runs = RunTrials(bench, strategy)
+        self.judge = Judge(bench, record, self._evidence_of)
         self._flips: bool | None = None
         self._interrupted = [trial.name for trial in record.trials if trial.outcome is None]
 
@@ -54,7 +51,7 @@ class Search:
             pending = next((trial for trial in record.trials if trial.outcome is None), None)
             if pending:
                 self._try(pending)
-            elif step := None if record.is_format_1 else policy.next_step(self._situation()):
+            elif step := self._next_step():
                 self._prepare(step)
             else:
                 self._end()
@@ -68,26 +65,14 @@ class Search:
         self._lock.verify()
         self.record.write(self.bench.directory)
 
-    def evidence_of(self, trial: Trial) -> Evidence:
+    def _evidence_of(self, trial: Trial) -> Evidence:
         """Returns a scored trial's answers. If they were deleted, the trial is repeated."""
         return Evidence.stored(self.bench.directory, trial.name) or self._repeat(trial).evidence
 
-    def best_head(self) -> Trial | None:
-        heads = [t for t in self.record.trials if t.was_best and t.candidate.method == "head"]
-        return heads[-1] if heads else None
-
-    def _situation(self) -> Situation:
-        bench, record = self.bench, self.record
-        return Situation(
-            bench.menu,
-            bench.data_facts,
-            record.trials,
-            record.trial(record.best) if record.best else None,
-            record.speeds,
-            record.training_speeds,
-            bench.clock.left_to_plan(),
-            bench.clock.budget_seconds,
-        )
+    def _next_step(self) -> policy.Step | None:
+        if self.record.is_format_1:  # Such a search only finishes the trials that it had planned.
+            return None
+        return policy.next_step(self.bench.situation(self.record))
 
     def _prepare(self, step: policy.Step) -> None:
         """Makes a measurement, or adds a trial to the record. It may find a backbone missing."""
@@ -108,14 +93,15 @@ class Search:
         else:
             if not record.trials:
                 self._warn_if_too_short(candidate)
-            trial.planned_seconds = estimates.seconds_to_train(self._situation(), candidate)
+            now = self.bench.situation(record)
+            trial.planned_seconds = estimates.seconds_to_train(now, candidate)
             record.trials.append(trial)
 
     def _plan(self, candidate: Candidate, checks_flips: bool) -> Trial:
         name = f"{len(self.record.trials) + 1}-{candidate.method}"
         if candidate.method == "head":
             return self.heads.plan(name, candidate)
-        head = self.best_head()
+        head = best_head(self.record.trials)
         start = self._teacher() if candidate.method == "student" else head
         has_augmentation = candidate.method != "head_run" and candidate.train_blocks != 0
         if head and checks_flips and has_augmentation and self._flips is None:
@@ -142,20 +128,19 @@ class Search:
                 raise
             trial.outcome = "diverged"
         if model:
-            self._judge(trial, model)
+            self.judge.score(trial, model)
         if model and trial.name in self._interrupted:  # An earlier job did a part of the work.
             clock.set_spent(max(clock.spent(), began + trial.planned_seconds))
         trial.took += clock.spent() - began
         verdict = "New best model" if trial.was_best else "Not kept"
-        log.info(f"[{clock.spent():,.0f} s] {verdict}: {self.describe(trial)}.")
+        log.info(f"[{clock.spent():,.0f} s] {verdict}: {self.judge.describe(trial)}.")
 
     def _try_head(self, trial: Trial) -> TrainedModel:
         candidate, clock = trial.candidate, self.bench.clock
-        now = self._situation()
+        now = self.bench.situation(self.record)
         speed = estimates.speed_for(now, candidate)
-        after = estimates.seconds_to_fit(now, candidate) + estimates.seconds_to_finish(
-            now, candidate
-        )
+        after = estimates.seconds_to_fit(now, candidate)
+        after += estimates.seconds_to_finish(now, candidate)
         pace = Pace(clock, speed.rounded_image, after if self._has_fallback() else None)
         began = clock.spent()
         try:
@@ -187,18 +172,13 @@ class Search:
             factor = pace.unit_seconds / planned.rounded_image
             was_measured = key in self.record.speeds and planned.fitting > 0
             if was_measured:  # So it is the whole machine that has changed its speed.
-                self._scale_speeds(factor)
+                self.record.scale_speeds(factor)
                 speed = speed.slowed(factor)
             else:
                 exact_image = planned.exact_image * factor
                 speed = speed._replace(rounded_image=pace.unit_seconds, exact_image=exact_image)
         self.record.speeds[key] = speed
         return speed
-
-    def _scale_speeds(self, factor: float) -> None:
-        record = self.record
-        record.speeds = {key: speed.slowed(factor) for key, speed in record.speeds.items()}
-        record.training_speeds = {key: factor * x for key, x in record.training_speeds.items()}
 
     def _try_run(self, trial: Trial) -> TrainedModel:
         bench, candidate = self.bench, trial.candidate
@@ -212,16 +192,16 @@ class Search:
             progress = self._noting(Pace(bench.clock, 0, None), "images to go")
             return self.runs.train(trial, Supervision(progress))
         self._require_enough_for_targets(trial)
-        now = self._situation()
-        after = estimates.seconds_to_judge(now, candidate) + estimates.seconds_to_finish(
-            now, candidate
-        )
+        now = self.bench.situation(self.record)
+        after = estimates.seconds_to_judge(now, candidate)
+        after += estimates.seconds_to_finish(now, candidate)
         pace = Pace(bench.clock, planned, after, waits_for_last_chance=True)
         progress = self._noting(pace, "images to go")
+        is_hopeless = functools.partial(self.judge.is_hopeless, trial)
         try:
-            return self.runs.train(trial, Supervision(progress, self._is_hopeless, self._write))
+            return self.runs.train(trial, Supervision(progress, is_hopeless, self._write))
         finally:
-            self._scale_speeds((pace.unit_seconds or planned) / planned)
+            self.record.scale_speeds((pace.unit_seconds or planned) / planned)
 
     def _require_enough_for_targets(self, trial: Trial) -> None:
         config = self.bench.config(trial)
@@ -243,76 +223,13 @@ class Search:
 
         return note
 
-    def _is_hopeless(self, scores: dict[str, Any]) -> bool:
-        best = self.record.trial(self.record.best).scores
-        examples = estimates.held_out_count(self.bench.data_facts, self.record.trials[-1].candidate)
-        return comparison.is_hopeless(self.bench.task, scores, best, examples)
-
-    def _judge(self, trial: Trial, model: TrainedModel) -> None:
-        """Scores a trial, and makes it the best model if it beats the one so far."""
-        bench, record = self.bench, self.record
-        task, evidence = task_of(model.spec), model.evidence
-        evidence.store(bench.directory, trial.name)
-        trial.scores = comparison.scores_of(task, evidence)
-        if model.spec.is_cross_validated:
-            trial.scores["out_of_fold"] = True
-        if record.best:
-            best = record.trial(record.best)
-            trial.sample_gain = self._sample_gain(trial, evidence)
-            trial.was_best = self._beats(trial, evidence, best)
-        else:
-            trial.was_best = True
-        trial.outcome = SCORED
-        if trial.was_best:
-            options = bench.request.base.decision.replace(unfamiliar=None)
-            decisions = Decisions.fit(task, options, evidence.plain.outputs, guard=None)
-            trial_run = None if model.head else trial.name
-            BestSoFar(model.spec, decisions, model.head, trial_run).store(bench.directory)
-            record.best = trial.name
-
-    def _sample_gain(self, trial: Trial, evidence: Evidence) -> float | None:
-        """Compares a head with the best earlier head that learnt from just as many images."""
-        rivals = [
-            other
-            for other in self.record.trials
-            if other.was_best and other.candidate.examples == trial.candidate.examples
-        ]
-        if trial.candidate.method != "head" or not rivals:
-            return None
-        gain = comparison.gain_over(self.bench.task, evidence, self.evidence_of(rivals[-1]))
-        return gain.mean / (gain.standard_error or 1)
-
-    def _beats(self, trial: Trial, evidence: Evidence, best: Trial) -> bool:
-        if trial.is_too_large != best.is_too_large:
-            return best.is_too_large
-        if trial.candidate.method == "head_run":
-            return False
-        request, task = self.bench.request, self.bench.task
-        old = self.evidence_of(best)
-        is_format_1 = self.record.is_format_1
-        if is_format_1 or (request.states("evaluation.monitor") and not request.balances):
-            metric = self.bench.config(trial).evaluation.metric
-            gain = comparison.metric_gain(task, evidence, old, metric)
-            if abs(gain.mean) > gain.standard_error > 0:
-                return gain.mean > 0
-        if is_format_1:  # Its stages were chosen without augmented images.
-            plain = evidence._replace(augmented=evidence.augmented.of(np.zeros(0, np.uint64)))
-            return comparison.gain_over(task, plain, old).exceeds(0)
-        new_weights = trial.candidate.is_balanced and not best.candidate.is_balanced
-        if new_weights and not request.balances:
-            return comparison.are_class_weights_better(task, evidence, old)
-        gain = comparison.gain_over(task, evidence, old, request.balances)
-        return gain.exceeds(
-            policy.margin_to_win(self._situation(), trial.candidate, best.candidate)
-        )
-
     def _has_fallback(self) -> bool:
         """Tells whether the search has a model that it could end with, or at least go on from."""
-        record = self.record
-        if not record.best:
+        best = self.record.best_trial
+        if not best:
             return False
-        needs_student = record.trial(record.best).is_too_large
-        return not needs_student or record.trials[-1].candidate.method == "head"
+        needs_student = best.is_too_large
+        return not needs_student or self.record.trials[-1].candidate.method == "head"
 
     def _teacher(self) -> Trial:
         return [trial for trial in self.record.trials if trial.candidate.method == "head_run"][-1]
@@ -330,7 +247,7 @@ class Search:
         return self.runs.train(trial)
 
     def _warn_if_too_short(self, candidate: Candidate) -> None:
-        now, request = self._situation(), self.bench.request
+        now, request = self.bench.situation(self.record), self.bench.request
         needed = self.bench.clock.spent() + estimates.seconds_to_train(now, candidate)
         needed += estimates.seconds_to_finish(now, candidate)
         if needed > _MAX_OVERRUN * now.budget_seconds:
@@ -350,15 +267,3 @@ class Search:
                 f"only heads were fitted, so {listing(training_keys)} had no effect. Fine-tuning "
                 f"is tried if the heads make mistakes, and if {argument('minutes')} leaves time."
             )
-
-    def describe(self, trial: Trial) -> str:
-        """States a trial's score or other outcome, and what the trial is."""
-        if trial.outcome != SCORED:
-            return f"{trial.title}: {trial.outcome}"
-        scores, task = trial.scores, self.bench.task
-        names = [task.main]
-        if self.bench.task.objective.is_uneven(self.bench.train.labels):
-            names += {"balanced_accuracy"} & set(scores)
-        shown = ", ".join(f"{name} {task.presentation.show(scores[name])}" for name in names)
-        kind = "out-of-fold" if scores.get("out_of_fold") else "validation"
-        return f"{shown} on {scores['examples']:,} {kind} images, by {trial.title}"

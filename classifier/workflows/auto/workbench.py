@@ -28,14 +28,11 @@ from classifier.workflows.auto import candidates, estimates, evidence, views
 from classifier.workflows.auto.candidates import Backbone, Candidate, Menu
 from classifier.workflows.auto.clock import Clock
 from classifier.workflows.auto.recipes import merged
-from classifier.workflows.auto.record import Trial
+from classifier.workflows.auto.record import Record, Trial
 from classifier.workflows.auto.request import Request
 
 log = logging.getLogger(__name__)
 AUDIT_EFFORT = 0.25  # relative to the `audit` command
-# With this many validation images, nine in ten guards that are calibrated to refuse 5% of ordinary
-# images refuse fewer than 10%.
-MIN_IMAGES_FOR_GUARD = 100
 _MAX_LIGHTING_SAMPLE = 200
 
 
@@ -89,18 +86,28 @@ class Workbench:
             )
         return menu
 
+    def situation(self, record: Record) -> estimates.Situation:
+        """Returns all that the policy needs to know at this moment."""
+        return estimates.Situation(
+            menu=self.menu,
+            data=self.data_facts,
+            trials=record.trials,
+            best=record.best_trial,
+            speeds=record.speeds,
+            training_speeds=record.training_speeds,
+            seconds_left=self.clock.left_to_plan(),
+            budget_seconds=self.clock.budget_seconds,
+        )
+
     def check(self) -> None:
         """Raises a UserError for a request that no candidate could meet."""
-        candidate = Candidate("head", "", 0, len(self.train))
         config = self.request.base
-        assert self.menu
+        _ = self.menu  # Building the menu checks the limit on size, and the user's own weights.
         if self.is_cross_validated:
-            self.fold_keys(
-                candidate, holdout.count_groups(holdout.linked(self.train, None, "content"))
-            )
-        validation = (
-            self.train if self.is_cross_validated else self.splits_for(config)["validation"]
-        )
+            self._count_groups(self.train, duplicates=None)
+            validation = self.train
+        else:
+            validation = self.splits_for(config)["validation"]
         self.task.calibration.check_targets(config.decision, validation.labels)
 
     def announce_data(self) -> None:
@@ -146,9 +153,7 @@ class Workbench:
         keys: dict[str, Any] = {"train_dataset.split_by": "content"}
         if candidate.examples < len(self.train):
             keys["train_dataset.max_examples"] = candidate.examples
-        if self.is_cross_validated:
-            groups = holdout.count_groups(holdout.linked(self.train, None, "content"))
-            keys |= self.fold_keys(candidate, groups)
+        keys |= self.fold_keys(candidate, self.train, duplicates=None)
         if candidate.is_balanced:
             keys["model.loss.class_weights"] = "balanced"
         keys |= self.task.objective.suggested_keys(self.train.labels)
@@ -161,8 +166,23 @@ class Workbench:
             keys["model.pretrained"] = backbone.name
         return keys
 
-    def fold_keys(self, candidate: Candidate, groups: int) -> dict[str, Any]:
-        """Returns the keys that cross-validate a head, or that hold one fold out of a run."""
+    def fold_keys(self, candidate: Candidate, sample: Examples, duplicates: Any) -> dict[str, Any]:
+        """Returns the keys that cross-validate a head, or that hold one fold out of a run.
+
+        `duplicates` is a value of `train_dataset.duplicates`. There are no such keys if the user
+        has chosen the validation images.
+        """
+        if not self.is_cross_validated:
+            return {}
+        groups = self._count_groups(sample, duplicates)
+        if candidate.method == "head":
+            return {"train_dataset.cross_validation_folds": min(estimates.FOLDS, groups)}
+        folds = min(estimates.folds_for_a_run(candidate.examples), groups)
+        return {"train_dataset.fold": [1, folds]}
+
+    def _count_groups(self, sample: Examples, duplicates: Any) -> int:
+        """Counts the sets of images that have to share a fold, and requires at least two."""
+        groups = holdout.count_groups(holdout.linked(sample, duplicates, "content"))
         if groups < 2:
             dataset = self.request.base.train_dataset
             units = "groups" if dataset.group_column or dataset.group_pattern else "photos"
@@ -171,11 +191,7 @@ class Workbench:
                 "and `auto` needs validation data to choose the best model. Copies of a photo "
                 f"count as one. Add more {units} for each label."
             )
-        if candidate.method == "head":
-            return {"train_dataset.cross_validation_folds": min(estimates.FOLDS, groups)}
-        return {
-            "train_dataset.fold": [1, min(estimates.folds_for_a_run(candidate.examples), groups)]
-        }
+        return groups
 
     def keep_duplicates_together(
         self, trial: Trial, sample: Examples, features: np.ndarray | None
@@ -186,11 +202,8 @@ class Workbench:
         if not self.request.states("train_dataset.duplicates"):
             audit = Audit({"train": sample}, self.task.name, dataset, features, AUDIT_EFFORT)
             duplicates = audit.sets_to_keep_together() or None
-        keys = {"train_dataset.duplicates": duplicates}
-        if self.is_cross_validated:
-            groups = holdout.count_groups(holdout.linked(sample, duplicates, "content"))
-            keys |= self.fold_keys(trial.candidate, groups)
-        trial.keys = merged(trial.keys, keys)
+        fold_keys = self.fold_keys(trial.candidate, sample, duplicates)
+        trial.keys = merged(trial.keys, {"train_dataset.duplicates": duplicates}, fold_keys)
 
     def sample(self, count: int) -> Examples:
         """Returns the training images that `train_dataset.max_examples` would choose."""
@@ -203,7 +216,7 @@ class Workbench:
         config = request.config(trial.keys, is_head)
         if config.model.import_path or request.states("decision.unfamiliar"):
             return config
-        if len(self.splits_for(config)["validation"]) < MIN_IMAGES_FOR_GUARD:
+        if len(self.splits_for(config)["validation"]) < estimates.MIN_IMAGES_FOR_GUARD:
             return config
         return config.replace(decision=config.decision.replace(unfamiliar=0.05))
 
