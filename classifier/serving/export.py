@@ -49,6 +49,9 @@ from classifier.tasks.records import Scores
 log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 _CHECKED_IMAGES = 16  # for an export whose outputs are only compared with the model's
+# A large network takes seconds for so many, and a fault in a SavedModel shows on any image.
+_CHECKED_IMAGES_IF_LARGE = 4
+_LARGE_PARAMETERS = 10_000_000
 _MAX_SCORED_IMAGES = 5000  # for an export that is also scored against the labels
 _MIN_COMPARED_IMAGES = 500  # for a lossy precision; training images make up any shortfall
 
@@ -152,7 +155,9 @@ def write_export(
     """
     with tf.device(hardware.local_cpu()):
         served = ServedModel(Model.of_checkpoint(spec, checkpoint, decisions))
-        verifier = Verifier(served, examples or _generated_examples(), None, _CHECKED_IMAGES)
+        is_large = served.network.model.count_params() > _LARGE_PARAMETERS
+        count = _CHECKED_IMAGES_IF_LARGE if is_large else _CHECKED_IMAGES
+        verifier = Verifier(served, examples or _generated_examples(), None, count)
         converted, check = verifier.best_of("SavedModel", [saved_model.conversion(served)])
     about = _about(spec, checkpoint, served, scores)
     about["check"] = check | {"is_real_data": bool(examples)}

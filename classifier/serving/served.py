@@ -22,6 +22,8 @@ class ServedModel:
         pixels = tf.TensorSpec([None] * 4, tf.uint8, "images")
         # AutoGraph is needed only for a user's own model, which may use `if` on a tensor.
         self.needs_autograph = bool(self._options.import_path)
+        # Both signatures call this one function, so the network is traced and saved only once.
+        self._signature = tf.function(self._all_outputs, autograph=self.needs_autograph)
         self.serve_bytes = tf.function(self._serve_bytes, [files], autograph=self.needs_autograph)
         self.serve_pixels = tf.function(
             self._serve_pixels, [pixels], autograph=self.needs_autograph
@@ -46,7 +48,7 @@ class ServedModel:
             return self.decisions.outputs(self.network.infer(images, flips), None)
         return self.decisions.outputs(*self.network.infer_with_features(images, flips))
 
-    def _signature(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _all_outputs(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         """Returns all of the outputs, including the text outputs, for resized images."""
         count = tf.shape(images)[0]
         if self.network.batch_norms:

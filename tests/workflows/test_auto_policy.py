@@ -79,8 +79,13 @@ def test_any_search_ends_within_its_minutes(minutes, train, image_seconds, skill
 
 
 def test_less_time_means_a_smaller_size_and_then_a_smaller_backbone():
-    firsts = [play(minutes)[0][0] for minutes in (3, 0.75, 0.1)]
-    assert [x.side for x in firsts[:2]] == [224, 168] and "mobilenet" in firsts[2].backbone
+    firsts = [play(minutes)[0][0] for minutes in (3, 1, 0.75, 0.1)]
+    assert [x.side for x in firsts[:3]] == [224, 168, 140] and "mobilenet" in firsts[3].backbone
+
+
+def test_a_slow_machine_takes_many_smaller_images_over_a_few_large_ones():
+    tried, _ = play(3, image_seconds=0.06, validation=340)
+    assert tried[-1].side < 224 and tried[-1].examples > 1000
 
 
 def test_a_weak_head_is_fine_tuned_and_a_strong_one_gets_a_larger_backbone():

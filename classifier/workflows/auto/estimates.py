@@ -18,7 +18,8 @@ _MAX_JUDGED_IMAGES = 2000  # of the user's validation split
 # Starting a run and exporting one are mostly Python's work, as `Speed.setup` is. They take these
 # many times as long.
 _START_SETUPS = 5
-_EXPORT_SETUPS = 7
+_EXPORT_SETUPS = 6
+_EXPORT_IMAGES = 70  # Verifying an export and drawing heatmaps take as long as encoding this many.
 _INT8_CHECK_IMAGES = 2000  # Checking an int8 export takes as long as encoding this many images.
 _AUDIT_SECONDS_PER_IMAGE = 0.002
 _KERAS_SLOWNESS = 1.3  # in scoring images, relative to an `Encoder`
@@ -89,7 +90,7 @@ def speed_for(now: Situation, candidate: Candidate) -> Speed:
         return known.decoding + max(image_seconds - known.decoding, 0) * ratio
 
     return Speed(
-        setup=known.setup * size_ratio**0.3,
+        setup=known.setup * max(size_ratio, 1) ** 0.3,
         decoding=known.decoding,
         rounded_image=scaled(known.rounded_image),
         exact_image=scaled(known.exact_image),
@@ -138,13 +139,14 @@ def _seconds_to_export(now: Situation, candidate: Candidate) -> float:
     audit = (candidate.examples + held_out) * (speed.decoding + _AUDIT_SECONDS_PER_IMAGE)
     if candidate.method == "head":
         unscored = held_out - max(speed.cached_held_out, judged_images(data, candidate.examples))
-        return audit + _EXPORT_SETUPS * speed.setup + unscored * speed.exact_image
+        images = unscored + _EXPORT_IMAGES
+        return audit + _EXPORT_SETUPS * speed.setup + images * speed.exact_image
     if heads := scored(now, "head"):  # The audit compares the frozen backbone's features.
         frozen = speed_for(now, heads[-1].candidate)
         audit += (held_out - frozen.cached_held_out) * frozen.exact_image
     judged = held_out_count(data, candidate)
     bank = min(candidate.examples, MOST_IN_BANK) if judged >= MIN_IMAGES_FOR_GUARD else 0
-    images = judged + data.test + bank
+    images = judged + data.test + bank + _EXPORT_IMAGES
     return audit + (_EXPORT_SETUPS + 1) * speed.setup + images * speed.exact_image
 
 

@@ -5,7 +5,7 @@ Everything here is a pure function of a `Situation`. `next_step` lists the rules
 
 from typing import NamedTuple
 
-from classifier.workflows.auto.candidates import Candidate
+from classifier.workflows.auto.candidates import Candidate, SizedBackbone
 from classifier.workflows.auto.estimates import (
     DataFacts,
     Situation,
@@ -25,6 +25,7 @@ from classifier.workflows.auto.record import SCORED, Trial, best_head
 
 _FIRST_SAMPLE = 256
 _MIN_SAMPLE_PER_OUTPUT = 8
+_AMPLE_SAMPLE = 1500  # Up to this many, more images help a head more than larger ones do.
 _SAMPLE_GROWTH = 3
 _MIN_GROWTH = 1.25  # A sample that is less than this many times the last one is not worth fitting.
 _MIN_IMAGES_TO_JUDGE_A_RUN = 20
@@ -106,16 +107,21 @@ def _first_head(now: Situation) -> Step:
     examples = first_sample(now.data)
     if not any(head_on(sized, 0).features in now.speeds for sized in choices):
         return MeasureFeatures(head_on(choices[0], examples))
-    fair_sample = min(int(1.5 * examples), now.data.train)
-    for sized in choices:
-        if fits(now, head_on(sized, fair_sample), 0.5 if now.menu.students else 1):
+
+    def fair_sample(sized: SizedBackbone) -> int:
+        """A cheaper choice needs fewer images, since it gives up more accuracy for them."""
+        wanted = _AMPLE_SAMPLE * sized.cost / choices[0].cost
+        return int(min(max(wanted, examples), now.data.train))
+
+    best_backbone = [sized for sized in choices if sized.backbone == choices[0].backbone]
+    for sized in best_backbone:
+        if fits(now, head_on(sized, fair_sample(sized)), 0.5 if now.menu.students else 1):
             return head_on(sized, examples)
-    # Nothing fits, and most of the time goes to starting and exporting, whatever the sample is.
-    costs = [total_seconds(now, head_on(sized, fair_sample)) for sized in choices]
-    sized = next(
-        sized for sized, cost in zip(choices, costs, strict=True) if cost <= 1.2 * min(costs)
-    )
-    return head_on(sized, fair_sample)
+    # Nothing fits, and most of the time goes to starting and exporting, whatever the choice is.
+    costs = [total_seconds(now, head_on(sized, examples)) for sized in choices]
+    bearable = max(1.2 * min(costs), now.seconds_left)
+    sized = next(sized for sized, cost in zip(choices, costs, strict=True) if cost <= bearable)
+    return head_on(sized, examples)
 
 
 def _padding(now: Situation) -> Candidate | None:
