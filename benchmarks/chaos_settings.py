@@ -170,6 +170,9 @@ _CLASHES = [
     {"distillation": "unlabelled", "self-training": "on"},
     {"distillation": "on", "source": "archive"},  # whose classes are renamed
     {"distillation": "unlabelled", "source": "archive"},
+    # A table's target is named after its column, and the teacher's is not.
+    {"task": "regression", "distillation": "on", "source": "parquet"},
+    {"task": "regression", "distillation": "unlabelled", "source": "parquet"},
     {"task": "regression", "decision": "recall"},
     {"task": "regression", "classes": "sampled"},
     {"task": "regression", "classes": "weighted"},
