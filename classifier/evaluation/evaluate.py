@@ -93,8 +93,13 @@ def answer_split(model: Model, split: str, examples: Examples) -> AnsweredSplit:
         answered = model.answer_out_of_fold(examples, OutOfFold.stored(own_run))
         log.info(
             f"The model was fitted to {len(answered.examples):,} images of {examples.origin}, so "
-            "their stored out-of-fold outputs are scored."
+            "their stored out-of-fold outputs are scored, against the labels that they have now."
         )
+        if added := len(examples) - len(answered.examples):
+            log.info(
+                f"The other {added:,} images have no such outputs, and are left out. To score "
+                f"them, put them in a folder of their own, and give it as {argument('data_dir')}."
+            )
         return answered
     run = model.source.run
     model_name = run.path if run else model.source.path

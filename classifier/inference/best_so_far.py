@@ -50,7 +50,10 @@ def open_best_so_far(run: RunDirectory) -> Model | None:
         return None
     except DamagedArrays:
         raise UserError(f"{run / FILE}: is damaged. Run `classifier auto` again.") from None
-    log.info(f"`classifier auto` has not finished in {run.shown}. This is its best model so far.")
+    log.info(
+        f"`classifier auto` has not finished in {run.shown}. This is its best model so far, which "
+        "has no check for unfamiliar images yet."
+    )
     spec = RunSpec.decode(about["spec"], run / FILE)
     decisions = Decisions.described(task_of(spec), about["decision"], bank=None)
     if name := about["trial_run"]:

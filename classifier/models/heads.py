@@ -100,7 +100,8 @@ class MeanOfHeads(layers.Layer):
             return logits[0]
 
         def mean(values: list[tf.Tensor]) -> tf.Tensor:
-            return sum(values[1:], values[0]) * (1 / len(values))
+            # The rounding of a chain of additions would depend on the threads' timing.
+            return tf.reduce_mean(tf.stack(values), 0)
 
         def log_mean(probabilities: list[tf.Tensor]) -> tf.Tensor:
             return tf.math.log(mean(probabilities) + SMALLEST_PROBABILITY)

@@ -15,9 +15,11 @@ from tensorflow.python.eager import context
 
 import classifier
 import support
+from classifier.config.model import HEADS, ModelSection
 from classifier.config.optimizer import DEFAULT_LEARNING_RATES
 from classifier.data.sources import embedded
 from classifier.errors import RunError, UserError
+from classifier.models.factory import build_network
 from datasets import write_records
 from processes import Forked
 from support import EVERYTHING, PHOTOS, Weights, lines, outcome, saved_steps, train, train_until
@@ -430,7 +432,17 @@ def test_no_sum_in_the_step_depends_on_the_threads_timing(optimizer):
         examples=examples,
     )
     batch = {"images": examples.images, "labels": examples.labels, "keys": examples.labels}
+    assert max(terms_of_each_sum(learner.train_step, batch)) == 2
+
+
+@pytest.mark.parametrize("task", ["multiclass", "multilabel", "regression"])
+def test_no_sum_in_a_mean_of_heads_depends_on_the_threads_timing(task):
+    model = {"name": "convnet", "model_params": {"filters": [4]}, "head": list(HEADS)}
+    network = build_network(ModelSection.parse(model), (8, 8, 3), 3, task=task)
+    assert max(terms_of_each_sum(network.model, tf.ones((2, 8, 8, 3))), default=2) == 2
+
+
+def terms_of_each_sum(function, argument):
     with context.collect_graphs(optimized=True) as graphs:
-        tf.function(learner.train_step)(batch)
-    sums = [node for node in graphs[-1].node if "AddN" in node.op]
-    assert sums and not [node.name for node in sums if node.attr["N"].i > 2]
+        tf.function(function)(argument)
+    return [node.attr["N"].i for node in graphs[-1].node if "AddN" in node.op]

@@ -321,7 +321,7 @@ def test_more_minutes_continue_the_search_and_new_photos_start_a_round(
 
 
 @pytest.mark.slow
-def test_a_run_whose_fold_is_too_small_for_the_targets_is_skipped(no_saved_model):
+def test_a_run_whose_fold_is_too_small_for_the_targets_is_skipped(no_saved_model, capsys):
     write_vit()
     for site in "abc":  # No usual batch size can be shared among three environments.
         support.write_photos(f"photos/{site}", count=4, seed=ord(site))
@@ -330,6 +330,10 @@ def test_a_run_whose_fold_is_too_small_for_the_targets_is_skipped(no_saved_model
     finetune = Record.read(RunDirectory("run")).trials[-1]
     assert "too few images for the `decision` targets" in finetune.outcome
     assert support.summary()["validation"]["examples"] == 36
+
+    capsys.readouterr()
+    classifier.auto("photos", model_dir="run", overrides=[*TOY_KEYS, *keys[1:]])
+    assert "exported with decision.precision, which this command" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -97,6 +97,7 @@ def run_auto(request: Request, began: float, restart: bool) -> Result:
         progress.show_activity("Reading the data")
         with directory.held(for_auto=True), contextlib.ExitStack() as undo:
             lock = undo.enter_context(Lock(directory.files, directory.path, ".auto"))
+            earlier_decision = rounds.exported_decision(directory)
             record, splits = rounds.open_round(request, prepared, restart)
             if record.spent:  # Starting again is free, or a stop would change the plans.
                 clock.set_spent(record.spent)
@@ -108,6 +109,8 @@ def run_auto(request: Request, began: float, restart: bool) -> Result:
             stack.push(undo.pop_all())
         rounds.store_manifests(directory, splits)
         bench.announce_data()
+        if earlier_decision and not restart:
+            rounds.warn_of_dropped_decision_keys(earlier_decision, request)
         search.run()
         progress.show_activity("Scoring and exporting the winner")
         was_finished = record.finished == record.winner and "export" in directory.summary()

@@ -41,13 +41,15 @@ def finish(
     winner = record.trial(record.winner)
     config = bench.config(winner).replace(model_dir=directory.shown)
     if record.finished != winner.name:
-        log.info(f"[{bench.clock.spent():,.0f} s] Scoring and exporting the winner.")
+        log.info(f"[{bench.clock.spent():,.0f} s] The search has ended.")
         with directory.held(for_auto=True):
             directory.set_aside(keeps_search=True)
         if not record.is_format_1:
             record.leaks = _audit(search, winner, config)
         record.finished = winner.name
         search.save()
+    elif directory.summary().get("export"):
+        log.info("The search in this folder has already ended.")
     if not directory.is_run:
         _mention_missing_guard(search, config)
         if winner.candidate.method != "head":
@@ -56,11 +58,6 @@ def finish(
             directory.write_leaks(record.leaks)
             if winner.candidate.method != "head":
                 directory.copy_from(bench.run_of(winner))
-    elif directory.spec().config.decision != config.decision and directory.summary().get("export"):
-        log.warning(
-            f"{directory.shown} was last exported with different `decision` keys, and this "
-            "command replaces them. To keep the earlier keys, pass them with --set."
-        )
     search.heads.release()
     data = bench.request.in_memory_data
     summary = train_and_eval(config, strategy, data=data, _prepared=bench.prepared, _for_auto=True)
@@ -86,8 +83,8 @@ def describe_trials(search: Search) -> list[str]:
         count, bias = comparison.optimism(task, winner, list(evidence.values()))
         if count > 1:
             lines.append(
-                f"The winner is the best of {count} models and means of heads on the same images, "
-                f"so its validation {task.main} may be optimistic by about "
+                f"Counting each mean of heads, the same images chose among {count} models, so the "
+                f"winner's validation {task.main} may be optimistic by about "
                 f"{task.presentation.show_roughly(bias)}."
             )
     return lines

@@ -3,6 +3,7 @@
 import logging
 
 from classifier.config import changes
+from classifier.config.tasks import Decision
 from classifier.data import manifest
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
@@ -43,6 +44,26 @@ def open_round(request: Request, prepared: PreparedData, restart: bool) -> tuple
         record.winner = None
     record.minutes = request.minutes
     return record, splits
+
+
+def exported_decision(directory: RunDirectory) -> Decision | None:
+    """Returns the `decision` keys of the model that an earlier job has exported, if any."""
+    has_export = directory.is_run and directory.summary().get("export")
+    return directory.spec().config.decision if has_export else None
+
+
+def warn_of_dropped_decision_keys(earlier: Decision, request: Request) -> None:
+    """Names the earlier model's targets that this command leaves out, perhaps by mistake."""
+    dropped = [
+        f"decision.{key}"
+        for key in ("precision", "recall")
+        if getattr(earlier, key) and not request.states(f"decision.{key}")
+    ]
+    if dropped:
+        log.warning(
+            f"the last model was exported with {listing(dropped)}, which this command does not "
+            "set. To keep such a target, pass it again with --set."
+        )
 
 
 def store_manifests(directory: RunDirectory, splits: Splits) -> None:
