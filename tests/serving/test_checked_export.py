@@ -83,8 +83,8 @@ def test_a_wrong_argument_is_named_as_the_caller_spells_it(trained, arguments, n
 
 
 def test_a_signature_that_is_wrong_for_every_batch_is_caught_too(copy, monkeypatch):
-    signature = ServedModel._signature
-    monkeypatch.setattr(ServedModel, "_signature", lambda self, x: signature(self, 255 - x))
+    signature = ServedModel._all_outputs
+    monkeypatch.setattr(ServedModel, "_all_outputs", lambda self, x: signature(self, 255 - x))
     with pytest.raises(RunError, match="differ from the model's"):
         classifier.export("run", "latest")
 
