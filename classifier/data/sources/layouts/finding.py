@@ -11,7 +11,15 @@ from classifier.data.account import UNLABELLED_TEST
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources import archives, unread
 from classifier.data.sources.context import ReadContext
-from classifier.data.sources.layouts import aside, folders, listed, mentions, plain, splitting
+from classifier.data.sources.layouts import (
+    aside,
+    folders,
+    listed,
+    mentions,
+    plain,
+    splitting,
+    table_search,
+)
 from classifier.data.sources.layouts.labelling import Labeller, Labellings
 from classifier.data.sources.layouts.layout import LOOSE, UNLISTED, FoundTable, Item, Layout, Subset
 from classifier.data.sources.layouts.paths import Endings, comparable, split_of
@@ -152,7 +160,7 @@ def _find_tables(
     if context.stored and only_names is None and not source.wants_table:
         return []
     parent = os.path.dirname(source.folder)
-    tables = listed.find_tables(context.tree, root, parent, source, image_dir, only_names)
+    tables = table_search.find_tables(context.tree, root, parent, source, image_dir, only_names)
     if source.wants_table and not tables:
         stated = next(filter(source.states, (*TABLE_KEYS, "layout")), "builder")
         raise UserError(
