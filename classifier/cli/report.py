@@ -32,16 +32,18 @@ def run(flags: argparse.Namespace) -> None:
     import_tensorflow()
     from classifier.evaluation.details import compute_details, stored_details
     from classifier.reports import page
+    from classifier.reports.differences import comparison_warnings
+    from classifier.reports.history import History
     from classifier.runs.directory import RunDirectory
     from classifier.runtime.devices.strategy import one_device
 
     one_device()
     runs = [RunDirectory(path) for path in flags.run_dirs]
-    histories = [page.History.read(run) for run in runs]
+    histories = [History.read(run) for run in runs]
     if len(runs) > 1:
         html = page.comparison(histories)
         default_path = "comparison.html"
-        for warning in page.comparison_warnings(histories):
+        for warning in comparison_warnings(histories):
             log.warning(warning)
     else:
         try:

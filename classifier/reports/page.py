@@ -1,23 +1,20 @@
 """Renders and writes the HTML pages. Each page is one self-contained file."""
 
 import base64
-import dataclasses
 import hashlib
 import importlib.resources
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 
 from classifier.config.files.reading import dump_config
-from classifier.data import manifest
 from classifier.errors import UserError, argument, listing
-from classifier.reports import figures, fitted_head
+from classifier.reports import figures
 from classifier.reports.charts import COLOUR_COUNT, Chart, Series, axis_ticks, make_chart
-from classifier.runs.directory import RunDirectory
-from classifier.runs.spec import RunSpec
+from classifier.reports.differences import comparison_warnings, config_differences
+from classifier.reports.history import History
 from classifier.runtime import ownership
 from classifier.runtime.files import absolute, files_at
 from classifier.tasks.base import Task, task_of
@@ -59,69 +56,6 @@ _TEMPLATES.filters["format_score"] = lambda value, task: task.presentation.show(
 _TEMPLATES.filters["thousands"] = "{:,}".format
 _TEMPLATES.filters["metric_title"] = _metric_title
 _TEMPLATES.filters["escape_path"] = _escape_path
-
-
-LabelledDigests = set[tuple[int, str]]  # each image's digest and label
-
-
-@dataclasses.dataclass(frozen=True)
-class History:
-    """Holds what a run has logged so far."""
-
-    name: str
-    spec: RunSpec
-    lines: list[dict[str, Any]]  # of `metrics.jsonl`
-    summary: dict[str, Any]  # empty while a job runs
-    best: dict[str, Any] | None  # the best validation scores
-    images_by_split: Mapping[str, LabelledDigests] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def read(cls, run: RunDirectory) -> "History":
-        """Reads a run's history. It writes nothing, so it is safe while the run is training."""
-        spec = run.spec()
-        summary = run.summary()
-        checkpoint = None if summary else run.checkpoints.newest_intact()[0]
-        best = checkpoint.metadata.progress.best if checkpoint else summary.get("best")
-        try:
-            text = run.files.read(run / "metrics.jsonl")
-            # Whatever follows the last newline is still being written.
-            lines = [json.loads(line) for line in text.split(b"\n")[:-1]]
-        except (FileNotFoundError, ValueError):
-            checkpoint = checkpoint or run.checkpoints.newest_intact()[0]
-            lines = checkpoint.metadata.progress.lines if checkpoint else []
-        images_by_split = {
-            split: manifest.labelled_digests(run.manifest(split))
-            for split in spec.data
-            if split in ("validation", "test")
-        }
-        return cls(run.shown, spec, lines, summary, best, images_by_split)
-
-    @property
-    def status(self) -> str:
-        return self.summary.get("status", "running, or killed")
-
-    @property
-    def head_description(self) -> str | None:
-        """Says how the model was made if the run only fits a head, and is None otherwise."""
-        return fitted_head.describe_fit(self.spec) if self.spec.config.only_fits_head else None
-
-    def curve_points(self, split: str, key: str) -> list[tuple[float, float]]:
-        """Returns a metric's (epoch, value) pairs. A run that only fits a head has no curves."""
-        if self.spec.config.only_fits_head:
-            return []
-        return [
-            (line["epoch"], line[key])
-            for line in self.lines
-            if line["split"] == split and key in line
-        ]
-
-    def interruption_epochs(self) -> list[float]:
-        """Returns the epochs at which the run was resumed, or at which it now stands stopped."""
-        steps = list(self.spec.resumed_at)
-        if self.status in ("stopped", "failed"):
-            steps.append(self.summary["step"])
-        last_line = self.lines[-1] if self.lines else {"epoch": 0, "step": 1}
-        return [step * last_line["epoch"] / last_line["step"] for step in steps]
 
 
 class Mean(NamedTuple):
@@ -209,61 +143,8 @@ def comparison(histories: list[History]) -> str:
         tasks=tasks,
         warnings=list(comparison_warnings(histories)),
         charts=[chart for chart in charts if chart],
-        differences=_config_differences(histories),
+        differences=config_differences(histories),
     )
-
-
-def _config_differences(histories: list[History]) -> dict[str, list[str]]:
-    """Returns each config key on which the runs differ, with every run's value as text."""
-    configs = [history.spec.config for history in histories]
-    flat_configs = [{key: value for key, value, _ in config.leaves()} for config in configs]
-    keys = dict.fromkeys(key for values in flat_configs for key in values if key != "model_dir")
-    differences = {}
-    for key in keys:
-        row = []
-        for config, values in zip(configs, flat_configs, strict=True):
-            if config.only_fits_head and fitted_head.is_unused_key(key):
-                row.append("not used")
-            else:
-                row.append(json.dumps(values.get(key), ensure_ascii=False, default=str))
-        if len(set(row)) > 1:
-            differences[key] = row
-    return differences
-
-
-def comparison_warnings(histories: list[History]) -> Iterator[str]:
-    """Yields each reason why the runs' scores cannot be compared directly."""
-    for split in ("validation", "test"):
-        labelled_sets = [
-            history.images_by_split[split]
-            for history in histories
-            if split in history.images_by_split
-        ]
-        image_sets = [{digest for digest, _ in labelled} for labelled in labelled_sets]
-        if any(images != image_sets[0] for images in image_sets):
-            sizes = listing(f"{len(images):,}" for images in image_sets)
-            yield (
-                f"the {split} scores are of different images ({sizes}, with "
-                f"{len(set.intersection(*image_sets)):,} in common), so they do not show which "
-                "model is better. Score each run on the same data, with "
-                "`classifier evaluate --data_dir`."
-            )
-        elif any(labelled != labelled_sets[0] for labelled in labelled_sets):
-            yield (
-                f"the {split} scores are of the same images, but with different labels, so they "
-                "do not show which model is better."
-            )
-    for history in histories:
-        for warning in history.spec.warnings:
-            yield f"{history.name}: {warning}"
-        # Only the scores of the exported model, with its decision rules, have a `warnings` key.
-        entries = [entry for entry in (history.best, history.summary.get("test")) if entry]
-        has_raw_score = any("warnings" not in entry for entry in entries)
-        if history.spec.config.decision.recall and has_raw_score:
-            yield (
-                f"{history.name}: a score here is from before its recall targets were applied. "
-                "Run `classifier evaluate` to score the model with the targets applied."
-            )
 
 
 def audit(

@@ -17,6 +17,7 @@ from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.model import AnsweredSplit
 from classifier.planning.plan import Plan
 from classifier.reports import page
+from classifier.reports.history import History
 from classifier.runs.directory import check_classes, open_saved
 from classifier.runs.export_folder import SAVED_MODEL, ExportFolder
 from classifier.runs.tensors import Tensors
@@ -158,9 +159,7 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
                 details = make_details(
                     writer.spec, decisions, answered_splits[-1], seen, step, network
                 )
-            history = page.History(
-                job.run.shown, writer.spec, loop.host.lines, summary, summary["best"]
-            )
+            history = History(job.run.shown, writer.spec, loop.host.lines, summary, summary["best"])
             page.write(page.report(history, details), job.run / "report.html")
             if details:
                 store_details(job.run, details)

@@ -17,6 +17,7 @@ from classifier.inference.decisions import Decisions
 from classifier.inference.model import AnsweredSplit
 from classifier.planning.plan import make_plan
 from classifier.reports import page
+from classifier.reports.history import History
 from classifier.runs.directory import RunDirectory
 from classifier.tasks.records import Outputs
 
@@ -61,7 +62,7 @@ def write_page(names, count):
     decisions, outputs = Decisions(plan.task), Outputs(examples.labels, logits)
     answered = AnsweredSplit("test", examples, outputs, decisions.of_split(logits, None))
     details = make_details(plan.spec, decisions, answered, SeenImages(), 1)
-    page.write(page.report(page.History.read(RunDirectory("run")), details), "many.html")
+    page.write(page.report(History.read(RunDirectory("run")), details), "many.html")
 
 
 @pytest.mark.slow
