@@ -44,6 +44,11 @@ def _escape_path(path: str) -> str:
     return path.encode(errors="backslashreplace").decode()
 
 
+def read_asset(name: str) -> str:
+    """Returns the text of one of this package's style sheets or scripts, such as `style.css`."""
+    return (importlib.resources.files("classifier.reports") / name).read_text(encoding="utf-8")
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("classifier.reports", ""),
     autoescape=True,
@@ -56,6 +61,7 @@ _TEMPLATES.filters["format_score"] = lambda value, task: task.presentation.show(
 _TEMPLATES.filters["thousands"] = "{:,}".format
 _TEMPLATES.filters["metric_title"] = _metric_title
 _TEMPLATES.filters["escape_path"] = _escape_path
+_TEMPLATES.globals["read_asset"] = read_asset
 
 
 class Mean(NamedTuple):
@@ -173,7 +179,7 @@ def playground(class_names: Sequence[str]) -> str:
 
 def _inline_script(name: str) -> dict[str, str]:
     """Returns a script's text and hash. The page's security policy lets no other script run."""
-    text = (importlib.resources.files("classifier.reports") / name).read_text()
+    text = read_asset(name)
     return {
         "text": text,
         "sha256": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),
