@@ -7,7 +7,8 @@ setup(
     package_dir={"classifier.configs": "configs"},
     package_data={
         "classifier": ["py.typed"],
-        "classifier.reports": ["*.html", "*.js"],
+        "classifier.reports": ["*.html", "*.js", "*.css"],
+        "classifier.workflows.label": ["page/*"],
         "classifier.configs": ["*.yaml", "*.json"],
     },
 )

@@ -35,6 +35,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
     "model": {
         "mlp": ["model.name=mlp", f"{_MODEL}={{hidden_sizes: [8], batch_norm: yes, dropout: 0.2}}"],
         "convnet": ["model.name=convnet", f"{_MODEL}.filters=[4, 8]"],
+        "siglip": ["model.name=siglip", f"{_MODEL}={{depth: 2, width: 12, patch_size: 4}}"],
         "vit": ["model.name=vit", f"{_MODEL}={{depth: 2, width: 12, patch_size: 4, dropout: 0.1}}"],
         "convnext": ["model.name=convnext", f"{_MODEL}={{depths: [1, 1], widths: [4, 8]}}"],
     },
@@ -150,6 +151,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
 # What the trainer refuses.
 _CLASHES = [
     {"batch": "synchronised", "model": "vit"},
+    {"batch": "synchronised", "model": "siglip"},
     {"batch": "synchronised", "model": "convnext"},
     {"batch": "synchronised", "finetune": "head"},
     {"batch": "synchronised", "finetune": "frozen norm"},

@@ -87,3 +87,7 @@ def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
         help="which of the run's checkpoints to use (default: the run's export.checkpoint, which "
         "is best unless you changed it)",
     )
+
+
+def add_classes_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--classes", metavar="A,B,C", help=purpose)

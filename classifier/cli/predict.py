@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import classifier
-from classifier.cli.flags import add_model_argument
+from classifier.cli.flags import add_classes_flag, add_model_argument
 from classifier.errors import UserError, listing
 from classifier.runtime.console import printable
 from classifier.runtime.startup import IMPORTING
@@ -27,6 +27,11 @@ ResultWriter = Callable[[dict[str, Any]], object]
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_image_flags(parser)
+    add_classes_flag(
+        parser,
+        "the classes to choose from, for an image-text model such as "
+        "google/siglip-base-patch16-224, which needs no training",
+    )
     parser.add_argument(
         "--top_k",
         type=int,
@@ -68,7 +73,7 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(f"--top_k: should be 1 or more, not {flags.top_k}.")
     if flags.explain and os.path.isfile(flags.explain):
         raise UserError(f"--explain: {flags.explain} is a file. Name a folder.")
-    predictor = classifier.Predictor(flags.model)
+    predictor = classifier.Predictor(flags.model, classes=flags.classes)
     from classifier.serving.inputs import has_ids
 
     keys = ["path"]

@@ -23,6 +23,7 @@ FAMILIES = {
     "efficientnet": "efficientnet",
     "vgg16": "vgg",
     "vit": "vit",
+    "siglip": "siglip",
     "convnext": "convnext",
     **dict.fromkeys(("mobilenetv3_small", "mobilenetv3_large", "timm_efficientnet"), "mobile"),
 }

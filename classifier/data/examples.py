@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, Self
 
 import farmhash
@@ -18,6 +18,8 @@ from classifier.runtime.files import is_remote
 from classifier.runtime.startup import tf
 
 MAX_CLASSES = 100_000
+# A table's column of this name says who gave each label, if it has no other values than these.
+SOURCE_COLUMN, BY_PERSON, BY_MODEL = "source", "person", "model"
 CHECKSUM_BUCKETS = 2**63 - 1
 # FACTS is the row type of what indexing learns about each image. A run's manifest stores it.
 FACTS = np.dtype(
@@ -130,6 +132,19 @@ class Examples:
         """Tells whether the images are files or records to decode, rather than pixel arrays."""
         return self.images.dtype != np.uint8
 
+    @property
+    def is_model_labelled(self) -> np.ndarray:
+        """Returns a mask of the labels that a model gave. They are trained on, but never scored."""
+        sources = self.columns.get(SOURCE_COLUMN)
+        if sources is None or not are_label_sources(sources):
+            return np.zeros(len(self), bool)
+        return np.array([source.lower() == BY_MODEL for source in sources], bool)
+
+    def for_scoring(self) -> Examples:
+        """Returns the examples without those that a model labelled."""
+        is_model_labelled = self.is_model_labelled
+        return self.subset(~is_model_labelled) if is_model_labelled.any() else self
+
     def have(self, traits: Trait) -> np.ndarray:
         """Returns a mask of the images that have any of `traits`."""
         return self.facts["traits"] & int(traits) != 0
@@ -174,6 +189,11 @@ class Examples:
         """Returns the examples with their labels re-indexed to match `class_names`."""
         labels = self.kind.under(self.labels, self.class_names, class_names, self.origin)
         return dataclasses.replace(self, class_names=tuple(class_names), labels=labels)
+
+
+def are_label_sources(cells: Iterable[str]) -> bool:
+    """Tells whether a column's cells say who gave each label, and not where an image is from."""
+    return {cell.lower() for cell in set(cells)} <= {BY_PERSON, BY_MODEL, ""}
 
 
 def joined(subsets: Mapping[str, Examples]) -> Examples:

@@ -24,6 +24,11 @@ def findings(
     yield from train.kind.findings(train.labels, train.class_names)
     yield from _of_shared_images(splits)
     yield from _of_validation(splits)
+    if is_cross_validated and train.is_model_labelled.any():
+        yield (
+            "if the model that gave some of these labels had learnt from the others, the score is "
+            "inflated. To be sure, put images that it never saw into a validation split."
+        )
     for name, examples in splits.items():
         if pairs := _duplicates_with_two_labels(examples):
             yield f"the same images have two labels in the {name} data: {listing(pairs, 3)}."

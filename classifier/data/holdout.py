@@ -41,6 +41,8 @@ def folds_of(examples: Examples, count: int) -> np.ndarray:
     """
     hashes = _unit_hashes(examples)
     labels = examples.strata()
+    # The labels that can be scored get strata of their own, so that every fold has its share.
+    labels = labels + (int(labels.max()) + 1) * examples.is_model_labelled
     _, group_ids, group_sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     if len(group_sizes) < count:
         noun = "examples" if examples.groups is None else "groups"
@@ -84,6 +86,14 @@ def linked(
     return dataclasses.replace(examples, groups=digests[image_ids].astype(str).astype(object))
 
 
+def with_whole_groups(examples: Examples, chosen: np.ndarray) -> np.ndarray:
+    """Extends a mask to every example that shares a group with a chosen one."""
+    if examples.groups is None:
+        return chosen
+    groups = set(examples.groups[chosen])
+    return np.array([group in groups for group in examples.groups], bool)
+
+
 def count_groups(examples: Examples) -> int:
     """Counts the groups. Without groups, each example counts as one."""
     return len(examples) if examples.groups is None else len(set(examples.groups))
@@ -92,15 +102,18 @@ def count_groups(examples: Examples) -> int:
 def sample_by_content(examples: Examples, count: int) -> np.ndarray:
     """Returns the sorted indices of a stratified sample, which is part of any larger such sample.
 
-    Every class, in every environment, gives its first two images before any gives a third.
+    Every class, in every environment, gives its first two images before any gives a third. After
+    that, the labels of people come before those of a model.
     """
     digests, strata = examples.facts["digest"], examples.strata()
     if examples.environments is not None:
         strata = strata.astype(int) * len(examples.environment_names) + examples.environments
-    order = np.lexsort((digests, strata))
+    is_model_labelled = examples.is_model_labelled
+    order = np.lexsort((digests, is_model_labelled, strata))
     strata = strata[order]
     ranks = np.arange(len(order)) - np.searchsorted(strata, strata)
-    turns = np.where(ranks < 2, ranks - 2, ranks / np.bincount(strata)[strata])
+    later_turns = ranks / np.bincount(strata)[strata] + is_model_labelled[order]
+    turns = np.where(ranks < 2, ranks - 2, later_turns)
     return np.sort(order[np.lexsort((digests[order], turns))[:count]])
 
 

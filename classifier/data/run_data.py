@@ -200,7 +200,9 @@ def trained_on(run: RunDirectory, examples: Examples) -> np.ndarray:
 
 
 def _has_all_training_images(run: RunDirectory, examples: Examples) -> bool:
-    trained = manifest.known_facts([run.manifest("train")])["digest"]
+    # A cross-validated run's validation split is those of its training images that can be scored.
+    split = "validation" if run.spec().is_cross_validated else "train"
+    trained = manifest.known_facts([run.manifest(split)])["digest"]
     return bool(len(trained)) and bool(np.isin(trained, examples.facts["digest"]).all())
 
 
@@ -245,6 +247,7 @@ def _read_other_data(
         raise BadImages(bad.problems, can_skip=False) from None
     if location.source.data_dir == spec.config.train_dataset.data_dir:
         examples = _without_new_classes(examples, spec)
+    examples = splits.labelled_by_people(examples, "evaluation", context.account)
     examples = examples.labelled_as(spec.class_names)
     context.account.close()
     for line in context.account.lines():

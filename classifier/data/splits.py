@@ -81,6 +81,13 @@ def _load(datasets: Datasets, context: ReadContext) -> Splits:
     examples = splits["train"]
     # A stored run's `num_classes` was not set by the user, and its fingerprint explains any change.
     _check_classes(examples, None if context.stored else train.num_classes)
+    if model_count := int(examples.is_model_labelled.sum()):
+        context.account.notes.append(
+            f"{model_count:,} of the {len(examples):,} training images were labelled by a model. "
+            "They are trained on, and never scored."
+        )
+    for split in splits.keys() & {"validation", "test"}:
+        splits[split] = labelled_by_people(splits[split], split, context.account)
     splits |= divided(examples, train, has_validation="validation" in splits)
     return Splits(_with_classes_of(examples, splits), context)
 
@@ -90,18 +97,36 @@ def divided(examples: Examples, train: TrainDataset, has_validation: bool) -> di
     if train.max_examples:
         examples = examples.subset(holdout.sample_by_content(examples, train.max_examples))
     if train.cross_validation_folds:
-        return {"train": examples, "validation": examples}
+        return {"train": examples, "validation": labelled_by_people(examples, "training")}
     if not train.fold and (has_validation or not train.validation_fraction):
         return {"train": examples}
     linked = holdout.linked(examples, train.duplicates, train.split_by)
+    held = ~examples.is_model_labelled
     if train.fold:
         fold_number, fold_count = train.fold
-        held = holdout.folds_of(linked, fold_count) == fold_number - 1
-    else:
-        held = holdout.held_out(linked, train.validation_fraction)
+        held &= holdout.folds_of(linked, fold_count) == fold_number - 1
+    elif held.any():
+        held[held.copy()] = holdout.held_out(linked.for_scoring(), train.validation_fraction)
     if not held.any():
         return {"train": examples}
-    return {"train": examples.subset(~held), "validation": examples.subset(held)}
+    is_trained_on = ~holdout.with_whole_groups(linked, held)
+    return {"train": examples.subset(is_trained_on), "validation": examples.subset(held)}
+
+
+def labelled_by_people(examples: Examples, split: str, account: Account | None = None) -> Examples:
+    """Returns the examples that may be scored, or raises a UserError if there are none."""
+    scored = examples.for_scoring()
+    if not len(scored):
+        raise UserError(
+            f"{examples.origin}: a model gave all of its {split} labels, so they cannot be scored. "
+            "Label some images yourself, as with `classifier label`."
+        )
+    if account and len(scored) < len(examples):
+        account.notes.append(
+            f"{len(examples) - len(scored):,} {split} images are left out, since a model gave "
+            "their labels."
+        )
+    return scored
 
 
 def _locate_splits(datasets: Datasets, context: ReadContext) -> dict[str, Location]:

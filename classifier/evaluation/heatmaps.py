@@ -75,9 +75,11 @@ class Heatmaps:
             return tf.reduce_sum(feature_map * channel_weights, 3).numpy()
         # Each patch scores its activation x gradient, summed over the map that the class token
         # last attends to, and the maps that the heads read.
-        scores = sum(tf.reduce_sum(tokens * gradients, 2)[:, 1:] for tokens, gradients in pairs)
+        scores = sum(tf.reduce_sum(tokens * gradients, -1) for tokens, gradients in pairs).numpy()
         (grid,) = self.network.position_grids
-        return tf.reshape(scores, [-1, *self.network.weights[grid].shape[:2]]).numpy()
+        rows, columns, _ = self.network.weights[grid].shape
+        of_patches = scores.reshape(len(images), -1)[:, -rows * columns :]
+        return of_patches.reshape(-1, rows, columns)
 
 
 def overlay_heatmap(pixels: np.ndarray, heatmap: np.ndarray) -> Image.Image:

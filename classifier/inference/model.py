@@ -194,6 +194,34 @@ class Model:
         return examples.subset(np.arange(min(config.evaluation.steps * batch_size, len(examples))))
 
 
+class ZeroShotModel(Model):
+    """Answers with a head that was made from class names.
+
+    The head is applied outside the graph, so the backbone is converted and cached only once,
+    whatever the classes.
+    """
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        network: LazyNetwork,
+        backbone: LazyNetwork,
+        head: LinearHead,
+        source: ModelSource,
+    ) -> None:
+        """`network` includes the head, and is built only for heatmaps."""
+        super().__init__(spec, network, Decisions(task_of(spec)), source)
+        self.backbone, self.head = backbone, head
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        return choose_engine(self.backbone)
+
+    def _run(self, images: np.ndarray) -> NetworkOutputs:
+        features = np.asarray(self.engine.outputs(images).features)
+        return NetworkOutputs(np.stack([self.head.logits(row) for row in features]), features)
+
+
 class SignatureModel(Model):
     """Answers through a SavedModel's signature, for an export that has no ONNX graph."""
 

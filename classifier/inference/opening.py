@@ -5,10 +5,11 @@ import dataclasses
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from classifier.config.experiment import ExperimentConfig
-from classifier.config.model import FAMILIES
+from classifier.config.model import FAMILIES, find_family
 from classifier.data import run_data
 from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
@@ -16,7 +17,8 @@ from classifier.errors import RunError, UserError, argument
 from classifier.inference.best_so_far import open_best_so_far
 from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.exported_graph import GRAPH, ExportedGraph
-from classifier.inference.model import Model, ModelSource, SignatureModel
+from classifier.inference.heads.linear import LinearHead
+from classifier.inference.model import Model, ModelSource, SignatureModel, ZeroShotModel
 from classifier.inference.network import LazyNetwork, keras_engine
 from classifier.inference.out_of_fold import OutOfFold
 from classifier.models import hub
@@ -34,14 +36,19 @@ log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 
 
-def open_model(path: PathLike, checkpoint: PathLike | None = None) -> Model:
+def open_model(
+    path: PathLike, checkpoint: PathLike | None = None, classes: Sequence[str] | None = None
+) -> Model:
     """Opens a run directory, a SavedModel export, or a model on the hub or in its layout.
 
     For a run, `checkpoint` is `best`, `latest` or a path. The default is its `export.checkpoint`.
+    A published image-text model answers with one of `classes`, without any training.
     """
     place = RunDirectory(path)
     is_unfinished_auto = place.files.exists(place / RECORD)
     if place.is_run or is_unfinished_auto or garden.is_model_dir(place.files, place.path):
+        if classes:
+            raise pretrained.cannot_take_classes(place.shown)
         return _open_run(place, checkpoint)
     is_export = ExportFolder(place.path, SAVED_MODEL).has_model
     if not (is_export or hub.is_hub_name(place.shown) or hub.is_model_folder(place.shown)):
@@ -53,7 +60,9 @@ def open_model(path: PathLike, checkpoint: PathLike | None = None) -> Model:
             f"{argument('checkpoint')}: only a run has checkpoints, and {place.shown} is no run. "
             "Leave it out."
         )
-    return _open_export(place) if is_export else _open_published(place.shown)
+    if is_export and classes:
+        raise pretrained.cannot_take_classes(place.shown)
+    return _open_export(place) if is_export else _open_published(place.shown, classes)
 
 
 def open_checkpoint(run: RunDirectory, spec: RunSpec, checkpoint: Checkpoint) -> Model:
@@ -199,10 +208,12 @@ def _read_graph(export: ExportFolder, about: dict[str, Any], task: Task) -> Expo
     return ExportedGraph.decode(files, task)
 
 
-def _open_published(name: str) -> Model:
-    published = pretrained.published(name)
+def _open_published(name: str, classes: Sequence[str] | None) -> Model:
+    published = pretrained.published(name, classes)
     spec = pretrained.spec_as_published(published)
     task, digest = task_of(spec), published.origin.sha256
+    if classes:
+        return _zero_shot_model(published, spec)
     weights = WeightsSource(name, lambda: published.weights, digest, is_pretrained=True)
     network = LazyNetwork(spec.config, task.width, weights)
     model = Model(spec, network, Decisions(task), ModelSource(name))
@@ -211,4 +222,17 @@ def _open_published(name: str) -> Model:
             f"{name}: has no classes of its own. Train it on yours: classifier auto DATA "
             f"--set model.pretrained={name}"
         )
+        if find_family(str(spec.config.model.name)).head_from_texts:
+            model.no_classes_reason = (
+                f"{name}: has no classes of its own. Name yours, as in `classifier predict {name} "
+                "PATH --classes cat,dog`."
+            )
     return model
+
+
+def _zero_shot_model(published: pretrained.Pretrained, spec: RunSpec) -> Model:
+    name = published.path
+    weights = WeightsSource(name, lambda: published.weights, is_pretrained=True)
+    whole = LazyNetwork(spec.config, len(spec.class_names), weights)
+    backbone = LazyNetwork(spec.config, 1, weights._replace(digest=published.origin.sha256))
+    return ZeroShotModel(spec, whole, backbone, LinearHead.of(published.weights), ModelSource(name))

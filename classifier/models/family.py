@@ -29,6 +29,7 @@ class Graph(NamedTuple):
     position_grids: Sequence[Any] = ()  # position embeddings, as variables [rows, columns, width]
     antialiases_grids: bool = False  # True if resizing the position embeddings antialiases them
     # A transformer's token sequences, for heatmaps. Each has the class token, then the patches.
+    # Without a class token, each is a map [rows, columns, width] instead.
     # A family lists the output of `token_norm` last, and `models/heads.py` may add to the list.
     token_maps: Sequence[Any] = ()
     token_sequences: Sequence[Any] = ()  # a transformer's tokens after each block
@@ -49,6 +50,8 @@ class Family:
     is_mostly_dense: bool = False  # True if int8 matrix products speed up feature extraction
     published: tuple[str, ...] = ()  # the architectures in a `config.json` that `read` supports
     read: Callable[[Repository, str], Published] | None = None  # (repository, architecture)
+    # An image-text model makes the weights of a last layer that scores an image against texts.
+    head_from_texts: Callable[[Repository, Sequence[str]], dict[str, Any]] | None = None
     example: str = ""  # a model on the Hugging Face hub that `read` supports
 
 

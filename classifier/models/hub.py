@@ -38,11 +38,12 @@ class Repository:
         self.name = name
         self.sha256 = ""  # the hash of the weights file, set by `tensors`
         self._commit: str | None = None
+        self._tensors: dict[str, Any] | None = None
 
     def settings(self, file: str = "config.json") -> dict[str, Any]:
         """Returns the contents of one of the model's JSON files, or {} if there is no such file."""
         try:
-            return dict(json.loads(self._read(file) or b"{}"))
+            return dict(json.loads(self.read(file) or b"{}"))
         except (ValueError, TypeError) as error:
             if isinstance(error, UserError):
                 raise
@@ -51,7 +52,7 @@ class Repository:
     def licence(self) -> str | None:
         """Returns the licence named in the model card's front matter, or None if it is unknown."""
         with contextlib.suppress(UserError, RunError):
-            match = re.search(rb"^license: *(\S+)", self._read("README.md") or b"", re.MULTILINE)
+            match = re.search(rb"^license: *(\S+)", self.read("README.md") or b"", re.MULTILINE)
             return match[1].decode(errors="replace") if match else None
         return None
 
@@ -74,11 +75,16 @@ class Repository:
 
     def tensors(self) -> dict[str, Any]:
         """Returns the weights as NumPy arrays, by their published names."""
+        if self._tensors is None:
+            self._tensors = self._read_tensors()
+        return dict(self._tensors)
+
+    def _read_tensors(self) -> dict[str, Any]:
         import ml_dtypes  # noqa: F401 (this registers bfloat16 with NumPy)
         import numpy as np
         import safetensors
 
-        data = self._read("model.safetensors")
+        data = self.read("model.safetensors")
         if data is None:
             raise UserError(
                 f"{self.name}: has no model.safetensors. Other formats are not read, since a "
@@ -99,7 +105,8 @@ class Repository:
         self.sha256 = hashlib.sha256(data).hexdigest()
         return tensors
 
-    def _read(self, file: str) -> bytes | None:
+    def read(self, file: str) -> bytes | None:
+        """Returns the contents of one of the model's files, or None if there is no such file."""
         is_folder = is_remote(self.name) or os.path.isdir(self.name)
         path = f"{self.name}/{file}" if is_folder else self._download(file)
         return files_at(path).read(path) if path and files_at(path).exists(path) else None

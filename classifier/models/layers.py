@@ -1,5 +1,6 @@
 """Defines the layers that transformers need and Keras lacks."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,21 @@ from tf_keras import layers
 def truncated_normal() -> tf_keras.initializers.Initializer:
     """Returns the usual initializer of transformers: a truncated normal with stddev 0.02."""
     return tf_keras.initializers.TruncatedNormal(stddev=0.02)
+
+
+def gelu_tanh(x: tf.Tensor) -> tf.Tensor:
+    """Applies the tanh approximation of GELU."""
+    return tf.nn.gelu(x, approximate=True)
+
+
+class Positions(layers.Layer):
+    """Adds position embeddings to a map of patches."""
+
+    def build(self, shape: tf.TensorShape) -> None:
+        self.position = self.add_weight("position", shape[1:], initializer=truncated_normal())
+
+    def call(self, patches: tf.Tensor) -> tf.Tensor:
+        return patches + self.position
 
 
 class Tokens(layers.Layer):
@@ -42,21 +58,24 @@ class TokenPooling(layers.Layer):
 
 
 class Attention(layers.Layer):
-    """Computes multi-head self-attention from the concatenated query, key and value."""
+    """Computes multi-head self-attention from the concatenated query, key and value.
+
+    The tokens may be a sequence, or a map of rows and columns.
+    """
 
     def __init__(self, heads: int, **options: Any) -> None:
         super().__init__(**options)
         self.heads = heads
 
     def call(self, qkv: tf.Tensor) -> tf.Tensor:
-        tokens, width = qkv.shape[1], qkv.shape[2] // 3
+        tokens, width = math.prod(qkv.shape[1:-1]), qkv.shape[-1] // 3
         head_width = width // self.heads
         by_head = tf.transpose(
             tf.reshape(qkv, [-1, tokens, 3 * self.heads, head_width]), [0, 2, 1, 3]
         )
         query, key, value = tf.split(by_head, 3, axis=1)
         mixed = tf.transpose(self.mix(query * head_width**-0.5, key, value), [0, 2, 1, 3])
-        return tf.reshape(mixed, [-1, tokens, width])
+        return tf.reshape(mixed, [-1, *qkv.shape[1:-1], width])
 
     def mix(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
         """Returns the attention-weighted values.
@@ -64,6 +83,39 @@ class Attention(layers.Layer):
         `kernels/transformers.py` may replace this method.
         """
         return tf.matmul(tf.nn.softmax(tf.matmul(query, key, transpose_b=True)), value)
+
+
+class LearnedQueryPooling(layers.Layer):
+    """Pools a map of concatenated keys and values, by multi-head attention from a learnt query."""
+
+    def __init__(self, heads: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.heads = heads
+
+    def build(self, shape: tf.TensorShape) -> None:
+        self.query = self.add_weight("query", [shape[-1] // 2], initializer=truncated_normal())
+
+    def call(self, key_value: tf.Tensor) -> tf.Tensor:
+        tokens, width = math.prod(key_value.shape[1:-1]), key_value.shape[-1] // 2
+        head_width = width // self.heads
+        by_head = tf.transpose(
+            tf.reshape(key_value, [-1, tokens, 2 * self.heads, head_width]), [0, 2, 1, 3]
+        )
+        key, value = tf.split(by_head, 2, axis=1)
+        query = tf.reshape(self.query * head_width**-0.5, [self.heads, 1, head_width])
+        weights = tf.nn.softmax(tf.reduce_sum(query * key, 3))
+        return tf.reshape(tf.reduce_sum(tf.expand_dims(weights, 3) * value, 2), [-1, width])
+
+
+class RmsNorm(layers.Layer):
+    """Scales each vector so that the root mean square of its values is 1."""
+
+    epsilon = 1e-12
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        x = tf.cast(x, tf.float32)  # The squares may overflow in float16.
+        scaled = x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + self.epsilon)
+        return tf.cast(scaled, self.compute_dtype)
 
 
 class LayerScale(layers.Layer):

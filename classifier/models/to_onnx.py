@@ -15,18 +15,27 @@ from tf_keras import layers
 
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.models import heads
-from classifier.models.layers import Attention, LayerScale, TokenPooling, Tokens
+from classifier.models.layers import (
+    Attention,
+    LayerScale,
+    LearnedQueryPooling,
+    Positions,
+    RmsNorm,
+    TokenPooling,
+    Tokens,
+)
 from classifier.models.network import Network
 from classifier.models.records import POOLED, SMALLEST_PROBABILITY, OnnxGraph
 
 _CONTRIB_DOMAIN = "com.microsoft"
-_CONTRIB_OPS = ("Gelu", "MultiHeadAttention", "DynamicQuantizeMatMul", "QuickGelu")
+_CONTRIB_OPS = ("Gelu", "FastGelu", "MultiHeadAttention", "DynamicQuantizeMatMul", "QuickGelu")
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "linear": ("Identity", {}),
     "relu": ("Relu", {}),
     "tanh": ("Tanh", {}),
     "sigmoid": ("Sigmoid", {}),
     "gelu": ("Gelu", {}),
+    "gelu_tanh": ("FastGelu", {}),
     "swish": ("QuickGelu", {"alpha": 1.0}),
     "hard_swish": ("HardSwish", {}),
     "hard_gate": ("HardSigmoid", {"alpha": 1 / 6}),
@@ -254,9 +263,30 @@ class _Writer:
             self.node("Concat", self.node("Expand", layer.class_token, shape), rows, axis=1)
         )
 
+    def positions(self, layer: Any, x: _Value) -> _Value:
+        return _Value(self.node("Add", self.channels_last(x), layer.position))
+
     def attention(self, layer: Any, x: _Value) -> _Value:
-        query_key_value = self.node("Split", x.name, count=3, axis=2, num_outputs=3)
-        return _Value(self.node("MultiHeadAttention", *query_key_value, num_heads=layer.heads))
+        is_map = len(layer.get_input_at(0).shape) == 4
+        tokens = self.patch_tokens(layer, x) if is_map else x
+        query_key_value = self.node("Split", tokens.name, count=3, axis=2, num_outputs=3)
+        y = self.node("MultiHeadAttention", *query_key_value, num_heads=layer.heads)
+        if is_map:
+            y = self.node("Reshape", y, [0, *layer.get_output_at(0).shape[1:]])
+        return _Value(y)
+
+    def learned_query_pooling(self, layer: Any, x: _Value) -> _Value:
+        tokens = self.patch_tokens(layer, x).name
+        key, value = self.node("Split", tokens, count=2, axis=2, num_outputs=2)
+        shape = self.node("Concat", self.node("Shape", key, end=1), [1, 1], axis=0)
+        query = self.node("Expand", layer.query, shape)
+        y = self.node("MultiHeadAttention", query, key, value, num_heads=layer.heads)
+        return _Value(self.node("Flatten", y))
+
+    def rms_norm(self, layer: Any, x: _Value) -> _Value:
+        mean_square = self.node("ReduceMean", self.node("Mul", x.name, x.name), [-1])
+        root = self.node("Sqrt", self.node("Add", mean_square, np.float32(layer.epsilon)))
+        return _Value(self.node("Div", x.name, root))
 
     def token_pooling(self, layer: Any, x: _Value) -> _Value:
         token = self.node("Gather", x.name, 0, axis=1)
@@ -349,6 +379,9 @@ _CONVERTERS: dict[type, Callable[..., _Value]] = {
     layers.ZeroPadding2D: _Writer.padding,
     Attention: _Writer.attention,
     LayerScale: lambda _, layer, x: x,  # `dense` folds it into the preceding dense layer.
+    LearnedQueryPooling: _Writer.learned_query_pooling,
+    Positions: _Writer.positions,
+    RmsNorm: _Writer.rms_norm,
     TokenPooling: _Writer.token_pooling,
     Tokens: _Writer.tokens,
     heads.AttentivePooling: _Writer.attentive_pooling,

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import hashlib
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from classifier.config.dataset import CROPS, PREPROCESSING_KEYS, takes_interpolation
@@ -11,7 +12,7 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import FAMILIES, find_family
 from classifier.config.section import ConfigError
 from classifier.config.user_code import add_import_folder
-from classifier.errors import UserError, listing
+from classifier.errors import UserError, argument, listing
 from classifier.models import hub
 from classifier.models.published import Published
 from classifier.runs.checkpoints import Checkpoint
@@ -20,6 +21,7 @@ from classifier.runs.spec import Origin, RunSpec
 from classifier.runs.tensors import Tensors
 
 log = logging.getLogger(__name__)
+IMAGE_TEXT_MODEL = "google/siglip-base-patch16-224"  # for zero-shot answers from class names
 _TASKS = {
     "single_label_classification": "multiclass",
     "multi_label_classification": "multilabel",
@@ -100,8 +102,11 @@ def spec_as_published(model: Pretrained) -> RunSpec:
     return RunSpec.without_training(config, names, label_statistics=statistics)
 
 
-def published(name: str) -> Pretrained:
-    """Loads a published model from the Hugging Face Hub, or from a local model folder."""
+def published(name: str, classes: Sequence[str] | None = None) -> Pretrained:
+    """Loads a published model from the Hugging Face Hub, or from a local model folder.
+
+    With `classes`, an image-text model gets a last layer that tells those classes apart.
+    """
     repository = hub.Repository(name)
     config = repository.settings()
     if not config:
@@ -121,10 +126,16 @@ def published(name: str) -> Pretrained:
             f"{name}: its architecture, {kind}, is not supported. The nearest that is: {nearest}, "
             f"of the same family as {families[nearest].example}."
         )
+    family = families[kind]
+    if classes and not family.head_from_texts:
+        raise cannot_take_classes(name)
     try:
-        converted: Published = families[kind].read(repository, kind)
+        converted: Published = family.read(repository, kind)
         labels = config.get("id2label", {})
         names = config.get("label_names") or [labels[key] for key in sorted(labels, key=int)]
+        if classes:
+            names = classes
+            converted.weights.update(family.head_from_texts(repository, list(map(prompt, names))))
     except (LookupError, TypeError, ValueError) as error:
         if isinstance(error, UserError):
             raise
@@ -138,6 +149,18 @@ def published(name: str) -> Pretrained:
     listed = list(map(str, names)) or None
     task = _task_of(name, config, converted.weights)
     return Pretrained(name, origin, converted.weights, listed_names=listed, task=task)
+
+
+def prompt(class_name: str) -> str:
+    """Returns the text that an image-text model compares images with, for one class."""
+    return f"a photo of a {class_name.replace('_', ' ').lower()}."
+
+
+def cannot_take_classes(name: str) -> UserError:
+    return UserError(
+        f"{argument('classes')}: {name} cannot read class names. Leave them out, or name an "
+        f"image-text model such as {IMAGE_TEXT_MODEL}."
+    )
 
 
 def _task_of(name: str, config: dict[str, Any], weights: Tensors) -> str:

@@ -7,11 +7,12 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from classifier.data.class_names import parse_classes
 from classifier.data.images import formats
 from classifier.data.images.rasters import PixelOptions
 from classifier.errors import UserError, argument
@@ -38,9 +39,10 @@ class Predictor:
 
     class_names: list[str]
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, *, classes: Iterable[str] | None = None) -> None:
+        """With `classes`, an image-text model chooses among those names, without any training."""
         show_logs()
-        self.model = open_model(path)
+        self.model = open_model(path, classes=None if classes is None else parse_classes(classes))
         self.class_names = [] if self.model.no_classes_reason else list(self.model.task.class_names)
         for warning in self.model.warnings:
             log.warning(warning)

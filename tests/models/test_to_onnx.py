@@ -22,6 +22,7 @@ MODELS = [
     ("timm_efficientnet", {"depth": 0.2, "width": 0.25, "padding": "same"}),
     ("vit", VIT),
     ("vit", VIT | {"layer_scale": True, "pooling": "token_and_mean"}),
+    ("siglip", VIT),
     ("convnext", CONVNEXT),
 ]
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.25])
@@ -56,7 +57,7 @@ def test_features_and_logits_are_those_of_keras(name, params):
         np.testing.assert_allclose(found[key], expected, atol=1e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize(("name", "params"), MODELS[-2:])
+@pytest.mark.parametrize(("name", "params"), MODELS[-3:])
 def test_int8_features_are_near_those_of_keras(name, params):
     network, images = randomised_network(name, params)
     session = Session(to_onnx.convert(network, PREPROCESSING, in_int8=True))

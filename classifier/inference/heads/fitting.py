@@ -65,6 +65,7 @@ class HeadFitter:
         # A user's own model may change its code between runs, which no key would show.
         self._remembered = remembered if remembered is not None and network.cache_folder else {}
         self._given = train = _within_token_limit(network, config, train)
+        self.is_scored = ~train.is_model_labelled
         self._order = np.argsort(train.facts["digest"], kind="stable")
         self._sorted = train.subset(self._order)
         self.precision = checked_precision(network, train)
@@ -117,9 +118,10 @@ class HeadFitter:
         return mean_of_heads(by_head, TASKS[task.name].link)
 
     def out_of_fold_logits(self, names: Sequence[HeadName], task: Task) -> np.ndarray:
-        """Returns the heads' mean out-of-fold logits, in the order of the given examples."""
+        """Returns the heads' mean out-of-fold logits, for the given examples' `for_scoring`."""
         by_head = [np.asarray(self.fit(name, task).out_of_fold_logits) for name in names]
-        return mean_of_heads(by_head, TASKS[task.name].link)[np.argsort(self._order)]
+        logits = mean_of_heads(by_head, TASKS[task.name].link)[np.argsort(self._order)]
+        return logits[self.is_scored]
 
     def out_of_fold(self, names: Sequence[HeadName], task: Task) -> OutOfFold:
         """Returns all that stands in for validation outputs in a cross-validated run."""
@@ -127,7 +129,8 @@ class HeadFitter:
         features = pooled(self._encoder.encode(train, "train"))
         distances = out_of_fold_distances(train, features, folds, self._network.facts.parameters)
         logits = self.out_of_fold_logits(names, task)
-        return OutOfFold(train.facts["digest"], folds, logits, distances)
+        scored = self.is_scored
+        return OutOfFold(train.facts["digest"][scored], folds[scored], logits, distances[scored])
 
     def _fit(self, name: HeadName, task: Task) -> FittedHead:
         problem = task.objective.head_problem(self._sorted.labels)

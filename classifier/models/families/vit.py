@@ -169,7 +169,7 @@ def read(repository: Repository, architecture: str) -> Published:
         for name, tensor in repository.tensors().items()
         if not _PRETRAINING_ONLY.search(name)
     }
-    weights = _fuse_qkv(to_keras_weights(tensors, _TRANSFORMERS_RENAMES, r"norm\d?|scale\d"))
+    weights = fuse_qkv(to_keras_weights(tensors, _TRANSFORMERS_RENAMES, r"norm\d?|scale\d"))
     weights = _convert_token_weights(
         weights, "embeddings/cls_token", "embeddings/position_embeddings"
     )
@@ -203,7 +203,7 @@ def _read_timm(repository: Repository, architecture: str) -> Published:
     return Published("vit", params, timm_preprocessing(repository), weights)
 
 
-def _fuse_qkv(weights: dict[str, Any]) -> dict[str, Any]:
+def fuse_qkv(weights: dict[str, Any]) -> dict[str, Any]:
     """Concatenates each block's query, key and value layers into one `qkv` layer."""
     import numpy as np
 

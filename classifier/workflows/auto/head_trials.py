@@ -216,7 +216,7 @@ class HeadTrials:
         """
         if not self._bench.is_cross_validated:
             return views.checked_images(judged, count), None
-        folds = np.asarray(fit.fitter.folds)
+        folds = np.asarray(fit.fitter.folds)[fit.fitter.is_scored]
         rows = np.lexsort((judged.facts["digest"], folds))[:count]
         return judged.subset(rows), folds[rows]
 

@@ -15,7 +15,7 @@ from classifier.data.examples import Examples
 from classifier.data.findings import findings
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.data.prepared import PreparedData
-from classifier.data.splits import Splits, divided
+from classifier.data.splits import Splits, divided, labelled_by_people
 from classifier.errors import RunError, UserError, argument
 from classifier.models import hub
 from classifier.planning import pretrained
@@ -104,8 +104,8 @@ class Workbench:
         config = self.request.base
         _ = self.menu  # Building the menu checks the limit on size, and the user's own weights.
         if self.is_cross_validated:
-            self._count_groups(self.train, duplicates=None)
-            validation = self.train
+            validation = labelled_by_people(self.train, "training")
+            self._count_groups(validation, duplicates=None)
         else:
             validation = self.splits_for(config)["validation"]
         self.task.calibration.check_targets(config.decision, validation.labels)
@@ -284,7 +284,7 @@ class Workbench:
         backbone = Backbone(
             name,
             side_multiple=params.get("patch_size", 16 if side >= 128 else 1),
-            learning_rate=1e-4 if model.name in ("vit", "convnext") else 2e-3,
+            learning_rate=1e-4 if model.name in ("vit", "siglip", "convnext") else 2e-3,
             blocks=params.get("depth"),
             has_tokens=not model.import_path and model.name != "mlp",
         )

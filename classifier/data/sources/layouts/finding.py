@@ -34,6 +34,10 @@ from classifier.runtime.files import absolute, files_at
 log = logging.getLogger(__name__)
 
 
+class NoLabels(UserError):
+    """Reports that a folder or table has images, but nothing that labels them."""
+
+
 def find(source: Source, key: str, path: str, context: ReadContext) -> Layout:
     """Returns the layout of the folder or table at `path`, which is `data_dir` after unpacking.
 
@@ -69,7 +73,7 @@ def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext)
     has_labels = source.label_pattern or any(x.table and x.table.has_labels for x in items)
     if not (has_labels or context.is_unlabelled):
         items = _labelled_by_parent_folder(items, path)
-    parents = {os.path.dirname(item.path) for item in items}
+    parents = sorted({os.path.dirname(item.path) for item in items})
     folder_splits = {split_of(within(f"{parent}/", image_root)) for parent in parents} - {None}
     has_splits = split or any(item.split for item in items)
     if len(folder_splits) > 1 and not (has_splits or context.stored):
@@ -88,7 +92,7 @@ def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext)
 def _labelled_by_parent_folder(items: list[Item], table: str) -> list[Item]:
     items = [item._replace(label=os.path.basename(os.path.dirname(item.path))) for item in items]
     if folders.are_generic({item.label for item in items}):
-        raise UserError(
+        raise NoLabels(
             f"{table}: has no column of labels, and its images are not in class folders. Add a "
             "column called label, or set label_pattern."
         )
@@ -301,4 +305,9 @@ def no_labels_error(layout: Layout, tree: Tree, key: str) -> UserError:
     names = tree.folders_with_images(folders.unwrapped(tree, layout.root, (), keeps_split=True))
     if len(names) > 1:
         message += f" If {listing(names, 4)} are classes, set {key}.layout=class_folders."
-    return UserError(message)
+    if not images:
+        return UserError(message)
+    return NoLabels(
+        f"{message} If the images have no labels yet, run `classifier label` on them, or give "
+        "`classifier auto` the names of the classes with --classes."
+    )

@@ -7,10 +7,12 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from classifier.config.dataset import Source
+from classifier.data.examples import SOURCE_COLUMN, are_label_sources
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources.tables.grid import SIGNS, Cells, Grid, Values, as_text, is_several
 from classifier.data.split_names import split_in_words, words
 from classifier.errors import UserError, listing
+from classifier.text import unescape_cell
 
 _MAX_ROWS_ABOVE_DATA = 50
 # The usual names of each kind of column, in tiers. A tier counts only if no earlier one matches.
@@ -84,6 +86,14 @@ class Table:
     def is_label_studio_export(self) -> bool:
         return {"annotationid", "annotator"} <= set(map(plain, self.header))
 
+    @functools.cached_property
+    def has_label_sources(self) -> bool:
+        """Tells whether a column says who gave each label, as in the tables that `label` writes."""
+        if SOURCE_COLUMN not in self.header:
+            return False
+        column = self.header.index(SOURCE_COLUMN)
+        return are_label_sources(cells[column] for _, cells in self.rows)
+
     @property
     def label_name(self) -> str | None:
         """Returns the name of the label column, or None unless there is exactly one."""
@@ -113,6 +123,8 @@ class Table:
         """Returns a row's label: "" if it has none, and a `Values` if it may have several."""
         if not self.label_columns:
             cell = self.rows[row][1][self.columns["label"]] if self.has_labels else ""
+            if self.has_label_sources:
+                return cell if isinstance(cell, Values) else unescape_cell(cell)
             return _parse_choices(cell) if cell.startswith('{"choices"') else cell
         cells = self.label_cells(row)
         if self.has_yes_no_labels:
