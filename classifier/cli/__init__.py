@@ -22,6 +22,7 @@ from classifier.cli import (
     embed,
     evaluate,
     export,
+    label,
     predict,
     report,
     serve,
@@ -36,6 +37,7 @@ from classifier.runtime.startup import limit_heaps
 
 _COMMANDS = {
     "auto": auto,
+    "label": label,
     "audit": audit,
     "train": train,
     "sweep": sweep,

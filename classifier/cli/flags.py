@@ -91,3 +91,17 @@ def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_classes_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--classes", metavar="A,B,C", help=purpose)
+
+
+def add_address_flags(parser: argparse.ArgumentParser, default_port: int) -> None:
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on (default: 127.0.0.1, reachable only from this machine)",
+    )
+    parser.add_argument(
+        "--port",
+        type=int,
+        default=default_port,
+        help=f"the port to listen on; 0 picks a free port (default: {default_port})",
+    )

@@ -1,12 +1,15 @@
-"""Builds the commands that messages suggest, with the keys needed to read the same data."""
+"""Knows which keys say how data is read, and builds the commands that messages suggest."""
 
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from classifier.config.experiment import ExperimentConfig
+from classifier.config.files import reading
+from classifier.config.files.layers import keys_in
+from classifier.errors import UserError
 
 DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
 # These dataset keys control training and splitting, and do not affect how the data is read.
@@ -33,6 +36,24 @@ def command_for(name: str, config: ExperimentConfig, without: Collection[str] = 
     return (
         f"{command} {as_flags(dict(_keys_to_repeat(config, {*TRAINING_KEYS, *without})))}".rstrip()
     )
+
+
+def check_reading_keys(
+    overrides: Iterable[str], command: str, also_accepted: Sequence[str] = ()
+) -> None:
+    """Raises a UserError for any override that has no effect on a command that trains nothing."""
+    accepted_keys = ("task", "model.pretrained", "runtime.precision", *also_accepted)
+    for parts in keys_in(reading.override_layer(overrides).values):
+        key = ".".join(parts)
+        is_accepted = parts in (("model",), ("runtime",)) or any(
+            f"{key}.".startswith(f"{accepted}.") for accepted in (*accepted_keys, *DATASETS)
+        )
+        if not is_accepted or parts[-1] in TRAINING_KEYS:
+            raise UserError(
+                f"{key}: cannot be used with `{command}`, which accepts only "
+                f"{', '.join(accepted_keys)} and the keys that say how the data is read. Remove "
+                "the key."
+            )
 
 
 def as_flags(keys: Mapping[str, Any]) -> str:

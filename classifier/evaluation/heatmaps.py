@@ -75,10 +75,10 @@ class Heatmaps:
             return tf.reduce_sum(feature_map * channel_weights, 3).numpy()
         # Each patch scores its activation x gradient, summed over the map that the class token
         # last attends to, and the maps that the heads read.
-        scores = sum(tf.reduce_sum(tokens * gradients, -1) for tokens, gradients in pairs).numpy()
+        scores = sum(tf.reduce_sum(tokens * gradients, -1) for tokens, gradients in pairs)
         (grid,) = self.network.position_grids
         rows, columns, _ = self.network.weights[grid].shape
-        of_patches = scores.reshape(len(images), -1)[:, -rows * columns :]
+        of_patches = np.reshape(scores, (len(images), -1))[:, -rows * columns :]
         return of_patches.reshape(-1, rows, columns)
 
 

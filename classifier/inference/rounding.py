@@ -43,10 +43,13 @@ class Agreement(NamedTuple):
         return self.mean_cosine >= 0.993 and self.lowest_cosine >= 0.985 and self.error_share <= 0.1
 
 
-def checked_precision(network: LazyNetwork, train: Examples) -> str:
-    """Returns the quickest precision if its features agree with float32's, and else float32."""
+def checked_precision(network: LazyNetwork, train: Examples, total: int | None = None) -> str:
+    """Returns the quickest precision if its features agree with float32's, and else float32.
+
+    If `train` is only the first of the images to encode, `total` is the number of all of them.
+    """
     precision = quickest_precision(network.config)
-    if precision == "float32" or len(train) < FEWEST_IMAGES:
+    if precision == "float32" or (total or len(train)) < FEWEST_IMAGES:
         return "float32"
     agreement = agreement_on(network, precision, sample_of(train))
     verdict = "they are used for the training images" if agreement.is_close else "float32 is used"

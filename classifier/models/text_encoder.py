@@ -23,6 +23,7 @@ class TextEncoder:
         self._weights, self._heads, self._epsilon = weights, heads, epsilon
         self._positions = weights["embeddings.position_embedding/kernel"].T
         self._tokenizer = _read_tokenizer(repository)
+        self._padding_id = self._tokenizer.get_vocab()[_PADDING_TOKEN]
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Returns an embedding of length 1 for each text."""
@@ -33,7 +34,7 @@ class TextEncoder:
         """Returns the text's tokens, cut or padded to the one length that SigLIP was trained on."""
         length = len(self._positions)
         ids = list(self._tokenizer.encode(text).ids)[: length - 1]
-        return ids + [self._tokenizer.token_to_id(_PADDING_TOKEN)] * (length - len(ids))
+        return ids + [self._padding_id] * (length - len(ids))
 
     def _embed_tokens(self, ids: list[int]) -> np.ndarray:
         x = self._weights["embeddings.token_embedding/kernel"][:, ids].T + self._positions

@@ -79,7 +79,7 @@ def read(
         facts=facts[order],
         images=images[order],
         shards=shards,
-        groups=_groups(kept, source),
+        groups=groups_of(kept, source),
         paths=np.array([item.path for item in kept], object),
         columns=_columns(kept),
         left_out=context.rules.count_left_out((item.path for item in items), layout.path),
@@ -101,7 +101,7 @@ def _cell(item: Item, kind: str) -> str:
     return (item.table and item.table.cell(item.row, kind)) or ""
 
 
-def _groups(items: list[Item], source: Source) -> np.ndarray | None:
+def groups_of(items: list[Item], source: Source) -> np.ndarray | None:
     """Returns each item's group, or None without groups. An empty cell makes a group of one."""
     if pattern := source.group_pattern:
         groups = [search(pattern, composed(item.name)) for item in items]

@@ -96,7 +96,8 @@ def fit_linear(
         most = _MAX_FEATURE_VALUES // features.shape[1]
         if not is_used.all():
             most = min(most, _MAX_EXAMPLES_PER_FOLD_FIT)
-        return _fit(problem, features, ids[_stratified_sample(problem.strata[ids], most)], strength)
+        chosen = ids[stratified_sample(problem.strata[ids], most)]
+        return fit_with_strength(problem, features, chosen, strength)
 
     with single_threaded_fits() as pool:
         return list(pool.map(fit, is_trained_on))
@@ -152,9 +153,10 @@ def _principal_directions(centred: np.ndarray) -> np.ndarray:
     return centred.T @ (vectors[:, is_kept] / np.sqrt(variances[is_kept] + np.float32(1e-12)))
 
 
-def _fit(
+def fit_with_strength(
     problem: HeadProblem, features: np.ndarray, chosen: np.ndarray, strength: float
 ) -> LinearHead:
+    """Fits a head to the `chosen` rows. `strength` is the inverse of the L2 penalty."""
     x, mean, scale = _normalised(features[chosen])
     fitter = _FITTERS[problem.loss](x, problem.targets[chosen], problem.output_weights, 1e-4)
     head = fitter.fit(strength)
@@ -164,7 +166,7 @@ def _fit(
 
 def _choose_strength(problem: HeadProblem, features: np.ndarray, folds: np.ndarray) -> float:
     """Weakens the penalty step by step, for as long as the held-out loss falls."""
-    sample = _stratified_sample(problem.strata, _MAX_EXAMPLES_FOR_PENALTY)
+    sample = stratified_sample(problem.strata, _MAX_EXAMPLES_FOR_PENALTY)
     x, y, folds = _normalised(features[sample])[0], problem.targets[sample], folds[sample]
     held_out = [folds == fold for fold in np.unique(folds)[:FOLDS] if (folds != fold).any()]
     fitters = [
@@ -207,7 +209,7 @@ def _normalised(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return x, mean, np.asarray(scale)
 
 
-def _stratified_sample(strata: np.ndarray, most: int) -> np.ndarray:
+def stratified_sample(strata: np.ndarray, most: int) -> np.ndarray:
     """Returns about `most` indices, taken evenly from the strata, with at least one from each."""
     order = np.argsort(strata, kind="stable")
     even = order[np.linspace(0, len(order) - 1, min(most, len(order))).round().astype(int)]

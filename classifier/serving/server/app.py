@@ -1,18 +1,15 @@
-"""Defines the server's HTTP routes, and runs them until a signal stops the server."""
+"""Defines the HTTP routes that serve a model."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import json
 import logging
-import signal
-import socket
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
@@ -23,8 +20,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from classifier.data import samples
-from classifier.data.images import formats
-from classifier.errors import RunError, UserError, spell_arguments_as_flags
+from classifier.errors import RunError, UserError
 from classifier.evaluation.answers import answers_of
 from classifier.evaluation.pictures import data_url
 from classifier.runtime.hardware import usable_cpus
@@ -184,20 +180,6 @@ def make_app(predictor: Predictor, page: str, hosts: Hosts, version: int) -> ASG
         await handler(scope, receive, send)
 
     return guarded
-
-
-def serve(app: ASGIApp, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Serves `app` until SIGTERM or SIGINT, then finishes the active requests and returns."""
-    server = uvicorn.Server(
-        uvicorn.Config(app, log_level="error", server_header=False, lifespan="off", ws="none")
-    )
-    # uvicorn raises the signal again after it shuts down, which by default would end the process.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    spell_arguments_as_flags(False)  # from here on, errors are about the parameters of a request
-    on_ready()
-    with formats.decoders_prepared():
-        server.run([listener])
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -39,7 +39,9 @@ class FolderContents(NamedTuple):
 class Tree:
     """Caches folder listings, so that each folder is listed once. All paths are absolute."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: str | None = None) -> None:
+        """`ignored` is the path of a file that no listing should show."""
+        self._ignored = os.path.split(ignored or "")
         self._contents: dict[str, FolderContents] = {}
         self._images: dict[str, list[str]] = {}
         # Masks, thumbnails and excluded images. A table's row leads to one of these files only if
@@ -61,6 +63,8 @@ class Tree:
                 folder_names = set(storage.folders(folder))
             except OSError as error:
                 raise UserError(f"{error.filename}: cannot be read: {error.strerror}.") from None
+            if folder == self._ignored[0]:
+                names = [name for name in names if name != self._ignored[1]]
             contents = FolderContents([], [], [])
             for name in names:
                 if not is_visible(name):

@@ -1,0 +1,1 @@
+"""Implements `classifier label`, a local web app for labelling images."""
