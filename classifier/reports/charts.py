@@ -16,7 +16,7 @@ _MAX_LINE_POINTS = 400
 _MAX_HEATMAP_SIDE = 250
 _BLUE = (37, 99, 235)
 _RED = (220, 38, 38)
-COLOUR_COUNT = 8  # the CSS classes c0 to c7 in `layout.html`
+COLOUR_COUNT = 8  # the CSS classes c0 to c7 in `results.css`
 GREY = 7
 
 

@@ -4,20 +4,24 @@ import base64
 import hashlib
 import importlib.resources
 import os
+import shlex
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
 from classifier.config.files.reading import dump_config
 from classifier.errors import UserError, argument, listing
-from classifier.reports import figures
+from classifier.reports import figures, glossary
+from classifier.reports.audit_page import AuditPage
 from classifier.reports.charts import COLOUR_COUNT, Chart, Series, axis_ticks, make_chart
 from classifier.reports.differences import comparison_warnings, config_differences
 from classifier.reports.history import History
+from classifier.reports.overview import overview_of
 from classifier.runtime import ownership
 from classifier.runtime.files import absolute, files_at
 from classifier.tasks.base import Task, task_of
+from classifier.tasks.presentation import MIN_RELIABLE_EXAMPLES
 from classifier.tasks.records import Details
 
 # Every page contains this part of `layout.html`, which marks the file as safe to overwrite.
@@ -32,16 +36,10 @@ _CURVE_TITLES = {
     "cosine_distance": "Cosine distance from the initial weights",
 }
 _PERCENTAGE_METRICS = ("accuracy", "mean_average_precision", "sparsity")
-_MAX_SUGGESTED_LABELS = 2000  # in the audit page's autocomplete list
 
 
 def _metric_title(metric: str) -> str:
     return metric.replace("_", " ").capitalize()
-
-
-def _escape_path(path: str) -> str:
-    """Replaces the bytes of a file name that are not valid UTF-8 with backslash escapes."""
-    return path.encode(errors="backslashreplace").decode()
 
 
 def read_asset(name: str) -> str:
@@ -60,7 +58,8 @@ _TEMPLATES.filters["percent"] = lambda value: "-" if value is None else f"{value
 _TEMPLATES.filters["format_score"] = lambda value, task: task.presentation.show(value)
 _TEMPLATES.filters["thousands"] = "{:,}".format
 _TEMPLATES.filters["metric_title"] = _metric_title
-_TEMPLATES.filters["escape_path"] = _escape_path
+_TEMPLATES.filters["shell_quote"] = shlex.quote
+_TEMPLATES.globals["meaning_of"] = glossary.meaning_of
 _TEMPLATES.globals["read_asset"] = read_asset
 
 
@@ -123,6 +122,9 @@ def report(history: History, details: Details | None) -> str:
         tables=tables,
         task=task,
         details=details,
+        overview=overview_of(details, task) if details else None,
+        reliable_examples=MIN_RELIABLE_EXAMPLES,
+        terms=glossary.terms_for(task.name, is_out_of_fold="out_of_fold" in (details or {})),
         config=dump_config(history.spec.config).decode(),
     )
 
@@ -153,21 +155,10 @@ def comparison(histories: list[History]) -> str:
     )
 
 
-def audit(
-    name: str, count: int, sections: list[dict[str, Any]], labels: Sequence[str], earlier: list[Any]
-) -> str:
-    """Returns the HTML of the page on which a user reviews an audit of `count` images.
-
-    `earlier` holds the (path, label) corrections that already apply, where a label of None excludes
-    the image. The page saves those corrections together with the new ones.
-    """
+def audit(content: AuditPage) -> str:
+    """Returns the HTML of the page on which a user reviews an audit's findings."""
     return _TEMPLATES.get_template("audit.html").render(
-        name=name,
-        count=count,
-        sections=sections,
-        labels=labels[:_MAX_SUGGESTED_LABELS],
-        earlier=[(_escape_path(path), label) for path, label in earlier],
-        script=_inline_script("audit.js"),
+        audit=content, data=content.for_script(), script=_inline_script("audit.js")
     )
 
 

@@ -4,11 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from playwright.sync_api import expect
 from sklearn import metrics
 
 import classifier
 import support
-from browsing import browser, cells
+from browsing import WIDTHS, assert_fits, assert_usable, browser, cells
 from classifier import cli
 from classifier.data.sources import embedded
 from classifier.evaluation.details import make_details
@@ -19,6 +20,7 @@ from classifier.planning.plan import make_plan
 from classifier.reports import page
 from classifier.reports.history import History
 from classifier.runs.directory import RunDirectory
+from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 
 REPORTED = "train.callbacks.enable_report=true"
@@ -48,6 +50,9 @@ def test_a_browser_shows_scikit_learns_figures_and_names_as_typed():
         )
         assert widths == [8] * int(np.not_equal(*pair).sum())
         assert tab.locator(".stop").count() == 4  # one in each chart
+        assert f"{metrics.accuracy_score(*pair):.2%} of 27 validation" in tab.inner_text("#quality")
+        assert NAMES[scores[1].argmin()] in tab.inner_text("#weakest")
+        assert_usable(tab)
     by_class = classifier.evaluate("run")["classes"]
     assert [by_class[name]["recall"] for name in NAMES] == scores[1].tolist()
 
@@ -65,17 +70,35 @@ def write_page(names, count):
     page.write(page.report(History.read(RunDirectory("run")), details), "many.html")
 
 
+def check_scrolls_on_a_phone(tab, scroller):
+    size = tab.viewport_size
+    tab.set_viewport_size({"width": min(WIDTHS), "height": 800})
+    scroller.locator(".scroll-hint").wait_for()
+    assert_fits(tab)
+    scroller.press("ArrowRight")
+    expect(scroller).not_to_have_js_property("scrollLeft", 0)
+    tab.set_viewport_size(size)
+
+
 @pytest.mark.slow
 def test_seventeen_classes_have_a_whole_matrix_and_a_thousand_fit_on_the_page():
-    write_page([f"a long name of class {number}" for number in range(17)], 17_000)
+    hostile = ['<img src=x onerror=alert(1)>"', "W" * 120]
+    write_page([*hostile, *(f"a long name of class {number}" for number in range(15))], 17_000)
     with browser("many.html") as tab:
         hidden = "x => [x.scrollWidth - x.clientWidth, x.scrollHeight - x.clientHeight]"
-        assert tab.locator(".card:has(#matrix)").evaluate(hidden) == [0, 0]
+        matrix = tab.locator(".scroller:has(#matrix)")
+        assert matrix.evaluate(hidden) == [0, 0]
+        assert not matrix.locator(".scroll-hint").is_visible()
+        assert_fits(tab)
+        check_scrolls_on_a_phone(tab, matrix)
         write_page(list(map(str, range(1000))), 5000)
         tab.reload()
         assert tab.locator("#classes tbody tr").count() == 1000 and tab.is_visible("#map")
         size = tab.evaluate("[document.body.scrollWidth, document.body.scrollHeight]")
         assert size[0] <= tab.viewport_size["width"] and size[1] < 4000
+        tab.locator(".show-all input").press("Space")
+        assert tab.locator("#classes tbody tr").last.is_visible()
+        assert tab.locator(".scroller:has(#classes)").evaluate(hidden) == [0, 0]
     assert Path("many.html").stat().st_size < 500_000
 
 
@@ -97,6 +120,13 @@ def test_the_command_reports_an_unfinished_run_and_compares_runs(capsys):
     assert cli.execute(cli.parse(["report", "run", "fewer"])) == 0
     for text in (Path("comparison.html").read_text(), capsys.readouterr().err):
         assert "validation scores are of different images (21, 9," in text
+    means = [page.Mean("<b>" + "W" * 90, 2, 3, 0.5, (0.4, 0.6)), page.Mean("b", 0, 3, None, None)]
+    page.write(page.sweep("all", "accuracy", means, make_task("multiclass", NAMES)), "sweep.html")
+    with browser("comparison.html") as tab:
+        assert_usable(tab)
+        Path("sweep.html").replace("comparison.html")
+        tab.reload()
+        assert_usable(tab)
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from PIL import Image
 
 import classifier
 import support
-from browsing import browser
+from browsing import FAILED_REQUEST, assert_usable, browser
 from classifier import cli
 from classifier.serving.server import app, batcher
 from classifier.serving.server.hosts import Hosts
@@ -101,28 +101,61 @@ def test_it_answers_as_predict_refuses_by_name_and_finishes_on_sigterm(decided):
         check_limits(port, files)
         check_tf_servings_api(port, files, export)
         check_other_sites(port, files)
-        with browser(address) as tab:
-            tab.set_viewport_size({"width": 360, "height": 640})
-            with tab.expect_file_chooser() as choosing:
-                tab.wait_for_selector("input:focus", state="attached")
-                tab.keyboard.press("Space")
-            choosing.value.set_files(
-                {"name": "<i>x.png", "mimeType": "image/png", "buffer": files[0]}
-            )
-            tab.wait_for_selector("#answers img")
-            assert tab.inner_text("#answers b").startswith(expected[0]["class_name"])
-            assert tab.inner_text("#answers .note") == "<i>x.png"
-            assert tab.evaluate("document.documentElement.scrollWidth") <= 360
-        late = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-        late.request("POST", "/predict", files[0][:9], {"Content-Length": len(files[0])})
-        assert ask(port, None, "/health")[0] == 200
-        process.send_signal(signal.SIGTERM)
-        time.sleep(0.5)
-        late.send(files[0][9:])
-        assert json.load(late.getresponse())[0]["class_name"] == expected[0]["class_name"]
-        assert support.finish(process)[0] == 0
+        with browser(address, tolerated=[FAILED_REQUEST]) as tab:
+            check_page(tab, files, expected)
+            late = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+            late.request("POST", "/predict", files[0][:9], {"Content-Length": len(files[0])})
+            assert ask(port, None, "/health")[0] == 200
+            process.send_signal(signal.SIGTERM)
+            time.sleep(0.5)
+            late.send(files[0][9:])
+            assert json.load(late.getresponse())[0]["class_name"] == expected[0]["class_name"]
+            assert support.finish(process)[0] == 0
+            check_page_without_a_server(tab, files[0])
     finally:
         process.kill()
+
+
+def upload(name, data):
+    return {"name": name, "mimeType": "image/png", "buffer": data}
+
+
+def check_page(tab, files, expected):
+    decisions = [answer["decision"] for answer in expected]
+    accepted, refused = decisions.index("accepted"), decisions.index("unfamiliar")
+    names = ["<i>x.png", '"=1+1' + "W" * 90, "text.png"]
+    tab.route("**/predict*", lambda route: route.abort(), times=1)
+    with tab.expect_file_chooser() as choosing:
+        tab.wait_for_selector("input:focus", state="attached")
+        tab.keyboard.press("Space")
+    choosing.value.set_files(list(map(upload, names, [files[accepted], files[refused], b"text"])))
+    tab.wait_for_selector("[data-state=failed]")
+    tab.keyboard.press("Tab")  # The first photo's request was lost, so it is sent again.
+    tab.keyboard.press("Enter")
+    tab.wait_for_selector("[data-state=answered] img")
+    assert not tab.is_visible("#server-down")
+    answer, refusal, failure = tab.locator("#answers figure").all_inner_texts()
+    assert answer.startswith(expected[accepted]["class_name"])
+    assert refusal.startswith("No answer: this photo is unfamiliar") and "%" not in refusal
+    assert failure.startswith("This file could not be classified")
+    assert tab.locator("#answers .name").all_inner_texts() == names
+    assert_usable(tab)
+
+    tab.reload()
+    unsure = {"decision": "unsure", "class_name": "<b>", "text": "<b> 98.4%"}
+    tab.route("**/predict*", lambda route: route.fulfill(json=[unsure]), times=1)
+    tab.set_input_files("input", upload("x.png", files[0]))
+    refusal = tab.inner_text("[data-state=refused]")
+    assert refusal.startswith("No answer: the model is not sure") and "guess is <b>," in refusal
+
+
+def check_page_without_a_server(tab, file):
+    tab.set_input_files("input", upload("late.png", file))
+    tab.wait_for_selector("[data-state=unsent] img")
+    tab.click("#retry")
+    tab.wait_for_selector("[data-state=unsent] img")
+    assert tab.inner_text("#server-down").startswith("The server is not answering.")
+    assert_usable(tab)
 
 
 def check_routes(port, files, expected):

@@ -18,7 +18,7 @@ from sklearn import linear_model, metrics
 
 import classifier
 import support
-from browsing import browser, cells
+from browsing import assert_usable, browser, cells
 from classifier import cli
 from classifier.config.tasks import Decision
 from classifier.errors import UserError
@@ -205,6 +205,7 @@ def test_tags_go_all_the_way_on_two_replicas(capsys):
         )
         assert [row[0] for row in cells(tab, "classes")] == names
         assert tab.locator("#classes polyline").count() == 3
+        assert_usable(tab)
     assert cli.execute(cli.parse(["predict", "run", files[0], "--top_k=2"])) == 2
     assert "top_k: has no meaning" in capsys.readouterr().err
 
@@ -244,3 +245,4 @@ def test_numbers_of_any_size_train_alike_and_are_answered_in_their_units(capsys)
         assert tab.locator(".ranges").count() == 2 and tab.locator("#mistakes img").count() == 24
         sellers = {row[0]: row[2] for row in cells(tab, "columns")}
         assert sellers["x"] == f"{metrics.mean_absolute_error(labels[::3], values[::3]):.4g}"
+        assert_usable(tab)

@@ -14,7 +14,7 @@ from published import write_vit
 from sklearn.datasets import load_sample_image
 
 import support
-from browsing import browser
+from browsing import assert_fits, browser
 from classifier import cli
 from classifier.config.dataset import TrainDataset
 from classifier.data.examples import Examples
@@ -145,17 +145,20 @@ def test_what_is_ticked_in_a_browser_changes_what_is_read_and_no_image(capsys):
     moved = next(row for row in rows if row["path"].endswith("was blue.jpg"))
     assert (moved["kind"], moved["other"]) == ("label", "'=blue")
     with browser("audit/audit.html") as tab:
-        assert tab.eval_on_selector_all("img", "all => all.every(i => i.src.startsWith('data:'))")
+        assert tab.locator("figure img").count() == tab.locator("figure img[src^='data:']").count()
         tab.locator("#label figure", has_text="was blue").locator(".relabel").check()
         for pair in tab.locator("#duplicate .card").all():
-            pair.locator("figure", has_text="=blue,").locator(".exclude").check()
+            pair.locator("figure:has(.label:text-is('=blue'))").locator(".exclude").check()
         tab.locator("#quality figure", has_text="broken").locator(".exclude").check()
+        tab.reload()
         assert tab.inner_text("#ticked") == "5 ticked"
+        assert_fits(tab)
         with tab.expect_download() as saving:
             tab.click("#save")
         saving.value.save_as("first.csv")
         assert cli.execute(cli.parse([*command, "--set=train_dataset.corrections=first.csv"])) == 0
         tab.reload()  # A second round keeps the first round's corrections.
+        assert tab.inner_text("#ticked") == "0 ticked"
         with tab.expect_download() as saving:
             tab.click("#save")
         saving.value.save_as("photos/corrections.csv")

@@ -1,21 +1,24 @@
 """Reads the data, audits it, and writes `findings.csv` and `audit.html`."""
 
 import csv
+import functools
 import io
 import logging
 import os
 import shlex
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from classifier.config.files import reading
 from classifier.config.files.layers import keys_in
 from classifier.config.suggesting import DATASETS, TRAINING_KEYS
+from classifier.config.tasks import TASKS
 from classifier.data.account import UNREADABLE
 from classifier.data.prepared import PreparedData
 from classifier.errors import UserError, argument
 from classifier.evaluation import pictures
 from classifier.reports import page
+from classifier.reports.audit_page import AuditedImage, AuditPage, Card, Section
 from classifier.runtime import ownership
 from classifier.runtime.console import show_logs
 from classifier.runtime.files import absolute, files_at
@@ -27,9 +30,7 @@ from classifier.workflows.backbone import features_of
 
 log = logging.getLogger(__name__)
 _ACCEPTED_KEYS = ("task", *DATASETS, "model.pretrained", "runtime.precision")
-# These limit what the page shows for each kind of finding.
-_MAX_CARDS = 400
-_MAX_CARD_BYTES = 3_500_000
+_MAX_CARDS = 400  # on the page, for each kind of finding
 
 
 class _CsvRow(NamedTuple):
@@ -68,10 +69,16 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
 
     unreadable = splits.account.unused.get(UNREADABLE, [])
     files_at(csv_path).write(csv_path, _findings_csv(result, unreadable))
-    sections = _page_sections(result, unreadable, config.train_dataset.bit_depth)
     image_count = sum(map(len, splits.values()))
-    class_names = splits["train"].class_names
-    page.write(page.audit(data, image_count, sections, class_names, splits.corrections), html_path)
+    content = AuditPage(
+        data=data,
+        image_count=image_count,
+        sections=_page_sections(result, unreadable, config.train_dataset.bit_depth),
+        label_kind=TASKS[config.task].labels,
+        label_names=splits["train"].class_names,
+        earlier=splits.corrections,
+    )
+    page.write(page.audit(content), html_path)
     unreadable_note = f", unreadable: {len(unreadable):,}" if unreadable else ""
     return [
         f"Audited {image_count:,} images, and found {result.describe_counts()}{unreadable_note}.",
@@ -135,40 +142,31 @@ def _findings_csv(audit: Audit, unreadable: list[str]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _page_sections(
-    audit: Audit, unreadable: list[str], bit_depth: int | None
-) -> list[dict[str, Any]]:
-    """Returns the data for `audit.html`: a section for each kind, with a card for each finding."""
+def _page_sections(audit: Audit, unreadable: list[str], bit_depth: int | None) -> list[Section]:
+    """Returns the sections of `audit.html`: one for each kind, with a card for each finding."""
 
-    def describe_image(image: int) -> dict[str, str]:
+    @functools.cache  # An image that is on several cards is rendered once.
+    def describe_image(image: int) -> AuditedImage:
         split, examples, row = audit.locate(image)
-        photo = pictures.photo_of(examples, row, 176, bit_depth)
-        return {
-            "name": examples.names[row],
-            "split": split,
-            "label": audit.label(image),
-            "path": audit.path(image),
-            "picture": pictures.data_url(photo, "jpeg"),
-        }
+        facts = examples.facts[row]
+        return AuditedImage(
+            path=audit.path(image),
+            name=examples.names[row],
+            split=split,
+            label=audit.label(image),
+            longer_side=int(max(facts["height"], facts["width"])),
+            photo=lambda side: pictures.photo_of(examples, row, side, bit_depth),
+        )
 
-    def card(finding: Finding) -> dict[str, Any]:
+    def card(finding: Finding) -> Card:
         indices = [finding.image] if finding.other is None else [finding.other, finding.image]
-        images = [describe_image(image) for image in indices]
-        return {"images": images, "note": finding.note, "score": finding.score}
+        return Card([describe_image(image) for image in indices], finding.note, finding.score)
 
     sections = []
     for kind, title in KINDS.items():
         findings = [finding for finding in audit.findings if finding.kind == kind]
-        unreadable_paths = unreadable if kind == "quality" else []
-        cards: list[dict[str, Any]] = [
-            {"images": [{"path": path, "name": path}], "note": UNREADABLE, "score": 1}
-            for path in unreadable_paths[:_MAX_CARDS]
-        ]
-        byte_count = len(str(cards))
-        for finding in findings[:_MAX_CARDS]:
-            if byte_count < _MAX_CARD_BYTES:
-                cards.append(card(finding))
-                byte_count += len(str(cards[-1]))
-        count = len(findings) + len(unreadable_paths)
-        sections.append({"kind": kind, "title": title, "count": count, "cards": cards})
+        paths = unreadable if kind == "quality" else []
+        cards = [Card([AuditedImage(path, path)], UNREADABLE, 1) for path in paths[:_MAX_CARDS]]
+        cards += map(card, findings[:_MAX_CARDS])
+        sections.append(Section(kind, title, len(findings) + len(paths), cards))
     return sections
