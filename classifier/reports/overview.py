@@ -16,7 +16,7 @@ class Weakest(NamedTuple):
 
     name: str
     scores: dict[str, Any]  # its row of the table by class, tag or target
-    ties: int  # how many others score just as low
+    ties: list[str]  # the others that score just as low
     mistaken_for: str | None = None  # the commonest wrong answer, unless two are equally common
 
 
@@ -69,7 +69,7 @@ def _lowest(rows: dict[str, dict[str, Any]], metric: str) -> Weakest | None:
     if not imperfect:
         return None
     name = min(imperfect, key=lambda name: imperfect[name])
-    ties = list(imperfect.values()).count(imperfect[name]) - 1
+    ties = [other for other in imperfect if other != name and imperfect[other] == imperfect[name]]
     return Weakest(name, rows[name], ties)
 
 
@@ -98,7 +98,7 @@ def _weakest_target(details: Details) -> Weakest | None:
     if not inexact:
         return None
     name = min(inexact, key=lambda name: inexact[name]["r2"])
-    return Weakest(name, inexact[name], ties=0)
+    return Weakest(name, inexact[name], ties=[])
 
 
 _WEAKEST_FINDERS: dict[str, Callable[[Details], Weakest | None]] = {

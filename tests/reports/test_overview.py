@@ -76,7 +76,7 @@ def test_a_perfect_useless_or_barely_tested_model_is_called_so():
     assert "no mistake" in perfect["weakest"] and "copies" in perfect["next"]
     useless = classes_overview(np.zeros(120, int))
     assert "no better than" in useless["quality"] and "Do not rely" in useless["next"]
-    assert "0 of 40" in useless["weakest"] and "just as low for 1 more" in useless["weakest"]
+    assert "0 of 40" in useless["weakest"] and "just as badly on cat." in useless["weakest"]
     few = classes_overview(CLASSES, scored=slice(2))
     assert "not clearly better" in few["quality"] and "rough" in few["quality"]
     assert "No test image is labelled cat" in few["weakest"] and "at least 100" in few["next"]
