@@ -204,3 +204,15 @@ def finish(process):
     finally:
         process.kill()
     return process.returncode, out, err
+
+
+def write_pile(folder="photos", count=12, prefix="", seed=0):
+    """Photos without labels, named 0.png and up. Returns the colour of each, by its name."""
+    random, colours = np.random.default_rng(seed), {}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        pixels = random.integers(0, 60, (16, 16, 3), np.uint8)
+        pixels[..., index % 3] += 190
+        Image.fromarray(pixels).save(f"{folder}/{prefix}{index}.png")
+        colours[f"{prefix}{index}.png"] = ("red", "green", "blue")[index % 3]
+    return colours

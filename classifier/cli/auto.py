@@ -2,6 +2,7 @@
 
 The command has a first model within seconds. It then tries more images, stronger backbones and
 fine-tuning, and exports the best model. Run it again to continue, with more minutes if you like.
+With --classes, the images need no labels.
 """
 
 import argparse
@@ -9,14 +10,12 @@ import shlex
 import time
 
 from classifier.cli import closing
-from classifier.cli.flags import add_run_dir_flags, add_set_flag
+from classifier.cli.flags import add_classes_flag, add_run_dir_flags, add_set_flag
 from classifier.runtime.startup import import_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", metavar="DATA", help="the labelled images: a folder, an archive or a table"
-    )
+    parser.add_argument("data", metavar="DATA", help="the images: a folder, an archive or a table")
     parser.add_argument(
         "--minutes",
         type=float,
@@ -31,6 +30,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="also write a quantized int8 LiteRT export of at most N megabytes, and choose a model "
         "that is small enough",
     )
+    add_classes_flag(
+        parser, "for images without labels: train from the names of these classes alone"
+    )
     add_run_dir_flags(parser, "runs/NAME-auto")
     add_set_flag(parser)
 
@@ -38,14 +40,25 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     start_time = time.monotonic()
     import_tensorflow()
-    from classifier.workflows.auto.command import run_auto
+    from classifier.data.class_names import parse_classes
+    from classifier.workflows.auto.command import run_auto, run_from_names
     from classifier.workflows.auto.finishing import describe_cost
     from classifier.workflows.auto.request import Request
 
-    max_megabytes = flags.max_megabytes
     request = Request(
-        flags.data, flags.minutes, flags.model_dir, flags.set, max_megabytes=max_megabytes
+        flags.data,
+        flags.minutes,
+        flags.model_dir,
+        flags.set,
+        calibrates=flags.classes is None,
+        max_megabytes=flags.max_megabytes,
     )
+    if flags.classes is not None:
+        classes = parse_classes(flags.classes)
+        config, summary, caveat = run_from_names(request, classes, start_time, flags.restart)
+        cost = describe_cost(f"{config.run_path}/export")
+        closing.show([cost, *closing.words(config, summary), *caveat])
+        return
     config, summary, trials = run_auto(request, start_time, flags.restart)
     scores = {key: value for key, value in summary.items() if key != "validation"}
     params_file = shlex.quote(f"{config.run_path}/params.yaml")

@@ -43,6 +43,7 @@ class Catalog:
     held_out: dict[str, str]  # "validation" or "test", for the images of those splits
     groups: dict[str, str]  # for the images that have one
     has_tags: bool
+    layout: str  # where the labels come from, in words
     # An archive or a bucket, which a table's paths cannot name. The table then needs `image_dir`.
     image_dir: str | None
 
@@ -110,12 +111,13 @@ def list_images(
         held_out=held_out,
         groups=_groups(shuffled, listed, location.source, root),
         has_tags=context.labels == "tags",
+        layout=layout.description,
         image_dir=image_dir,
     )
 
 
 def index(paths: Sequence[str], context: ReadContext) -> Examples:
-    """Reads and checks the files, and returns them as examples of one class.
+    """Reads and checks the files, and returns them as examples with placeholders for labels.
 
     An unreadable file keeps its place, and has 0 for the `channels` of its facts.
     """
@@ -123,7 +125,7 @@ def index(paths: Sequence[str], context: ReadContext) -> Examples:
     names = np.array(paths, object)
     labels = np.zeros(len(paths), np.int32)
     origin = context.train.data_dir or "data"
-    return Examples(origin, ("",), labels, names, facts, decoded, paths=names)
+    return Examples(origin, ("0", "1"), labels, names, facts, decoded, paths=names)
 
 
 def _locate_files(source: Source, standard: str, context: ReadContext) -> Location:

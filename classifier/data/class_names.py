@@ -1,6 +1,7 @@
 """Checks class names that a user has typed, so that a table of labels can hold them."""
 
 import csv
+import io
 import unicodedata
 from collections.abc import Iterable
 
@@ -48,3 +49,10 @@ def parse_classes(classes: str | Iterable[str], fewest: int = 2) -> list[str]:
             raise UserError(f"{flag}: has {name!r} twice. Remove one.")
         seen.add(comparable(name))
     return names
+
+
+def format_classes(names: Iterable[str]) -> str:
+    """Returns the text that `parse_classes` reads as these names."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(names)
+    return text.getvalue()

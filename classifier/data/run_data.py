@@ -61,7 +61,8 @@ def read_held_out_split(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples
     split = next((name for name in ("validation", "test") if name in spec.data), None)
     if split is None:
         raise UserError(
-            f"{run.shown}: has no validation or test data. Name some with {argument('data_dir')}."
+            f"{run.shown}: has no validation or test data. To score it on labelled images, give "
+            f"them to `evaluate` with {argument('data_dir')}."
         )
     try:
         return split, read_run_split(run, spec, split)

@@ -6,7 +6,6 @@ import numpy as np
 
 from classifier.config.dataset import PIXEL_KEYS, TrainDataset
 from classifier.data.examples import Examples
-from classifier.inference import rounding
 from classifier.inference.encoder import Encoder
 from classifier.inference.heads.linear import LinearHead
 from classifier.inference.opening import pretrained_network
@@ -14,10 +13,23 @@ from classifier.models import hub
 from classifier.planning import pretrained
 
 DOWNLOAD_MEGABYTES = 800
+# Removing all of the bias would invent members for a class that no image belongs to.
+_REMOVED_BIAS = 0.5
 
 
 def is_downloaded() -> bool:
     return hub.Repository(pretrained.IMAGE_TEXT_MODEL).is_downloaded()
+
+
+def without_prompt_bias(logits: np.ndarray) -> np.ndarray:
+    """Lowers the logits of the classes whose prompts suit all of these images, such as "shirt".
+
+    A class's bias is its mean logit. Each answer's images count equally in that mean, or a class
+    would be lowered just for being common.
+    """
+    answers = logits.argmax(1)
+    bias = np.mean([logits[answers == answer].mean(0) for answer in np.unique(answers)], 0)
+    return logits - _REMOVED_BIAS * bias
 
 
 class ZeroShot:
@@ -33,9 +45,6 @@ class ZeroShot:
             model=config.model.replace(finetune={"fit_head": True}),  # which allows rounding
         )
         self.network = pretrained_network(config, published.path, published.origin.sha256)
-
-    def checked_precision(self, sample: Examples, image_count: int) -> str:
-        return rounding.checked_precision(self.network, sample, image_count)
 
     def logits(self, examples: Examples, precision: str = "float32") -> np.ndarray:
         return self._head.logits(Encoder(self.network, precision).encode(examples, None))

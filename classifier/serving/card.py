@@ -135,6 +135,8 @@ def _output_descriptions(format: str, width: int, checked_outputs: list[str]) ->
 def _score_lines(task: Task, about: dict[str, Any]) -> Iterator[str]:
     """Yields a list item for each scored split, followed by that split's own warnings."""
     presentation = task.presentation
+    if not any(about["metrics"].values()):
+        yield f"- The model was not scored on any held-out image, so its {task.main} is unknown."
     for split, scores in about["metrics"].items():
         if not scores:
             continue

@@ -1,6 +1,7 @@
 """Computes a pretrained backbone's features outside a run. Later runs find them in the cache."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,18 +16,24 @@ from classifier.planning import pretrained
 from classifier.planning.data_defaults import resolve_dataset
 from classifier.runs.spec import Origin
 from classifier.workflows.auto import candidates, evidence, recipes
+from classifier.workflows.auto.candidates import Backbone
 from classifier.workflows.auto.request import Request
 
 
 def feature_config(request: Request, sample: Examples) -> ExperimentConfig:
     """Returns the config of the features that `audit` and `label` use, for images like these."""
-    backbone = candidates.DINOV2_SMALL
-    keys = {"model.pretrained": backbone.name, "model.finetune.fit_head": True}
+    keys = feature_keys(request, sample, candidates.DINOV2_SMALL)
+    return request.config(recipes.merged(keys), is_head=True)
+
+
+def feature_keys(request: Request, sample: Examples, backbone: Backbone) -> dict[str, Any]:
+    """Returns the dotted keys for a backbone's features, unless the user has named a backbone."""
+    keys: dict[str, Any] = {"model.pretrained": backbone.name, "model.finetune.fit_head": True}
     if not request.states("model.pretrained"):
         side = 224 if max(evidence.median_size(sample)) > 112 else 112
         size = evidence.image_size(sample, side, backbone.side_multiple)
         keys["train_dataset"] = {"image_size": size, "resize": "whole"}
-    return request.config(recipes.merged(keys), is_head=True)
+    return keys
 
 
 def backbone_for(config: ExperimentConfig, origin: Origin, train: Examples) -> LazyNetwork:

@@ -9,9 +9,7 @@ import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from classifier.config.files import reading
-from classifier.config.files.layers import keys_in
-from classifier.config.suggesting import DATASETS, TRAINING_KEYS
+from classifier.config.suggesting import check_reading_keys
 from classifier.config.tasks import TASKS
 from classifier.data.account import UNREADABLE
 from classifier.data.prepared import PreparedData
@@ -24,12 +22,10 @@ from classifier.runtime.console import show_logs
 from classifier.runtime.files import absolute, files_at
 from classifier.text import escape_cell
 from classifier.workflows.audit.findings import KINDS, Audit, Finding
-from classifier.workflows.auto import candidates, evidence, recipes
 from classifier.workflows.auto.request import Request
-from classifier.workflows.backbone import features_of
+from classifier.workflows.backbone import feature_config, features_of
 
 log = logging.getLogger(__name__)
-_ACCEPTED_KEYS = ("task", *DATASETS, "model.pretrained", "runtime.precision")
 _MAX_CARDS = 400  # on the page, for each kind of finding
 
 
@@ -46,7 +42,7 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     """Audits the data, writes the findings into `destination`, and returns a summary to print."""
     show_logs()
     overrides = list(overrides)
-    _check_keys(overrides)
+    check_reading_keys(overrides, "audit")
     folder = absolute(os.path.expanduser(destination))
     csv_path = f"{folder}/findings.csv"
     html_path = f"{folder}/audit.html"
@@ -58,13 +54,7 @@ def audit(data: str, destination: str, overrides: Iterable[str]) -> list[str]:
     splits = request.read(PreparedData())
     for line in splits.account.lines():
         log.info(line)
-    backbone = candidates.DINOV2_SMALL
-    side = 224 if max(evidence.median_size(splits["train"])) > 112 else 112
-    keys = {"model.pretrained": backbone.name, "model.finetune.fit_head": True}
-    if not request.states("model.pretrained"):
-        size = evidence.image_size(splits["train"], side, backbone.side_multiple)
-        keys["train_dataset"] = {"image_size": size, "resize": "whole"}
-    config = request.config(recipes.merged(keys))
+    config = feature_config(request, splits["train"])
     result = Audit(splits, config.task, config.train_dataset, features_of(config, splits))
 
     unreadable = splits.account.unused.get(UNREADABLE, [])
@@ -101,20 +91,6 @@ def _training_command(data: str, overrides: list[str], model_dir: str) -> str:
         if not override.startswith(prefix):
             words += ["--set", override]
     return shlex.join([*words, "--set", f"{prefix}corrections.csv"])
-
-
-def _check_keys(overrides: list[str]) -> None:
-    """Raises a UserError for any override that has no effect on an audit."""
-    for parts in keys_in(reading.override_layer(overrides).values):
-        key = ".".join(parts)
-        is_accepted = parts in (("model",), ("runtime",)) or any(
-            f"{key}.".startswith(f"{accepted}.") for accepted in _ACCEPTED_KEYS
-        )
-        if not is_accepted or parts[-1] in TRAINING_KEYS:
-            raise UserError(
-                f"{key}: cannot be used with `audit`, which accepts only `task`, model.pretrained, "
-                "runtime.precision and the keys that say how the data is read. Remove the key."
-            )
 
 
 def _check_destination(folder: str, csv_path: str) -> None:

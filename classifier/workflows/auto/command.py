@@ -5,16 +5,19 @@ import html
 import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from classifier.config.experiment import ExperimentConfig
+from classifier.data.class_names import parse_classes
 from classifier.data.prepared import PreparedData
 from classifier.runs.directory import RunDirectory
 from classifier.runs.lock import Lock
+from classifier.runtime import signals
 from classifier.runtime.console import JobProgress, deduplicated_logs, show_logs
 from classifier.serving.predictor import Predictor
-from classifier.workflows.auto import finishing, rounds
+from classifier.training.trainer import train_and_eval
+from classifier.workflows.auto import finishing, from_names, rounds
 from classifier.workflows.auto.clock import Clock
 from classifier.workflows.auto.request import Request
 from classifier.workflows.auto.search import Search
@@ -62,13 +65,16 @@ def auto(
     *,
     restart: bool = False,
     max_megabytes: float | None = None,
+    classes: Iterable[str] | None = None,
 ) -> Predictor:
     """Trains the best model that fits in `minutes`, and returns its `Predictor`.
 
     If `model_dir` holds an earlier search, that search goes on, unless `restart` is set.
     `data` is a path, or anything that `train_and_eval` accepts as `data=`. Each override has the
     form `dotted.key=value`. With `max_megabytes`, the run also gets an int8 LiteRT export of at
-    most that size. Errors and stop signals are handled as in `train_and_eval`.
+    most that size. With `classes`, the images need no labels: the model is trained from those
+    names alone, and its accuracy is unknown. Errors and stop signals are handled as in
+    `train_and_eval`.
     """
     began = time.monotonic()
     request = Request(
@@ -76,9 +82,13 @@ def auto(
         minutes,
         os.fspath(model_dir) if model_dir else None,
         [overrides] if isinstance(overrides, str) else overrides,
+        calibrates=classes is None,
         max_megabytes=max_megabytes,
     )
-    result = run_auto(request, began, restart)
+    if classes is None:
+        result = run_auto(request, began, restart)
+    else:
+        result = run_from_names(request, parse_classes(classes), began, restart)
     return _WinningPredictor(RunDirectory(request.model_dir), result.trials)
 
 
@@ -118,3 +128,32 @@ def run_auto(request: Request, began: float, restart: bool) -> Result:
         if not was_finished:
             search.save()
         return Result(config, summary, finishing.describe_trials(search))
+
+
+def run_from_names(request: Request, classes: Sequence[str], began: float, restart: bool) -> Result:
+    """Carries out one invocation of `auto --classes`."""
+    show_logs()
+    from_names.check_request(request)
+    log.info(f"Reading the data. The run is {request.model_dir}.")
+    strategy = local_strategy(request.base.runtime, "auto")
+    directory = RunDirectory(request.model_dir)
+    images = from_names.list_unlabelled(request, classes)
+    clock = Clock(60 * request.minutes, began)
+    progress = JobProgress(clock.spent, clock.budget_seconds)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(deduplicated_logs(_SILENCED))
+        stack.enter_context(progress.shown())
+        with directory.held(for_auto=True):
+            stack.enter_context(Lock(directory.files, directory.path, ".auto"))
+            identity = from_names.identity(request, classes, images)
+            record = rounds.open_round_from_names(request, identity, restart)
+            if not (record.trials and directory.files.exists(directory / from_names.TABLE)):
+                from_names.label_sample(request, classes, images, record, clock, progress)
+        progress.show_activity("Fitting and exporting the model")
+        (trial,) = record.trials
+        config = from_names.run_config(request, trial, images)
+        summary = train_and_eval(config, strategy, _for_auto=True)
+        signals.end_run()
+        if request.max_megabytes:
+            finishing.export_int8(directory, trial, request.max_megabytes, summary)
+    return Result(config, summary, from_names.closing_lines(request, classes))

@@ -16,6 +16,7 @@ from classifier.errors import UserError, argument
 from classifier.inference import best_so_far
 from classifier.inference.exported_graph import VARIABLES
 from classifier.inference.opening import open_model
+from classifier.runs.directory import RunDirectory
 from classifier.runs.export_folder import LITERT, SAVED_MODEL, ExportFolder
 from classifier.runtime import signals
 from classifier.serving.export import export
@@ -64,7 +65,7 @@ def finish(
     signals.end_run()
     directory.files.delete(directory / best_so_far.FILE)
     if max_megabytes := bench.request.max_megabytes:
-        _export_int8(search, winner, max_megabytes, summary)
+        export_int8(directory, winner, max_megabytes, summary)
     return config, summary
 
 
@@ -135,11 +136,10 @@ def _mention_missing_guard(search: Search, config: ExperimentConfig) -> None:
         )
 
 
-def _export_int8(
-    search: Search, winner: Trial, max_megabytes: float, summary: dict[str, Any]
+def export_int8(
+    directory: RunDirectory, winner: Trial, max_megabytes: float, summary: dict[str, Any]
 ) -> None:
     """Writes the int8 LiteRT export unless it is up to date, and checks the export's size."""
-    directory = search.bench.directory
     folder = ExportFolder(directory / "tflite", LITERT)
     expected = {"precision": "int8", "step": summary["export"]["step"]}
     if "decision" in summary:

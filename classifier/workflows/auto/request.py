@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from classifier.config import changes
@@ -16,6 +16,7 @@ from classifier.config.files.layers import Layer, keys_in
 from classifier.config.tasks import TASKS, task_for
 from classifier.data import manifest
 from classifier.data.account import WrongLabelKind
+from classifier.data.examples import Examples
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
 from classifier.errors import UserError, argument
@@ -185,7 +186,7 @@ class Request:
         config = load(None, defaults, Layer(copy.deepcopy(trial_keys)), overrides)
         return as_config(config, has_data=self.in_memory_data is not None)
 
-    def identity(self, splits: Splits) -> dict[str, Any]:
+    def identity(self, splits: Mapping[str, Examples]) -> dict[str, Any]:
         """Returns the values that must stay the same for a job to resume an earlier search."""
         values: dict[str, Any] = {}
         for split, examples in splits.items():

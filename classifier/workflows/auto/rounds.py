@@ -46,6 +46,22 @@ def open_round(request: Request, prepared: PreparedData, restart: bool) -> tuple
     return record, splits
 
 
+def open_round_from_names(request: Request, identity: dict[str, object], restart: bool) -> Record:
+    """Returns the record with which `auto --classes` goes on. The run directory must be locked."""
+    directory = RunDirectory(request.model_dir)
+    record = None if restart else Record.read(directory)
+    if directory.is_run and not (record or restart):
+        raise _another_experiment(directory, "a run of `train`")
+    if record:
+        if settings := _changed_settings(record, identity):
+            raise _another_experiment(directory, listing(settings))
+        if not _has_other_data(record, identity) and request.minutes == record.minutes:
+            return record
+        log.info("The images or the minutes have changed, so a new round starts.")
+    directory.set_aside()
+    return Record(identity, request.minutes)
+
+
 def exported_decision(directory: RunDirectory) -> Decision | None:
     """Returns the `decision` keys of the model that an earlier job has exported, if any."""
     has_export = directory.is_run and directory.summary().get("export")

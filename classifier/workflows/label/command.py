@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from classifier.config.suggesting import check_reading_keys
 from classifier.data import catalog
@@ -34,6 +34,36 @@ def label(
     host_name: str,
 ) -> list[str]:
     """Serves the page on `listener`. Returns the lines to print once the server has stopped."""
+    with open_project(data, classes, destination, overrides) as project, project:
+        host = listener.getsockname()[0]
+        app = make_app(project, Hosts(host, (), own_name=host_name))
+
+        def announce(address: str) -> None:
+            print(f"{address}/?token={project.token}", flush=True)
+            images = project.pile.catalog
+            if images.labels:
+                log.info(f"{len(images.labels):,} labels were read from {images.layout}.")
+            labelled = project.snapshot().state_counts["person"]
+            log.info(
+                f"Open that address in a browser. There are {count_images(len(project.pile))}, of "
+                f"which {labelled:,} are labelled. Every label is saved as you go, in "
+                f"{destination}. Press Ctrl-C to stop, and run the same command to go on."
+            )
+            if not ipaddress.ip_address(host).is_loopback:
+                log.warning(
+                    f"anyone who can reach {host} and learns the token can see the images. The "
+                    "connection is not encrypted."
+                )
+
+        listening.serve(app, listener, announce)
+    return _closing_lines(project, destination)
+
+
+@contextlib.contextmanager
+def open_project(
+    data: str, classes: str | None, destination: str, overrides: Sequence[str]
+) -> Iterator[Project]:
+    """Checks the arguments, and yields the project. Its background work has not started yet."""
     check_reading_keys(overrides, "label", also_accepted=("seed",))
     for split in ("validation", "test"):
         if any(override.lstrip().startswith(f"{split}_dataset") for override in overrides):
@@ -56,27 +86,7 @@ def label(
             names = list(dict.fromkeys([*database.get("classes", []), *names]))
         images = _list_images(request, names, table)
         database = database or stack.enter_context(contextlib.closing(Database(database_path)))
-        project = Project(request, images, database, table, names)
-        stack.enter_context(project)
-        host = listener.getsockname()[0]
-        app = make_app(project, Hosts(host, (), own_name=host_name))
-
-        def announce(address: str) -> None:
-            print(f"{address}/?token={project.token}", flush=True)
-            labelled = project.snapshot().state_counts["person"]
-            log.info(
-                f"Open that address in a browser. There are {count_images(len(project.pile))}, of "
-                f"which {labelled:,} are labelled. Every label is saved as you go, in "
-                f"{destination}. Press Ctrl-C to stop, and run the same command to go on."
-            )
-            if not ipaddress.ip_address(host).is_loopback:
-                log.warning(
-                    f"anyone who can reach {host} and learns the token can see the images. The "
-                    "connection is not encrypted."
-                )
-
-        listening.serve(app, listener, announce)
-    return _closing_lines(project, destination)
+        yield Project(request, images, database, table, names)
 
 
 def _checked_destination(destination: str) -> str:

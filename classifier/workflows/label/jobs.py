@@ -147,6 +147,7 @@ def audit_labels(
         ids = {name: index for index, name in enumerate(names)}
         labels = np.array([ids[name] for (name,) in labelled.labels], np.int32)
     examples = files.read()
+    encoder, _ = open_encoder(files, _readable(examples), choice)
     groups = np.where(labelled.groups == "", examples.names, labelled.groups)
     examples = dataclasses.replace(
         examples,
@@ -160,7 +161,6 @@ def audit_labels(
     }
     members = {split: indices for split, indices in members.items() if len(indices)}
     order = np.concatenate(list(members.values()))
-    encoder, _ = open_encoder(files, examples.subset(order), choice)
     audit = Audit(
         {split: examples.subset(indices) for split, indices in members.items()},
         "multilabel" if labelled.has_tags else "multiclass",

@@ -9,7 +9,7 @@ import { pictureUrl } from "./server.js";
 const MARKS = { skipped: "Skipped", unusable: "Unusable", unlabelled: "No label" };
 const screen = byId("screen");
 const selected = new Set();
-let cards = []; // {node, image, group}, in the order shown
+let cards = []; // {node, image, group, wasSeen}, in the order shown
 let position = 0;
 let anchor = 0; // where a range that is selected with Shift starts
 let onChange = () => {};
@@ -22,6 +22,16 @@ export const asList = (label) => (label === null ? [] : [label].flat());
 
 const distinct = (images) => [...new Map(images.map((image) => [image.id, image])).values()];
 export const images = () => distinct(cards.map((card) => card.image));
+
+// Returns the images that have been scrolled into view. Only those may be confirmed all at once.
+export function seenImages() {
+  const bottom = byId("toolbar").getBoundingClientRect().top;
+  for (const card of cards) {
+    const box = card.node.getBoundingClientRect();
+    card.wasSeen ||= box.top + 0.7 * box.height < bottom;
+  }
+  return distinct(cards.filter((card) => card.wasSeen).map((card) => card.image));
+}
 
 // Returns the images that a key or a button acts on: the selected ones, or else the current one.
 export function targets() {
@@ -132,6 +142,15 @@ export function moveByRow(direction, extendsSelection) {
 
 export const moveToFirst = (test) => moveTo(cards.findIndex(({ image }) => test(image)));
 
+// Moves to the first image that has not been seen, and scrolls it to the top. Tells if there is one.
+export function showUnseen() {
+  const index = cards.findIndex((card) => !card.wasSeen);
+  if (index < 0) return false;
+  cards[index].node.scrollIntoView({ block: "start" });
+  moveTo(index);
+  return true;
+}
+
 // Clears the selection after a decision, and steps past the images that it was about.
 export function advance() {
   const done = new Set(targets().map((image) => image.id));
@@ -173,3 +192,5 @@ export function reloadBrokenPictures() {
     if (picture.complete && !picture.naturalWidth) picture.src = picture.getAttribute("src");
   }
 }
+
+for (const type of ["scroll", "resize"]) addEventListener(type, () => onChange(), { passive: true });

@@ -18,11 +18,12 @@ let isLoading = false;
 let needsLoading = true; // True while the view on the screen is not the one that was asked for.
 let lastChange = null; // what Undo would take back
 let saves = 0;
+let shownVersion = null; // the server's version of the labels that the cards show
 let dismissedNews = null;
 let connectionProblem = null;
 
 const classNames = () => status.classes.map(({ name }) => name);
-const identified = (images) => images.map(({ id }) => ["id", id]);
+const describe = (ids) => get("/api/images", ids.map((id) => ["id", id]));
 const isOpen = (image) => ["unlabelled", "model"].includes(grid.stateOf(image).state);
 
 // Talking to the server
@@ -57,15 +58,20 @@ async function refresh() {
   if (saves === savesBefore) lastChange = status.undo;
   showStatus(status, view, dismissedNews);
   dialogs.updateFinish(status);
-  if (wasDisconnected) grid.reloadBrokenPictures();
+  if (wasDisconnected) {
+    shownVersion = null; // A server that has started again counts its versions anew.
+    grid.reloadBrokenPictures();
+  }
   const hasNewFindings = view.kind === "review" && earlier?.audit.is_running && !status.audit.is_running;
   if (needsLoading || hasNewFindings) return isLoading || loadView(view);
 
   const shown = grid.images();
   const lacksSuggestion = (image) => image.suggestion === null && !image.isBlind && isOpen(image);
-  if (!shown.length || (status.version === earlier.version && !shown.some(lacksSuggestion))) return;
-  const fresh = await get("/api/images", identified(shown));
-  if (saves !== savesBefore || loads !== loadsBefore) return void (status.version = null);
+  const { version } = status;
+  if (!shown.length || (version === shownVersion && !shown.some(lacksSuggestion))) return;
+  const fresh = await describe(shown.map(({ id }) => id));
+  if (saves !== savesBefore || loads !== loadsBefore) return;
+  shownVersion = version;
   const waiting = new Set(shown.filter(lacksSuggestion).map(({ id }) => id));
   // A suggestion that the user may have seen is never replaced.
   const arrived = fresh.filter(({ id, suggestion }) => waiting.has(id) && suggestion !== null);
@@ -74,17 +80,18 @@ async function refresh() {
   if (arrived.length && !grid.isTouched) showImages(shown);
 }
 
-async function loadView(wanted) {
+// Shows a view: its own images, or else those that have the `ids`.
+async function loadView(wanted, ids = null) {
   const load = ++loads;
   isLoading = true;
   byId("screen").setAttribute("aria-busy", "true");
   try {
     await sendChanges();
-    const page = await views.load(wanted);
+    const page = ids ? { images: await describe(ids), total: 0 } : await views.load(wanted);
     if (load !== loads) return;
     [view, total, needsLoading] = [wanted, page.total, false];
-    showImages(page.images);
     scrollTo(0, 0);
+    showImages(page.images);
   } finally {
     if (load === loads) {
       isLoading = false;
@@ -143,7 +150,7 @@ function showControls() {
   if (!status) return;
   const count = confirmations().length;
   const confirmText = view.kind === "review" ? `Keep ${counted(count, "label")}` : `Confirm ${number(count)}`;
-  setText(byId("confirm").firstElementChild, count ? confirmText : "Next screen");
+  setText(byId("confirm").firstElementChild, count ? confirmText : "Go on");
   byId("clear").hidden = grid.targets().every((image) => grid.stateOf(image).state === "unlabelled");
   showViewActions();
   dialogs.updateViewer();
@@ -163,9 +170,9 @@ function decideAndAdvance(decisionOf) {
   grid.advance();
 }
 
-// Returns the decisions that Enter would make, for the selection or else for the whole screen.
+// Returns the decisions that Enter would make, for the selection or else for all that is in view.
 function confirmations() {
-  return (grid.hasSelection() ? grid.targets() : grid.images()).flatMap((image) => {
+  return (grid.hasSelection() ? grid.targets() : grid.seenImages()).flatMap((image) => {
     const { state, label } = grid.stateOf(image);
     if (view.kind === "review") return state === "person" ? [{ id: image.id, label }] : [];
     const suggested = state === "model" ? label : image.suggestion;
@@ -182,6 +189,16 @@ function toggleTag(name) {
     return { id: image.id, label: isRemoval ? others : [...others, name] };
   }));
   grid.moveBy(0);
+}
+
+// Shows the images of a change that was undone, which may have been on the screen before this one.
+async function showUndone(ids, haveNamesChanged) {
+  const isShown = (id) => grid.images().some((image) => image.id === id);
+  const areAllShown = ids.length > 0 && ids.every(isShown) && !isLoading;
+  if (areAllShown && !(haveNamesChanged && view.name)) return grid.moveToFirst(({ id }) => ids.includes(id));
+  if (haveNamesChanged) return loadView({ kind: "next" });
+  const wasOneScreen = view.kind === "next" && ids.length > 0 && ids.length <= views.SCREEN_SIZE;
+  return loadView(view, wasOneScreen ? ids : null);
 }
 
 // Returns the offset of the next page. The images that were dealt with have left most views.
@@ -213,6 +230,7 @@ const actions = {
     const wasSelection = grid.hasSelection();
     decide(confirmations());
     if (wasSelection) return grid.advance();
+    if (grid.showUnseen()) return;
     if (view.kind === "review") return loadView({ kind: "review" });
     if (!["next", "random"].includes(view.kind)) return actions.nextPage();
     const left = grid.images().filter(isOpen).length;
@@ -227,13 +245,8 @@ const actions = {
     const { number: changeNumber, description } = lastChange;
     const namesBefore = String([status.has_tags, classNames()]);
     const { ids } = await change("/api/undo", { number: changeNumber }, null);
+    await showUndone(ids, namesBefore !== String([status.has_tags, classNames()]));
     toast(`Undid ${description}.`);
-    const isShown = (id) => grid.images().some((image) => image.id === id);
-    const haveNamesChanged = namesBefore !== String([status.has_tags, classNames()]);
-    if (ids.length && ids.every(isShown) && !(haveNamesChanged && view.name)) return grid.moveToFirst(({ id }) => ids.includes(id));
-    if (haveNamesChanged) return loadView({ kind: "next" });
-    if (view.kind !== "next" || !ids.length || ids.length > views.SCREEN_SIZE) return loadView(view);
-    showImages(await get("/api/images", ids.map((id) => ["id", id])));
   },
 
   openView: (kind) => loadView({ kind }),
@@ -335,7 +348,8 @@ document.addEventListener("keydown", (event) => {
   const work = status && workFor(event);
   if (!work) return;
   event.preventDefault();
-  if (!isLoading) attempt(work); // A key must not act on images that the user has not seen.
+  // A key must not act on images that the user has not seen.
+  if (!isLoading || work === actions.undo) attempt(work);
 });
 
 document.addEventListener("click", (event) => {

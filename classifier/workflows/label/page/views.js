@@ -56,15 +56,18 @@ export function groupsOf(view, images, status) {
   if (!images.length) return [];
   if (view.kind === "review") return groupsOfFindings(images, status.has_tags);
   if (view.kind !== "next") return [{ title: "Images", images }];
-  const groups = groupBy(images, (image) => {
-    if (image.isBlind) return "2 ";
-    return image.suggestion === null ? "1 " : `0 ${asList(image.suggestion).join(", ")}`;
-  });
+  const groups = groupBy(images, (image) => JSON.stringify([image.isBlind, image.suggestion]));
+  // The images that need a key each come first, where the cursor starts.
   const names = status.classes.map(({ name }) => name);
-  const rank = ([key]) => 1e6 * key[0] + names.indexOf(key.slice(2));
-  return [...groups].sort((a, b) => rank(a) - rank(b)).map(([key, members]) => {
-    if (key[0] === "2") return { title: "Your call", note: "these measure the accuracy", images: members };
-    return { title: key[0] === "1" ? "No suggestion yet" : key.slice(2) || "No tag", images: members };
+  const rank = ([{ isBlind, suggestion }]) => {
+    if (suggestion === null) return isBlind ? -3 : -2;
+    return names.indexOf(asList(suggestion)[0]);
+  };
+  return [...groups.values()].sort((a, b) => rank(a) - rank(b)).map((members) => {
+    const [{ isBlind, suggestion }] = members;
+    if (isBlind) return { title: "Your call", note: "these random ones measure the accuracy", images: members };
+    if (suggestion === null) return { title: "No suggestion yet", images: members };
+    return { title: asList(suggestion).join(", ") || "No tag", images: members };
   });
 }
 
