@@ -124,6 +124,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
             "train_dataset.value_range=[0, 2200]",
         ],
         "parquet": ["train_dataset.data_dir={data}/hub", "train_dataset.cache=false"],
+        "model-labelled": ["train_dataset.data_dir={data}/sources.csv"],
         "archive": [
             "train_dataset.data_dir={data}/train.zip",
             r"train_dataset.group_pattern=\d(?=\.)",
@@ -175,6 +176,8 @@ _CLASHES = [
     # A table's target is named after its column, and the teacher's is not.
     {"task": "regression", "distillation": "on", "source": "parquet"},
     {"task": "regression", "distillation": "unlabelled", "source": "parquet"},
+    {"task": "regression", "distillation": "on", "source": "model-labelled"},
+    {"task": "regression", "distillation": "unlabelled", "source": "model-labelled"},
     {"task": "regression", "decision": "recall"},
     {"task": "regression", "classes": "sampled"},
     {"task": "regression", "classes": "weighted"},
@@ -269,6 +272,12 @@ def write_data(folder: Path, training_images: int) -> None:
         pyarrow.parquet.write_table(rows, folder / f"hub/{split}.parquet", row_group_size=9)
         write_shard_and_rasters(folder, split, paths)
     shutil.make_archive(f"{folder}/train", "zip", folder / "photos", "train")
+    lines = ["path,label,source,split"]
+    for split in ("train", "test"):
+        for index, path in enumerate(sorted(folder.glob(f"photos/{split}/*/*"))):
+            source = "person" if index % 3 else "model"
+            lines.append(f"{path.relative_to(folder)},{path.parent.name},{source},{split}")
+    (folder / "sources.csv").write_text("\n".join(lines))
 
 
 def write_shard_and_rasters(folder: Path, split: str, photos: list[Path]) -> None:

@@ -3,8 +3,8 @@
     python benchmarks/labelling.py TABLE [--seeds 20]
 
 TABLE has `path`, `label` and `split`. The server gets the training images without their labels. A
-screen has 24 images, as on the page, and labelling stops at 100 chosen images. A linear head is then
-fitted to those alone, and scored on the test split. So is one on 100 random images.
+screen has 24 images, as on the page, and labelling stops at 100 chosen images. A linear head is
+then fitted to those alone, and scored on the test split. So is one on 100 random images.
 
 The interval that the server gives is compared with the accuracy of the server's own suggestions on
 all the images that are still unlabelled.

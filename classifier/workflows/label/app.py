@@ -68,6 +68,10 @@ class Routes:
         rows = self._project.pile.rows
         return _json(views.cards(self._project, [rows[image] for image in id if image in rows]))
 
+    def write_table(self) -> Response:
+        self._project.destination.sync()
+        return _json({})
+
     def status(self) -> Response:
         return _json(status_of(self._project))
 
@@ -148,6 +152,7 @@ def make_app(project: Project, hosts: Hosts) -> ASGIApp:
     app.get("/api/status")(routes.status)
     app.get("/images/{id}")(routes.picture)
     app.post("/api/labels")(routes.save)
+    app.post("/api/table")(routes.write_table)
     app.post("/api/undo")(routes.undo)
     app.post("/api/classes")(routes.add_classes)
     app.post("/api/rename")(routes.rename_class)

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import gc
 import ipaddress
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 
 from classifier.config.suggesting import check_reading_keys
@@ -55,6 +57,9 @@ def label(
                     "connection is not encrypted."
                 )
 
+        # A save must not wait for a fit's turn, or for a garbage collection of every label.
+        sys.setswitchinterval(0.0005)
+        gc.freeze()
         listening.serve(app, listener, announce)
     return _closing_lines(project, destination)
 

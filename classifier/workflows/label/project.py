@@ -32,8 +32,11 @@ from classifier.workflows.label.store import Entry, Store
 
 FEWEST_TO_AUDIT = 20
 FEWEST_SAMPLE_TO_FILL = 20
-_MAX_ROWS_WRITTEN_AT_ONCE = 2000  # A larger table is written in the background.
-_SYNC_SECONDS = 1
+# A larger table is written in the background: in a pause between changes, or once it is old.
+_MAX_ROWS_WRITTEN_AT_ONCE = 2000
+_PAUSE_SECONDS = 2
+_MAX_TABLE_AGE_SECONDS = 60
+_HOUSEKEEPING_SECONDS = 0.5
 _FIRST_SCREENS = 200  # images, whose features come before all others
 _ZERO_SHOT_IMAGES = 120
 
@@ -69,7 +72,8 @@ class Project:
         self._wants_audit = False
         self.jobs: dict[str, Job] = {}
         self._snapshot: tuple[object, Snapshot] | None = None
-        self._starting = threading.Lock()
+        self._snapshot_lock, self._starting = threading.Lock(), threading.Lock()
+        self._changed_at = 0.0
         self._is_closing = threading.Event()
         self._housekeeper = threading.Thread(target=self._keep_house, daemon=True)
 
@@ -94,11 +98,12 @@ class Project:
         self.destination.sync()
 
     def snapshot(self) -> Snapshot:
-        typed_cells, cached = self.destination.typed_cells, self._snapshot
-        version = (self.store.version, int(self.pile.is_unreadable.sum()), id(typed_cells))
-        if not cached or cached[0] != version:
-            self._snapshot = cached = version, take_snapshot(self.store, self.pile, typed_cells)
-        return cached[1]
+        with self._snapshot_lock:
+            typed_cells = self.destination.typed_cells
+            version = (self.store.version, int(self.pile.is_unreadable.sum()), id(typed_cells))
+            if not self._snapshot or self._snapshot[0] != version:
+                self._snapshot = version, take_snapshot(self.store, self.pile, typed_cells)
+            return self._snapshot[1]
 
     def read_table_edits(self) -> None:
         """Reads any edit of the table now, so that it cannot later override a newer label."""
@@ -107,6 +112,7 @@ class Project:
 
     def note_change(self) -> None:
         """Brings the table and the model up to date, after the store has saved a change."""
+        self._changed_at = time.monotonic()
         if len(self.store.entries) <= _MAX_ROWS_WRITTEN_AT_ONCE:
             self.destination.sync()
         self.learner.request_fit()
@@ -181,7 +187,8 @@ class Project:
 
     def may_use_zero_shot(self, snapshot: Snapshot) -> bool:
         """Tells whether there are class names, and too few labels to suggest from."""
-        return len(snapshot.vocabulary.names) > 1 and learning.needs_hints(snapshot)
+        has_names = len(snapshot.vocabulary.names) > 1
+        return has_names and learning.needs_hints(snapshot) and not snapshot.state_counts["model"]
 
     def start_zero_shot(self) -> None:
         """Starts to answer for the first open images. It downloads the model if it has to."""
@@ -262,8 +269,12 @@ class Project:
 
     def _keep_house(self) -> None:
         """Reads edits of the table, writes a large table, and starts an audit that is due."""
-        while not self._is_closing.wait(_SYNC_SECONDS):
-            self.destination.sync()
+        synced_at = time.monotonic()
+        while not self._is_closing.wait(_HOUSEKEEPING_SECONDS):
+            now = time.monotonic()
+            if now - self._changed_at > _PAUSE_SECONDS or now - synced_at > _MAX_TABLE_AGE_SECONDS:
+                self.destination.sync()
+                synced_at = now
             if self.store.version != self.learner.fit.version:
                 self.learner.request_fit()
             if self._wants_audit:

@@ -64,7 +64,7 @@ def take_snapshot(
     # At least half of the labels are left for the model, or it could suggest nothing at first.
     sample, training = np.split(labelled, [min(random_labels, len(labelled) // 2, MAX_SAMPLE)])
     changes = [entries[row].change for row in training.tolist()]
-    last_in_sample = sample[-1] if len(sample) else -1
+    last_in_sample = int(sample[-1]) if len(sample) else -1
     return Snapshot(
         version,
         vocabulary,

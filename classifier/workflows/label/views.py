@@ -18,7 +18,7 @@ View = Literal[
 Card = dict[str, Any]
 
 _FIT_SECONDS = 0.5  # If the refit takes longer, the screen is chosen by the fit before it.
-_FEATURE_SECONDS = 8
+_FIRST_WAIT_SECONDS, _LATER_WAIT_SECONDS = 8, 20  # the longest waits for features
 _POOL_PER_LABEL = 20
 _POOL_RANGE = (200, 2000)
 _REVIEW_ORDER = ("label", "leak", "duplicate", "quality", "outlier")
@@ -38,8 +38,9 @@ def next_cards(project: Project, count: int, waits_for_features: bool) -> list[C
     A script labels faster than features are computed. Without waiting, its images would be random.
     """
     if waits_for_features:
-        wanted = np.clip(_POOL_PER_LABEL * project.snapshot().label_count, *_POOL_RANGE)
-        project.wait_for_features(int(wanted), _FEATURE_SECONDS)
+        labels = project.snapshot().label_count
+        wanted = int(np.clip(_POOL_PER_LABEL * labels, *_POOL_RANGE))
+        project.wait_for_features(wanted, _LATER_WAIT_SECONDS if labels else _FIRST_WAIT_SECONDS)
     fit = project.learner.wait(_FIT_SECONDS)
     seed = project.request.base.seed
     chosen, random = choosing.choose(count, project.snapshot(), project.pile, fit, seed)

@@ -298,8 +298,7 @@ const actions = {
   help: () => dialogs.open("help"),
   async finish() {
     dialogs.open("finish");
-    await sendChanges();
-    await refresh();
+    await change("/api/table", {}, null);
   },
   async copy() {
     getSelection().selectAllChildren(byId("command"));
