@@ -4,8 +4,8 @@
     python benchmarks/labelling_speed.py scale [--images 100000] [--labelled 0]
 
 `start` uses an empty feature cache, so the network is converted too. `scale` writes tiny images,
-and puts stand-in features of DINOv2-small's width into the cache for them. Memory is the sum over the
-server and its workers, so it needs Linux.
+and puts stand-in features of DINOv2-small's width into the cache for them. Memory is the sum over
+the server and its workers, so it needs Linux.
 """
 
 import argparse

@@ -77,7 +77,8 @@ def list_images(
     given = _given_labels(layout, location.source, classes, context)
 
     paths = {item.path for item in listed if not item.may_be_non_image}
-    if location.source.builder == "folder":
+    if location.source.builder == "folder":  # A table that lies near it may list other images too.
+        paths = {path for path in paths if path in layout.images or files_at(path).exists(path)}
         paths.update(layout.images, context.tree.images(layout.root))
     reasons = context.account.reasons
     paths = {
@@ -89,8 +90,8 @@ def list_images(
     root = archives.unpacked(image_dir, context.cache_dir) if image_dir else layout.root
     if unlistable := sorted(path for path in paths if _UNLISTABLE.search(path)):
         log.warning(
-            f"{len(unlistable):,} images are left out, since a table cannot hold their paths: "
-            f"{listing(map(ascii, unlistable), 3)}. Rename them."
+            f"a table cannot hold the paths of {len(unlistable):,} of the images, which are left "
+            f"out: {listing(map(ascii, unlistable), 3)}. Rename them."
         )
     paths.difference_update(unlistable)
     if not paths:

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -74,6 +75,11 @@ def decode(data: bytes, name: str, base: str) -> LabelTable:
         cells = {key: unescape_cell(cell) for key, cell in zip(header, line, strict=False) if cell}
         path, label, source = (cells.pop(column, "") for column in COLUMNS)
         row = Row(label, source.lower() or BY_PERSON, cells)
+        # An open quote swallows the rows after it, which must not be taken for removed.
+        swallowed = re.search(rf"[,;\t]({BY_PERSON}|{BY_MODEL})\b", "".join(cells.values()))
+        if "\n" in path + label + source or (swallowed and "\n" in "".join(cells.values())):
+            first_line = number - "".join(line).count("\n")
+            raise UserError(f"{name}:{first_line}: a quote is not closed. Close or remove it.")
         if not path or row.source not in (BY_PERSON, BY_MODEL):
             raise UserError(
                 f"{place}: should have a path, and the source {BY_PERSON} or {BY_MODEL}. "

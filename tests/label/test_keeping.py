@@ -1,6 +1,7 @@
 """Tests that no label is lost, between the store, the table and the user's edits of the table."""
 
 import csv
+import re
 import shlex
 import shutil
 import sqlite3
@@ -143,15 +144,44 @@ def test_a_spreadsheets_edits_are_read_and_its_columns_kept(labelling, is_runnin
     assert len(table()) == 6
 
 
-def test_saving_an_old_copy_of_the_table_loses_no_newer_label(labelling):
+def test_saving_an_old_copy_of_the_table_again_and_again_loses_no_newer_change(labelling):
     support.write_pile()
     labelling.open()
-    labelling.give({"0.png": "cat", "1.png": "cat"})
+    labelling.give({f"{index}.png": "cat" for index in range(5)})
+    labelling.give({"5.png": "pup"})
     old = Path("labels.csv").read_text()
-    labelling.give({"2.png": "dog", "3.png": "dog"})
-    Path("labels.csv").write_text(old.replace("0.png,cat", "0.png,dog"))
+    labelling.give({"6.png": "dog", "7.png": "dog"})
+    labelling.give({"2.png": "dog", "3.png": "(unusable)"})
+    edits.rename_class(labelling.store, "pup", "dog")
+    labelling.give({"4.png": "dog"})
+    labelling.give({"4.png": "cat"})
+    expected = labelling.labels()
+    for name in ("0.png", "1.png"):
+        old = old.replace(f"{name},cat", f"{name},bird")
+        Path("labels.csv").write_text(old)
+        labelling.project.destination.sync()
+        expected[name] = "bird"
+        assert labelling.labels() == expected and len(table()) == 8
+        assert "saved from an old copy" in labelling.project.destination.news
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ('"photos/1.png', r"labels\.csv:3: a quote is not closed"),
+        ('photos/1.png,"', r"labels\.csv:3: a quote is not closed"),
+        ("photos/11111.png", r"there is no image photos/11111\.png"),
+    ],
+)
+def test_a_slip_in_the_table_removes_no_label(labelling, row, words):
+    support.write_pile()
+    labelling.open()
+    labelling.give({f"{index}.png": "cat" for index in range(5)})
+    edited = Path("labels.csv").read_text().replace("photos/1.png", row)
+    Path("labels.csv").write_text(edited)
     labelling.project.destination.sync()
-    assert [row[1] for row in table()[1:]] == ["dog", "cat", "dog", "dog"]
+    assert re.search(words, labelling.project.destination.problem)
+    assert len(labelling.labels()) == 5 and Path("labels.csv").read_text() == edited
 
 
 def test_a_broken_table_is_left_alone_until_it_is_mended(labelling):

@@ -86,6 +86,7 @@ class Routes:
             data = formats.check(data, PixelOptions.of(dataset), False).converted or data
             image = pictures.as_image(resizer.decode(data, side // 2, dataset.bit_depth))
         except Exception:  # Pillow's readers raise errors of many kinds.
+            pile.is_unreadable[pile.rows[id]] |= not pile.is_encoded[pile.rows[id]]
             raise HTTPException(404, f"The image {id} cannot be read.") from None
         image.thumbnail((side, side))
         file = io.BytesIO()

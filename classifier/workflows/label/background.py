@@ -63,7 +63,10 @@ class Job:
             self._process.join()
             self._connection.close()
             self.is_running = False
-        if self.problem and not self._is_stopped:
+        was_asked_to_stop = self._process.exitcode in (-signal.SIGTERM, -signal.SIGINT)
+        if self._is_stopped or was_asked_to_stop:
+            self.problem = None
+        if self.problem:
             log.warning(f"some background work has stopped: {self.problem}")
 
 

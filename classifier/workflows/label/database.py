@@ -19,6 +19,7 @@ _SCHEMA = (
     # `key` is the client's name for a change, and `before` is what undoing the change restores.
     "CREATE TABLE changes (number INTEGER PRIMARY KEY, key TEXT UNIQUE, description, before, "
     "can_undo)",
+    "CREATE TABLE table_writes (number INTEGER PRIMARY KEY, before)",
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )

@@ -13,6 +13,7 @@ from classifier.data.label_table import TAG_SEPARATOR, LabelTable, NotALabelTabl
 from classifier.errors import StorageError, UserError
 from classifier.runtime.files import Entry as FileEntry
 from classifier.runtime.files import files_at
+from classifier.workflows.label import table_history
 from classifier.workflows.label.edits import count_images
 from classifier.workflows.label.pile import Pile
 from classifier.workflows.label.store import LABELLED, UNSEEN, Entry, Store
@@ -95,34 +96,37 @@ class Destination:
         self._file, self._version = file, None
 
     def _merge(self, table: LabelTable) -> None:
-        store, known = self._store, self._known.rows
-        changed = {path: row for path, row in table.rows.items() if row != known.get(path)}
-        entries: dict[int, Entry | None] = {}
+        store, newest = self._store, self._known.rows
+        base = table_history.version_behind(store.database, table.rows, newest)
+        differing = [x for x in {**newest, **table.rows} if table.rows.get(x) != newest.get(x)]
+        edited = [path for path in differing if table.rows.get(path) != base.get(path)]
+        entries: dict[str, Entry | None] = {}
         typed_cells = dict(self.typed_cells)
-        for image, (path, row) in zip(store.register(changed), changed.items(), strict=True):
-            before = known.get(path, Row("", ""))
+        for path in edited:
+            row, before = table.rows.get(path), base.get(path, Row("", ""))
+            if row is None:
+                entries[path] = None
+                continue
             if (row.label, row.source) != (before.label, before.source):
-                entries[image] = self._entry_of(path, row, before)
+                entries[path] = self._entry_of(path, row, before)
             for column in table.other_columns:
                 if (cell := row.others.get(column, "")) != before.others.get(column, ""):
                     typed_cells[path] = typed_cells.get(path, {}) | {column: cell}
-        removed, unseen = self._missing_images(table)
-        entries |= dict.fromkeys(removed)
         name = os.path.basename(self.path)
+        ids = store.register(entries)
         store.database.put("typed_cells", typed_cells)
         if entries:
-            store.apply(f"reading your edits of {name}", entries)
+            by_id = dict(zip(ids, entries.values(), strict=True))
+            store.apply(f"reading your edits of {name}", by_id)
         self.typed_cells = typed_cells
-        if entries or unseen:
-            self.news = f"Your edits of {name} were read: they change {count_images(len(entries))}."
-            if unseen:
-                self.news += (
-                    f" The file lacked the newest labels, of {count_images(len(unseen))}, as if it "
-                    "had been opened before they were given. Those are kept."
-                )
-            log.info(self.news)
+        if news := _describe_edits(name, list(entries.values()), len(differing) - len(edited)):
+            self.news = news
+            log.info(news)
 
     def _entry_of(self, path: str, row: Row, before: Row) -> Entry | None:
+        file = label_table.path_on_disk(path, self._pile.base)
+        if not before.source and not files_at(file).exists(file):
+            raise UserError(f"{self.path}: there is no image {path}. Correct or remove its row.")
         vocabulary = self._store.vocabulary
         cells = row.label.split(TAG_SEPARATOR) if vocabulary.has_tags else [row.label]
         try:
@@ -135,22 +139,6 @@ class Destination:
         is_by_model = row.source == BY_MODEL and before.source != BY_MODEL
         return Entry("model" if is_by_model else "person", tuple(sorted(labels)))
 
-    def _missing_images(self, table: LabelTable) -> tuple[list[int], list[int]]:
-        """Returns the images whose rows the user removed, and those that the user never saw.
-
-        A spreadsheet that was left open saves an old copy, which lacks every label that is newer
-        than all of its own. A single missing row is always taken as removed.
-        """
-        store = self._store
-        changes = {store.paths[image]: entry.change for image, entry in store.entries.items()}
-        kept = [path for path, row in table.rows.items() if row == self._known.rows.get(path)]
-        newest_seen = max((changes.get(path, 0) for path in kept), default=0)
-        missing = [path for path in self._known.rows if path not in table.rows and path in changes]
-        unseen = {path for path in missing if changes[path] > newest_seen}
-        if len(unseen) == 1 or not table.rows:
-            unseen.clear()
-        return store.register(set(missing) - unseen), store.register(unseen)
-
     def _write(self) -> None:
         version = (self._store.version, int(self._pile.is_unreadable.sum()))
         if version == self._version:
@@ -160,12 +148,11 @@ class Destination:
         if not is_up_to_date:
             data = table.encode()
             compressed = zlib.compress(data, 1)
+            table_history.record_write(self._store.database, self._known.rows, table.rows)
             self._store.database.put("table_being_written", compressed)
             files = files_at(self.path)
-            if (
-                files.entry(self.path) != self._file
-            ):  # It has just been edited. The next sync reads it.
-                return
+            if files.entry(self.path) != self._file:
+                return  # It has just been edited, and the next sync reads that.
             files.write(self.path, data)
             self._file = files.entry(self.path)
             self._record(compressed, table)
@@ -207,3 +194,22 @@ class Destination:
         # The rows keep the order that the file has, and new rows go at the end.
         order = [*(path for path in self._known.rows if path in rows), *rows]
         return LabelTable(list(columns), {path: rows[path] for path in order})
+
+
+def _describe_edits(name: str, entries: list[Entry | None], outdated: int) -> str:
+    removed = entries.count(None)
+    effects = [f"label {count_images(len(entries) - removed)}"] if len(entries) > removed else []
+    if removed:
+        effects.append(f"remove the labels of {count_images(removed)}")
+    sentences = []
+    if effects:
+        sentences.append(
+            f"Your edits of {name} were read. They {' and '.join(effects)}. Undo takes them back."
+        )
+    if outdated:
+        sentences.append(
+            f"{name} was saved from an old copy, which lacks the newest changes to "
+            f"{count_images(outdated)}. Those changes are kept. Open the file again before you "
+            "edit it."
+        )
+    return " ".join(sentences)

@@ -101,7 +101,7 @@ class Pile:
                     ((self.facts[row].tobytes(), self.ids[row]) for row in rows[is_new]),
                 )
             self._follow_moved_images(rows[is_new])
-        self.is_unreadable[rows[~is_readable]] = True
+        self.is_unreadable[rows] = ~is_readable
         self.is_encoded[rows[is_readable]] = True
 
     def _read_facts(self) -> None:

@@ -136,7 +136,7 @@ class Project:
             if len(snapshot.sample) < FEWEST_SAMPLE_TO_FILL and not has_own_validation:
                 raise UserError(
                     f"The random sample needs {FEWEST_SAMPLE_TO_FILL} labels first, and has "
-                    f"{len(snapshot.sample)}. Without them, the model could not be scored."
+                    f"{len(snapshot.sample)}. Label a screen in the Measure view."
                 )
             rows = np.flatnonzero(snapshot.is_open & pile.is_encoded)
             for part in np.array_split(rows, len(rows) // 8192 + 1):
@@ -193,8 +193,8 @@ class Project:
     def start_zero_shot(self) -> None:
         """Starts to answer for the first open images. It downloads the model if it has to."""
         snapshot = self.snapshot()
-        if len(snapshot.vocabulary.names) < 2:
-            raise UserError("Add at least two classes first.")
+        if not self.may_use_zero_shot(snapshot):
+            raise UserError("Class names help only with two or more classes, and few labels.")
         files = self._files(snapshot.next_random[:_ZERO_SHOT_IMAGES])
 
         def take(answers: dict[int, str]) -> None:
@@ -277,5 +277,8 @@ class Project:
                 synced_at = now
             if self.store.version != self.learner.fit.version:
                 self.learner.request_fit()
+            answering = self.jobs.get("zero_shot")
+            if answering and answering.is_running and not learning.needs_hints(self.snapshot()):
+                answering.stop()
             if self._wants_audit:
                 self._start_audit_if_ready()

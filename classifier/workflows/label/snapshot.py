@@ -48,6 +48,8 @@ def take_snapshot(
     with store.lock:
         version, vocabulary, by_id = store.version, store.vocabulary, dict(store.entries)
     entries = {pile.rows[image]: entry for image, entry in by_id.items() if image in pile.rows}
+    for row in np.flatnonzero(pile.is_unreadable).tolist():
+        entries.pop(row, None)
     rows_by_state = collections.defaultdict[str, list[int]](list)
     for row, entry in entries.items():
         rows_by_state[entry.state].append(row)

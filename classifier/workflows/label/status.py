@@ -34,7 +34,7 @@ def status_of(project: Project) -> dict[str, Any]:
     has_all_names = project.zero_shot_names == snapshot.vocabulary.names
     offers_zero_shot = project.may_use_zero_shot(snapshot) and not is_answering
     return {
-        "version": snapshot.version,
+        "version": f"{snapshot.version}, {pile.is_unreadable.sum()}",
         "data": os.path.basename(project.request.base.train_dataset.data_dir or "") or "images",
         "destination": project.destination.path,
         "command": project.auto_command(),

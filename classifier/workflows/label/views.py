@@ -81,13 +81,14 @@ def cards(project: Project, rows: Sequence[int]) -> list[Card]:
     described = []
     for row, suggestion in zip(rows, project.learner.fit.suggestions(pile, rows), strict=True):
         entry = store.entries.get(pile.ids[row])
+        state = entry.state if entry else "unlabelled"
         described.append(
             {
                 "id": pile.ids[row],
                 "path": pile.paths[row],
                 "suggestion": spelt(suggestion),
                 "name": pile.name(row),
-                "state": entry.state if entry else "unlabelled",
+                "state": "unreadable" if pile.is_unreadable[row] else state,
                 "label": spelt(entry.labels) if entry and entry.state in LABELLED else None,
             }
         )
@@ -122,8 +123,10 @@ def _rows_of(project: Project, snapshot: Snapshot, query: Query) -> Sequence[int
     pile = project.pile
     if query.view == "random":
         return snapshot.next_random
+    # No other view has the random order, or the sample would be labelled beside suggestions.
     if query.view == "unlabelled":
-        return np.flatnonzero(snapshot.is_open)
+        rows = np.flatnonzero(snapshot.is_open).tolist()
+        return sorted((row for row in rows if row not in snapshot.entries), key=pile.name)
     if query.view == "similar":
         row = pile.row_of(query.like)
         if not pile.is_encoded[row]:
@@ -137,7 +140,7 @@ def _rows_of(project: Project, snapshot: Snapshot, query: Query) -> Sequence[int
     rows = [row for row, entry in entries.items() if entry.state == state]
     if query.view == "class":
         rows = [row for row in rows if query.name in entries[row].labels]
-    return sorted(rows, key=lambda row: (-entries[row].change, row))
+    return sorted(rows, key=lambda row: (-entries[row].change, pile.paths[row]))
 
 
 def _likely_rows(project: Project, snapshot: Snapshot, name: str) -> np.ndarray:

@@ -84,11 +84,13 @@ export function updateFinish({ counts, destination, command, accuracy }) {
   const summary = `${destination} has your labels of ${counted(counts.person, "image")}${byModel}.`;
   setText(byId("finish-summary"), counts.person ? summary : "You have not labelled any image yet.");
   setText(byId("command"), command);
-  const quality = accuracy ? ` About ${percent(1 - accuracy.value)} of those labels would be wrong.` : "";
+  const quality = accuracy ? ` Expect about ${percent(1 - accuracy.value)} of those labels to be wrong.` : "";
   const pending = counts.pending ? ` It leaves out the ${counted(counts.pending, "image")} that it has yet to analyse.` : "";
-  setText(byId("rest-summary"),
-    `This is optional. The model can put a label on the other ${counted(counts.open, "image")}.${quality}${pending} ` +
-    "They are marked as the model's, and never count in a score.");
+  const offer = counts.model
+    ? `Done: the model has labelled ${counted(counts.model, "image")}.`
+    : `This is optional. The model can label the other ${counted(counts.open, "image")}.`;
+  setText(byId("rest-summary"), `${offer}${quality}${pending} They are marked as the model's, and never count in a score.`);
+  setText(byId("label-the-rest"), counts.model ? "Label them again" : "Label the rest");
   byId("label-the-rest").disabled = !counts.open;
   byId("remove-model-labels").hidden = !counts.model;
 }

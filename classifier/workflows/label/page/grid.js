@@ -6,18 +6,20 @@ import { byId, counted, element } from "./dom.js";
 import * as outbox from "./outbox.js";
 import { pictureUrl } from "./server.js";
 
-const MARKS = { skipped: "Skipped", unusable: "Unusable", unlabelled: "No label" };
+const MARKS = { skipped: "Skipped", unusable: "Unusable", unlabelled: "No label", unreadable: "Cannot be read" };
 const screen = byId("screen");
 const selected = new Set();
 let cards = []; // {node, image, group, wasSeen}, in the order shown
 let position = 0;
 let anchor = 0; // where a range that is selected with Shift starts
+let wasSelectedByClick = false; // Such a selection ends when the arrow keys move on.
 let onChange = () => {};
 export let isTouched = false;
 
 export const whenChanged = (listener) => (onChange = listener);
 export const current = () => cards[position]?.image;
-export const hasSelection = () => selected.size > 0;
+// The enlarged image hides the selection, so keys then act on that image alone.
+export const hasSelection = () => selected.size > 0 && !byId("viewer").open;
 export const asList = (label) => (label === null ? [] : [label].flat());
 
 const distinct = (images) => [...new Map(images.map((image) => [image.id, image])).values()];
@@ -35,7 +37,7 @@ export function seenImages() {
 
 // Returns the images that a key or a button acts on: the selected ones, or else the current one.
 export function targets() {
-  return selected.size ? images().filter((image) => selected.has(image.id)) : [current()].filter(Boolean);
+  return hasSelection() ? images().filter((image) => selected.has(image.id)) : [current()].filter(Boolean);
 }
 
 // Returns an image's state and label as the user has last set them, saved or not.
@@ -82,7 +84,12 @@ export function caption(image, unsent = outbox.unsent()) {
   const { state, label, isSaved } = stateOf(image, unsent);
   const spelt = (names) => asList(names).join(", ") || "no tag";
   if (!isSaved) return { kind: "unsent", text: `${label === null ? MARKS[state] : spelt(label)} (not saved yet)` };
+  if (state === "person" && image.finding && !image.isDecided) {
+    const doubt = image.finding.kind === "label" ? `, or ${spelt(image.suggestion)}?` : "";
+    return { kind: "suspect", text: spelt(label) + doubt };
+  }
   if (state === "person") return { kind: state, text: `✓ ${spelt(label)}` };
+  if (state === "model" && image.isBlind) return { kind: "unlabelled", text: MARKS.unlabelled };
   if (state === "model") return { kind: "suggested", text: `${spelt(label)}?` };
   if (state === "unlabelled" && image.suggestion !== null) return { kind: "suggested", text: `${spelt(image.suggestion)}?` };
   return { kind: state, text: MARKS[state] };
@@ -125,7 +132,13 @@ export function focus() {
   cards[position].node.scrollIntoView({ block: "nearest" });
 }
 
-export const moveBy = (steps, extendsSelection) => moveTo(position + steps, extendsSelection);
+function moveByKey(index, extendsSelection) {
+  if (wasSelectedByClick && !extendsSelection) selected.clear();
+  wasSelectedByClick = false;
+  moveTo(cards[index] ? index : position, extendsSelection);
+}
+
+export const moveBy = (steps, extendsSelection) => moveByKey(position + steps, extendsSelection);
 
 // Moves to the nearest card in the row above (-1) or below (1).
 export function moveByRow(direction, extendsSelection) {
@@ -137,7 +150,7 @@ export function moveByRow(direction, extendsSelection) {
     return down > from.height / 2 ? 100 * down + Math.abs(box.left - from.left) : Infinity;
   });
   const nearest = Math.min(...distances);
-  if (nearest < Infinity) moveTo(distances.indexOf(nearest), extendsSelection);
+  if (nearest < Infinity) moveByKey(distances.indexOf(nearest), extendsSelection);
 }
 
 export const moveToFirst = (test) => moveTo(cards.findIndex(({ image }) => test(image)));
@@ -176,6 +189,7 @@ export const selectAll = () => selectOnly(cards);
 export const selectNone = () => selectOnly([]);
 
 screen.addEventListener("click", (event) => {
+  wasSelectedByClick = true;
   const index = cards.findIndex(({ node }) => node.contains(event.target));
   if (index >= 0) {
     moveTo(index, event.shiftKey);

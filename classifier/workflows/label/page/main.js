@@ -25,6 +25,7 @@ let connectionProblem = null;
 const classNames = () => status.classes.map(({ name }) => name);
 const describe = (ids) => get("/api/images", ids.map((id) => ["id", id]));
 const isOpen = (image) => ["unlabelled", "model"].includes(grid.stateOf(image).state);
+const needsReview = (image) => !image.isDecided && grid.stateOf(image).state === "person";
 
 // Talking to the server
 
@@ -87,7 +88,7 @@ async function loadView(wanted, ids = null) {
   byId("screen").setAttribute("aria-busy", "true");
   try {
     await sendChanges();
-    const page = ids ? { images: await describe(ids), total: 0 } : await views.load(wanted);
+    const page = ids ? { images: await describe(ids), total: 0 } : await views.load(wanted, status);
     if (load !== loads) return;
     [view, total, needsLoading] = [wanted, page.total, false];
     scrollTo(0, 0);
@@ -114,7 +115,9 @@ async function change(path, body, nextView = view) {
 function showImages(images) {
   const words = views.wordsOf(view);
   setText(byId("view-title"), words.title);
-  setText(byId("view-help"), words.help);
+  const lacksSuggestions = view.kind === "next" && images.every(({ suggestion }) => suggestion === null);
+  setText(byId("view-help"), lacksSuggestions ? "Give each image its class. Suggestions start once the model has learnt a little." : words.help);
+  byId("screen").dataset.view = view.kind;
   showStatus(status, view, dismissedNews);
   const isUnchecked = view.kind === "review" && status.audit.findings === null;
   grid.show(views.groupsOf(view, images, status), isUnchecked ? "The labels have not been checked yet." : words.empty);
@@ -161,6 +164,7 @@ function showControls() {
 function decide(decisions) {
   if (!decisions.length) return;
   outbox.add(decisions);
+  for (const { id } of decisions) grid.update(id, { isDecided: true });
   grid.redraw();
   attempt(sendChanges);
 }
@@ -171,10 +175,13 @@ function decideAndAdvance(decisionOf) {
 }
 
 // Returns the decisions that Enter would make, for the selection or else for all that is in view.
+// A suspect label is kept only one at a time, or by selecting it.
 function confirmations() {
+  if (view.kind === "review") {
+    return grid.targets().filter(needsReview).map((image) => ({ id: image.id, label: grid.stateOf(image).label }));
+  }
   return (grid.hasSelection() ? grid.targets() : grid.seenImages()).flatMap((image) => {
     const { state, label } = grid.stateOf(image);
-    if (view.kind === "review") return state === "person" ? [{ id: image.id, label }] : [];
     const suggested = state === "model" ? label : image.suggestion;
     return isOpen(image) && suggested !== null && !image.isBlind ? [{ id: image.id, label: suggested }] : [];
   });
@@ -188,11 +195,12 @@ function toggleTag(name) {
     const others = tagsOf(image).filter((tag) => tag !== name);
     return { id: image.id, label: isRemoval ? others : [...others, name] };
   }));
-  grid.moveBy(0);
+  grid.focus();
 }
 
 // Shows the images of a change that was undone, which may have been on the screen before this one.
 async function showUndone(ids, haveNamesChanged) {
+  for (const id of ids) grid.update(id, { isDecided: false });
   const isShown = (id) => grid.images().some((image) => image.id === id);
   const areAllShown = ids.length > 0 && ids.every(isShown) && !isLoading;
   if (areAllShown && !(haveNamesChanged && view.name)) return grid.moveToFirst(({ id }) => ids.includes(id));
@@ -214,7 +222,7 @@ function nextOffset() {
 
 const actions = {
   give(name) {
-    if (dialogs.openDialog()?.id === "picker") actions.close();
+    if (byId("picker").open) actions.close();
     if (status.has_tags) toggleTag(name);
     else decideAndAdvance(() => ({ label: name }));
   },
@@ -228,10 +236,13 @@ const actions = {
   },
   async confirm() {
     const wasSelection = grid.hasSelection();
-    decide(confirmations());
-    if (wasSelection) return grid.advance();
+    const decisions = confirmations();
+    decide(decisions);
+    if (wasSelection || (view.kind === "review" && decisions.length)) return grid.advance();
+    if (view.kind === "review") {
+      return grid.images().some(needsReview) ? grid.moveToFirst(needsReview) : loadView({ kind: "review" });
+    }
     if (grid.showUnseen()) return;
-    if (view.kind === "review") return loadView({ kind: "review" });
     if (!["next", "random"].includes(view.kind)) return actions.nextPage();
     const left = grid.images().filter(isOpen).length;
     if (!left) return loadView(view);
@@ -364,10 +375,16 @@ for (const dialog of document.querySelectorAll("dialog")) dialog.addEventListene
 
 byId("add-class").addEventListener("submit", (event) => {
   event.preventDefault();
+  if (!byId("new-class").value.trim()) return grid.focus();
   attempt(async () => {
     await change("/api/classes", { names: [byId("new-class").value] }, null);
     byId("new-class").value = "";
+    toast("Type another name, or press Enter to go back to the images.");
   });
+});
+byId("new-class").addEventListener("keydown", (event) => {
+  event.stopPropagation();
+  if (event.key === "Escape") grid.focus();
 });
 byId("has-tags").addEventListener("change", ({ target }) => attempt(() => change("/api/tags", { has_tags: target.checked })));
 

@@ -31,7 +31,7 @@ export function tabsOf({ counts, audit }) {
     ["next", "Label", null],
     ["random", "Measure", null],
     ["review", "Review", audit.findings],
-    ["unlabelled", "Unlabelled", counts.open],
+    ["unlabelled", "Unlabelled", counts.open - counts.model],
     ...optional.filter(([, , count]) => count),
   ];
 }
@@ -71,16 +71,18 @@ function showClasses({ classes, counts, has_tags: hasTags }, view) {
   }));
   byId("has-tags").checked = hasTags;
   const keyed = classes.slice(0, CLASS_KEYS.length);
+  const classButtons = () => keyed.map(({ name }, index) => button(name, "give", { value: name, key: CLASS_KEYS[index], title: name }));
+  fill(byId("viewer-classes"), ...classButtons());
   fill(byId("class-buttons"),
-    ...keyed.map(({ name }, index) => button(name, "give", { value: name, key: CLASS_KEYS[index], title: name })),
+    ...classButtons(),
     hasTags ? button("No tag", "noTag", { key: "-" }) : null,
-    button(classes.length > keyed.length ? "More…" : "New…", "pick", { key: "L" }));
+    button("By name…", "pick", { key: "L" }));
 }
 
 function showAccuracy({ accuracy, sample, curve, trend, has_tags: hasTags }) {
   const note = (text) => element("p", { class: "note" }, text);
   if (!accuracy) {
-    fill(byId("accuracy"), note("Not known yet. Some random images are mixed in as you go, and ten of them give a first estimate."));
+    fill(byId("accuracy"), note("Not known yet. Some random images are mixed in as you go, and ten of them give a first estimate. To get one now, or after you have added photos, label a screen in Measure."));
     return;
   }
   const [low, high] = accuracy.interval.map(percent);

@@ -19,13 +19,13 @@ const VIEWS = {
   },
   review: {
     title: () => "Review possible problems",
-    help: "Correct a label, or mark a copy as unusable. Then keep the rest as they are.",
+    help: "For each image, press A to accept the other label, X to leave it out, or Enter to keep it as it is.",
     empty: "There is nothing to review.",
   },
   class: { title: ({ name }) => name, help: "The newest labels come first.", empty: "No image has this label yet." },
   likely: { title: ({ name }) => `Most likely to be ${name}`, help: "These have no label yet.", empty: "There is no image left to label." },
   similar: { title: () => "Images like the first one", help: "These have no label yet. The most similar come first." },
-  unlabelled: { title: () => "All unlabelled images", help: "They are in a random order.", empty: "There is no image left to label." },
+  unlabelled: { title: () => "All unlabelled images", help: "They are in the order of their names.", empty: "There is no image left to label." },
   skipped: { title: () => "Skipped images", help: "They are not trained on until you label them.", empty: "You have skipped no image." },
   unusable: { title: () => "Unusable images", help: "They are left out of the table. No file is deleted.", empty: "No image is marked as unusable." },
   model: { title: () => "Labelled by the model", help: "A label that you confirm becomes yours.", empty: "The model has labelled no image." },
@@ -34,7 +34,7 @@ const VIEWS = {
 export const wordsOf = (view) => ({ ...VIEWS[view.kind], title: VIEWS[view.kind].title(view) });
 
 // Returns {images, total} for a view of {kind, name, like, offset}.
-export async function load(view) {
+export async function load(view, status) {
   let page;
   if (view.kind === "next") {
     page = { images: await get("/api/next", { count: SCREEN_SIZE, wait: false }), total: 0 };
@@ -44,7 +44,7 @@ export async function load(view) {
   }
   // People tend to accept a suggestion, which would flatter the accuracy. Only at the very start,
   // when a whole screen is random, are such images shown with suggestions.
-  const hidesSuggestions = view.kind === "random" || page.images.some((image) => !image.is_random);
+  const hidesSuggestions = view.kind === "random" || Boolean(status.accuracy) || page.images.some((image) => !image.is_random);
   for (const image of page.images) {
     image.isBlind = Boolean(image.is_random) && hidesSuggestions;
     if (image.isBlind) image.suggestion = null;
@@ -78,7 +78,7 @@ function groupsOfFindings(images, hasTags) {
     const { kind, note } = members[0].finding;
     if (kind === "label") {
       for (const image of members) image.suggestion = hasTags ? note.split(";").filter(Boolean) : note;
-      return { title: `Looks like ${note || "no tag"}`, note: "A accepts that", images: members };
+      return { title: `Looks like ${note || "no tag"}`, images: members };
     }
     if (kind === "duplicate") return { title: "The same photo", note, images: members };
     if (kind === "leak") return { title: `In both ${members.map(({ split }) => split).join(" and ")}`, note, images: members };
