@@ -1,12 +1,13 @@
 """`Encoder`: images in, a backbone's features out. Each image's features are computed once."""
 
+import contextlib
 import functools
 import logging
 import math
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,8 +161,12 @@ class Encoder:
                     collection.cache.make_room(len(missing) * collection.rows[0].nbytes)
             batches = filter(is_still_needed, self._batches(examples, missing))
             title = f"Features of the {split} data" if split else "Features of a sample"
-            with progress_bar(title, len(digests), "images", int(is_known.sum())) as show:
-                for ids, features in _group_for_saving(self._run(batches, names)):
+            with (
+                progress_bar(title, len(digests), "images", int(is_known.sum())) as show,
+                # If the watcher raises, the engine's settings have to be restored at once.
+                contextlib.closing(self._run(batches, names)) as results,
+            ):
+                for ids, features in _group_for_saving(results):
                     for name, rows in features.items():
                         collections[name].add(digests[inverse[ids]], rows)
                     is_known = read_cache()
@@ -200,7 +205,9 @@ class Encoder:
         )
         return map(_Batch, table, images)
 
-    def _run(self, batches: Iterable[_Batch], names: Sequence[str]) -> Iterator[_Computed]:
+    def _run(
+        self, batches: Iterable[_Batch], names: Sequence[str]
+    ) -> Generator[_Computed, None, None]:
         engine = self._engine
 
         def run(batch: _Batch) -> _Computed:

@@ -6,6 +6,7 @@
 import contextlib
 import contextvars
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -48,16 +49,30 @@ def input_shape_of(layer: tf_keras.layers.Layer) -> Any:
     return layer._build_input_shape
 
 
+_determinism_lock = threading.Lock()
+# The caller's own setting, and then that of each open context. The last entry applies.
+_determinism_requests: dict[object, bool] = {}
+
+
 @contextlib.contextmanager
 def op_determinism(is_on: bool) -> Iterator[None]:
-    """Turns TensorFlow's op determinism on or off inside the context."""
+    """Turns TensorFlow's op determinism on or off inside the context.
+
+    The contexts of several threads may end in any order.
+    """
     switch = {True: config.enable_op_determinism, False: config.disable_op_determinism}
-    was_on = config.is_op_determinism_enabled()
-    switch[is_on]()
+    requests, key = _determinism_requests, object()
+    with _determinism_lock:
+        if len(requests) <= 1:
+            requests["caller"] = config.is_op_determinism_enabled()
+        requests[key] = is_on
+        switch[is_on]()
     try:
         yield
     finally:
-        switch[was_on]()
+        with _determinism_lock:
+            del requests[key]
+            switch[next(reversed(requests.values()))]()
 
 
 def parallel_iterators() -> contextlib.AbstractContextManager[None]:

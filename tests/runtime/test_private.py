@@ -95,3 +95,16 @@ def test_add_n_starts_with_the_term_whose_buffer_is_free():
 
     values = [tf.constant([value]) for value in (1.0, 1e8, -1e8)]
     assert [add(values, in_use)[0].numpy()[0] for in_use in (0, 2)] == [0, 1]
+
+
+def test_op_determinism_is_restored_whichever_context_ends_first():
+    from tensorflow.python.framework.config import is_op_determinism_enabled
+
+    before = is_op_determinism_enabled()
+    first, second = private.op_determinism(not before), private.op_determinism(not before)
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert is_op_determinism_enabled() != before
+    second.__exit__(None, None, None)
+    assert is_op_determinism_enabled() == before
