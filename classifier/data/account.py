@@ -16,8 +16,18 @@ UNREADABLE = "unreadable"
 MASKS = "masks of other images"
 THUMBNAILS = "thumbnails of other images"
 MARKED_UNLABELLED = "marked as unlabelled"
+NOT_YET_LABELLED = "not labelled yet"  # They are beside those of a table that `label` has written.
 # Images that are unused for one of these reasons get no warning.
-EXPECTED = (UNLABELLED_TEST, IGNORED, EXCLUDED, UNREADABLE, MASKS, THUMBNAILS, MARKED_UNLABELLED)
+EXPECTED = (
+    UNLABELLED_TEST,
+    IGNORED,
+    EXCLUDED,
+    UNREADABLE,
+    MASKS,
+    THUMBNAILS,
+    MARKED_UNLABELLED,
+    NOT_YET_LABELLED,
+)
 
 
 class Hint(NamedTuple):

@@ -85,6 +85,12 @@ def test_a_test_split_loses_a_models_labels_and_may_not_be_all_of_them():
         support.load(data_dir="t.csv")
 
 
+def test_images_that_are_not_labelled_yet_get_no_warning():
+    write_sources(["person"] * 6)
+    support.write_pile(prefix="later")
+    assert list(support.load(data_dir="t.csv").account.warnings()) == []
+
+
 def test_a_column_of_other_sources_means_nothing():
     write_sources(["model", "mannequin"] * 6)
     assert not support.load(data_dir="t.csv")["train"].is_model_labelled.any()

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from classifier.config.dataset import TABLE_KEYS, Source
-from classifier.data.account import UNLABELLED_TEST
+from classifier.data.account import NOT_YET_LABELLED, UNLABELLED_TEST
 from classifier.data.images.formats import is_image_name
 from classifier.data.sources import archives, unread
 from classifier.data.sources.context import ReadContext
@@ -83,7 +83,9 @@ def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext)
             "the table."
         )
     neighbours = (f"{parent}/{name}" for parent in parents for name in tree.contents(parent).files)
-    images = dict.fromkeys(filter(is_image_name, neighbours), UNLISTED)
+    is_in_progress = items[0].table and items[0].table.has_label_sources
+    reason = NOT_YET_LABELLED if is_in_progress else UNLISTED
+    images = dict.fromkeys(filter(is_image_name, neighbours), reason)
     layout = Layout(path, f"the table {os.path.basename(path)}", {}, images | excluded, root=home)
     layout.has_coded_labels = path.lower().endswith(formats.PARQUET)
     return splitting.assembled(layout, source, [Subset(None, path, items)], context)
