@@ -7,10 +7,26 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
+from classifier.errors import UserError
+
 
 def truncated_normal() -> tf_keras.initializers.Initializer:
     """Returns the usual initializer of transformers: a truncated normal with stddev 0.02."""
     return tf_keras.initializers.TruncatedNormal(stddev=0.02)
+
+
+def dense(x: Any, units: int, name: str, activation: Any = None) -> Any:
+    """Applies a new dense layer, which is initialised as a transformer's layers are."""
+    return layers.Dense(units, activation, kernel_initializer=truncated_normal(), name=name)(x)
+
+
+def embed_patches(images: Any, width: int, patch: int) -> Any:
+    """Cuts the images into patches with a side of `patch`, and embeds each in `width` values."""
+    if min(images.shape[1:3]) < patch:
+        raise UserError(
+            f"train_dataset.image_size: is less than a patch of {patch} pixels. Raise it."
+        )
+    return layers.Conv2D(width, patch, patch, name="patches")(images)
 
 
 def gelu_tanh(x: tf.Tensor) -> tf.Tensor:

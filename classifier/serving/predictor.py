@@ -40,7 +40,11 @@ class Predictor:
     class_names: list[str]
 
     def __init__(self, path: PathLike, *, classes: Iterable[str] | None = None) -> None:
-        """With `classes`, an image-text model chooses among those names, without any training."""
+        """Opens the model at `path`.
+
+        If `classes` is given, the model has to be an image-text model such as SigLIP. It then
+        answers with one of those names, without any training.
+        """
         show_logs()
         self.model = open_model(path, classes=None if classes is None else parse_classes(classes))
         self.class_names = [] if self.model.no_classes_reason else list(self.model.task.class_names)

@@ -70,18 +70,12 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
         LearnedQueryPooling,
         Positions,
         RmsNorm,
+        dense,
+        embed_patches,
         gelu_tanh,
-        truncated_normal,
     )
 
-    width, patch = options.width, options.patch_size
-    if min(shape[:2]) < patch:
-        raise UserError(
-            f"train_dataset.image_size: is less than a patch of {patch} pixels. Raise it."
-        )
-
-    def dense(x: Any, units: int, name: str, activation: Any = None) -> Any:
-        return layers.Dense(units, activation, kernel_initializer=truncated_normal(), name=name)(x)
+    width = options.width
 
     def norm(name: str) -> Any:
         return layers.LayerNormalization(epsilon=options.norm_epsilon, name=name)
@@ -92,7 +86,7 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
 
     images = layers.Input(shape, name="images")
     positions = Positions(name="tokens")
-    x = positions(layers.Conv2D(width, patch, patch, name="patches")(images))
+    x = positions(embed_patches(images, width, options.patch_size))
     blocks = [x]
     for block in (f"block{index}" for index in range(options.depth)):
         y = dense(norm(f"{block}.norm1")(x), 3 * width, f"{block}.qkv")

@@ -86,18 +86,11 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
         LayerScale,
         TokenPooling,
         Tokens,
-        truncated_normal,
+        dense,
+        embed_patches,
     )
 
     width = options.width
-    patch = options.patch_size
-    if min(shape[:2]) < patch:
-        raise UserError(
-            f"train_dataset.image_size: is less than a patch of {patch} pixels. Raise it."
-        )
-
-    def dense(x: Any, units: int, name: str, activation: str | None = None) -> Any:
-        return layers.Dense(units, activation, kernel_initializer=truncated_normal(), name=name)(x)
 
     def norm(x: Any, name: str) -> Any:
         return layers.LayerNormalization(epsilon=options.norm_epsilon, name=name)(x)
@@ -108,7 +101,7 @@ def build(name: str, shape: Shape, outputs: int, options: Options) -> Graph:
 
     images = layers.Input(shape, name="images")
     tokens = Tokens(name="tokens")
-    x = tokens(layers.Conv2D(width, patch, patch, name="patches")(images))
+    x = tokens(embed_patches(images, width, options.patch_size))
     blocks = [x]
     for block in (f"block{index}" for index in range(options.depth)):
         attended = norm(x, f"{block}.norm1")

@@ -18,7 +18,6 @@ _STRENGTH = 30.0  # So few labels are too few to choose a penalty by cross-valid
 _MAX_FITTED = 4000  # More labels would hardly change the suggestions, but would delay them.
 _MAX_TAG_WEIGHT = 5
 _HINTED_LABELS_PER_CLASS = 4  # From this many labels on, zero-shot answers no longer help.
-_ROWS_AT_ONCE = 8192
 _FEWEST_IN_CURVE = 10
 
 
@@ -90,10 +89,7 @@ def fit(snapshot: Snapshot, pile: Pile, zero_shot: Mapping[int, str]) -> Fit:
     hinted_head = _fit_head(pile, hinted_labels | labels, has_tags) if hinted_labels else None
     margins = None
     if head:
-        starts = range(0, len(pile), _ROWS_AT_ONCE)
-        margins = np.concatenate(
-            [head.margins(pile.features[i : i + _ROWS_AT_ONCE]) for i in starts]
-        )
+        margins = np.concatenate([head.margins(part) for part in pile.feature_chunks()])
         margins[~is_encoded] = np.inf
     score = _score(head, len(training), snapshot, pile) if head else None
     return Fit(snapshot.version, head, hinted_head, hints, margins, training, score)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from classifier.inference.encoder import allocate_rows
 from classifier.inference.neighbours import unit
 from classifier.runtime.files import files_at
 from classifier.workflows.label.store import Entry, Store
+
+_ROWS_AT_ONCE = 8192
 
 
 class Pile:
@@ -50,6 +52,11 @@ class Pile:
         if image not in self.rows:
             raise UserError(f"There is no image {image}.")
         return self.rows[image]
+
+    def feature_chunks(self) -> Iterator[np.ndarray]:
+        """Yields all the rows' features in order, in parts, so that a head's outputs stay small."""
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield self.features[start : start + _ROWS_AT_ONCE]
 
     def exists(self, image: int) -> bool:
         """Tells whether an image of this start, or of an earlier one, can be trained on."""

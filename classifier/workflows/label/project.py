@@ -138,11 +138,9 @@ class Project:
                     f"The random sample needs {FEWEST_SAMPLE_TO_FILL} labels first, and has "
                     f"{len(snapshot.sample)}. Label a screen in the Measure view."
                 )
-            rows = np.flatnonzero(snapshot.is_open & pile.is_encoded)
-            for part in np.array_split(rows, len(rows) // 8192 + 1):
-                answers |= dict(
-                    zip(part.tolist(), fit.head.answers(pile.features[part]), strict=True)
-                )
+            rows = np.flatnonzero(snapshot.is_open & pile.is_encoded).tolist()
+            by_row = [each for part in pile.feature_chunks() for each in fit.head.answers(part)]
+            answers = {row: by_row[row] for row in rows}
         # These labels carry what the head has learnt, so only images that it never saw may score a
         # model that is trained on them. A class has to be trained on, to be in that split at all.
         learnt = set(fit.head.names if fit.head else ())

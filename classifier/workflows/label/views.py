@@ -149,7 +149,7 @@ def _likely_rows(project: Project, snapshot: Snapshot, name: str) -> np.ndarray:
     head = fit.hinted_head or fit.head
     if head and name in head.names:
         column = list(head.names).index(name)
-        parts = np.array_split(pile.features, len(pile) // 8192 + 1)
+        parts = pile.feature_chunks()
         scores = np.concatenate([head.probabilities(part)[:, column] for part in parts])
         return _open_rows_by(project, snapshot, scores)
     # The class's only labels may be in the random sample, which the head never sees.
