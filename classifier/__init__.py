@@ -15,14 +15,18 @@ if TYPE_CHECKING:
     from classifier.serving.predictor import Predictor
     from classifier.training.trainer import train_and_eval
     from classifier.workflows.auto.command import auto
+    from classifier.workflows.compare.command import compare
+    from classifier.workflows.sweep.command import sweep
 
 __all__ = [
     "ExperimentConfig",
     "Predictor",
     "auto",
+    "compare",
     "evaluate",
     "export",
     "load_config",
+    "sweep",
     "train_and_eval",
 ]
 
@@ -31,6 +35,8 @@ _MODULES = {
     "load_config": "loading",
     "train_and_eval": "training.trainer",
     "auto": "workflows.auto.command",
+    "sweep": "workflows.sweep.command",
+    "compare": "workflows.compare.command",
     "evaluate": "evaluation.evaluate",
     "export": "serving.export",
     "Predictor": "serving.predictor",
@@ -42,7 +48,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'classifier' has no attribute {name!r}")
     if name not in ("ExperimentConfig", "load_config"):
         startup = importlib.import_module("classifier.runtime.startup")
-        if name in ("Predictor", "evaluate"):  # These two import TensorFlow only if needed.
+        if name in ("Predictor", "compare", "evaluate"):  # These import TensorFlow only if needed.
             startup.prepare_environment()
         else:
             startup.import_tensorflow()

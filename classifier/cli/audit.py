@@ -7,7 +7,8 @@ findings to a web page, audit.html, on which you can review them.
 import argparse
 
 from classifier.cli import closing
-from classifier.cli.flags import add_set_flag
+from classifier.cli.flags import add_ray_flag, add_set_flag
+from classifier.runtime import ray_cluster
 from classifier.runtime.startup import prepare_environment
 
 
@@ -22,10 +23,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the folder to write the findings to (default: audit)",
     )
     add_set_flag(parser, example="train_dataset.label_column=species")
+    add_ray_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
     prepare_environment()
     from classifier.workflows.audit.command import audit
 
-    closing.show(audit(flags.data, flags.destination, flags.set))
+    with ray_cluster.connected(flags.ray):
+        closing.show(audit(flags.data, flags.destination, flags.set))

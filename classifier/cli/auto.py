@@ -10,7 +10,8 @@ import shlex
 import time
 
 from classifier.cli import closing
-from classifier.cli.flags import add_classes_flag, add_run_dir_flags, add_set_flag
+from classifier.cli.flags import add_classes_flag, add_ray_flag, add_run_dir_flags, add_set_flag
+from classifier.runtime import ray_cluster
 from classifier.runtime.startup import import_tensorflow
 
 
@@ -35,11 +36,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_run_dir_flags(parser, "runs/NAME-auto")
     add_set_flag(parser)
+    add_ray_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
     start_time = time.monotonic()
     import_tensorflow()
+    with ray_cluster.connected(flags.ray):
+        closing.show(_train(flags, start_time))
+
+
+def _train(flags: argparse.Namespace, start_time: float) -> list[str]:
+    """Carries out the command, and returns the lines to print."""
     from classifier.data.class_names import parse_classes
     from classifier.workflows.auto.command import run_auto, run_from_names
     from classifier.workflows.auto.finishing import describe_cost
@@ -55,11 +63,10 @@ def run(flags: argparse.Namespace) -> None:
     )
     if flags.classes is not None:
         classes = parse_classes(flags.classes)
-        config, summary, caveat = run_from_names(request, classes, start_time, flags.restart)
+        config, summary, caveat, _ = run_from_names(request, classes, start_time, flags.restart)
         cost = describe_cost(f"{config.run_path}/export")
-        closing.show([cost, *closing.words(config, summary), *caveat])
-        return
-    config, summary, trials = run_auto(request, start_time, flags.restart)
+        return [cost, *closing.words(config, summary), *caveat]
+    config, summary, trials, comparison = run_auto(request, start_time, flags.restart)
     scores = {key: value for key, value in summary.items() if key != "validation"}
     params_file = shlex.quote(f"{config.run_path}/params.yaml")
     new_run_dir = shlex.quote(f"{config.run_path}-again")
@@ -68,4 +75,4 @@ def run(flags: argparse.Namespace) -> None:
         "  # the same model again"
     )
     cost = describe_cost(f"{config.run_path}/export")
-    closing.show([*trials, cost, *closing.words(config, scores), repeat])
+    return [*trials, cost, *closing.words(config, scores), repeat, *comparison]

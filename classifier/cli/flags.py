@@ -76,7 +76,8 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="the model: a run directory, an export folder, or a Hugging Face model name",
+        help="the model: a run directory, an export (a SavedModel, ONNX or LiteRT), or a Hugging "
+        "Face model name",
     )
 
 
@@ -91,6 +92,16 @@ def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_classes_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--classes", metavar="A,B,C", help=purpose)
+
+
+def add_ray_flag(
+    parser: argparse.ArgumentParser, work: str = "compute the images' features"
+) -> None:
+    parser.add_argument(
+        "--ray",
+        metavar="ADDRESS",
+        help=f"{work} on a Ray cluster, at its head node's HOST:PORT or at `auto`",
+    )
 
 
 def add_address_flags(parser: argparse.ArgumentParser, default_port: int) -> None:

@@ -7,7 +7,7 @@ suggestion for each. Every label is saved at once, and the same command resumes.
 import argparse
 
 from classifier.cli import closing
-from classifier.cli.flags import add_address_flags, add_classes_flag, add_set_flag
+from classifier.cli.flags import add_address_flags, add_classes_flag, add_ray_flag, add_set_flag
 from classifier.runtime.startup import prepare_environment
 
 
@@ -15,7 +15,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data",
         metavar="DATA",
-        help="the images, with or without labels: a folder, an archive or a table",
+        help="the images, with or without labels: a folder, an archive or a table, which may be "
+        "the result of `predict` or `compare`",
     )
     add_classes_flag(parser, "the classes to start with; more can be added on the page")
     parser.add_argument(
@@ -26,6 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_address_flags(parser, default_port=8502)
     add_set_flag(parser, example="task=multilabel")
+    add_ray_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -34,5 +36,7 @@ def run(flags: argparse.Namespace) -> None:
     from classifier.workflows.label.command import label
 
     with listening.bound_socket(flags.host, flags.port) as listener:
-        lines = label(flags.data, flags.classes, flags.destination, flags.set, listener, flags.host)
+        lines = label(
+            flags.data, flags.classes, flags.destination, flags.set, listener, flags.host, flags.ray
+        )
     closing.show(lines)

@@ -1,27 +1,35 @@
 """Classify images with a trained or published model.
 
-The command prints one result for each image. Unreadable images are reported on stderr, and make the
-exit status 2.
+The command prints one result for each image. With --destination, it writes them to a file instead,
+in a job that the same command resumes. Unreadable images are reported on stderr, and make the exit
+status 2.
 """
 
 import argparse
 import csv
+import functools
 import json
+import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import classifier
-from classifier.cli.flags import add_classes_flag, add_model_argument
-from classifier.errors import UserError, listing
+from classifier.cli.flags import add_classes_flag
+from classifier.cli.scoring import Scoring, add_image_flags, one_line
+from classifier.errors import UserError
+from classifier.runtime import ray_cluster
 from classifier.runtime.console import printable
-from classifier.runtime.startup import IMPORTING
 from classifier.text import escape_cell
 
 if TYPE_CHECKING:
+    from classifier.serving.inputs import Input
+    from classifier.serving.predictor import Predictor
     from classifier.tasks.base import Task
 
+log = logging.getLogger(__name__)
 ResultWriter = Callable[[dict[str, Any]], object]
 
 
@@ -42,8 +50,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output_format",
         choices=tuple(_FORMATS),
-        default="table",
         help="print aligned text, CSV, or one JSON object on each line (default: table)",
+    )
+    parser.add_argument(
+        "--destination",
+        metavar="FILE",
+        help="write the results to this .csv, .jsonl or .parquet file; run the same command again "
+        "to resume, or to score only the images that were added",
+    )
+    parser.add_argument(
+        "--sort_into",
+        metavar="DIR",
+        help="put a link to each image, or a copy of it, in a sub-folder of DIR for its answer",
     )
     parser.add_argument(
         "--explain",
@@ -53,72 +71,104 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_image_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
-    parser.add_argument(
-        "paths",
-        metavar="PATH",
-        nargs="+",
-        help="the images: a file, a folder, a glob pattern, an archive or a table",
-    )
-    parser.add_argument(
-        "--image_dir",
-        metavar="DIR",
-        help="the folder that the image paths in a table are relative to",
-    )
-
-
 def run(flags: argparse.Namespace) -> None:
+    _check_flags(flags)
+    predictor = classifier.Predictor(flags.model, classes=flags.classes)
+    predictor.check_top_k(flags.top_k)
+    with ray_cluster.connected(flags.ray):
+        if flags.destination or flags.sort_into:
+            _score_in_bulk(flags, predictor)
+        else:
+            _print_results(flags, predictor)
+
+
+def _check_flags(flags: argparse.Namespace) -> None:
     if flags.top_k < 1:
         raise UserError(f"--top_k: should be 1 or more, not {flags.top_k}.")
     if flags.explain and os.path.isfile(flags.explain):
         raise UserError(f"--explain: {flags.explain} is a file. Name a folder.")
-    predictor = classifier.Predictor(flags.model, classes=flags.classes)
+    for name in ("destination", "sort_into", "ray"):
+        if getattr(flags, name) == "":
+            raise UserError(f"--{name}: is empty. Give it a value, or remove the flag.")
+        if flags.explain and getattr(flags, name):
+            raise UserError(f"--explain: cannot be used with --{name}. Remove one of the two.")
+    if flags.destination and flags.output_format:
+        raise UserError(
+            "--output_format: cannot be used with --destination, whose ending gives the format. "
+            "Remove the flag."
+        )
+    if flags.restart and not flags.destination:
+        raise UserError("--restart: applies only with --destination. Remove the flag.")
+
+
+def _print_results(flags: argparse.Namespace, predictor: "Predictor") -> None:
+    from classifier.serving import batches
+
+    scoring, write = Scoring(flags, predictor.model), _stdout_writer(flags, predictor.model.task)
+    process = functools.partial(batches.answer_files, predictor.model, flags.top_k)
+    if flags.explain:
+        process = functools.partial(predictor.explainer.explain_files, flags.top_k)
+    written: set[str] = set()
+    for _, result in scoring.stream(process):
+        write(_save_explanations(result, flags.explain, written) if flags.explain else result)
+        sys.stdout.flush()
+    scoring.require_all_read()
+
+
+def _score_in_bulk(flags: argparse.Namespace, predictor: "Predictor") -> None:
+    """Writes the destination, sorts the images, or does both, and ends with a summary."""
+    from classifier.serving import batches
+    from classifier.serving.bulk import tables
+    from classifier.serving.bulk.destination import Destination
+    from classifier.serving.bulk.sorting import Sorter
+    from classifier.serving.bulk.summary import Summary
+
+    model = predictor.model
+    summary = Summary(model)
+    sorter = Sorter(flags.sort_into, model, flags.paths) if flags.sort_into else None
+    scoring = Scoring(flags, model, outputs=[sorter.folder] if sorter else [])
+    process = functools.partial(batches.answer_and_measure_files, model, flags.top_k)
+
+    def observe(item: "Input", result: dict[str, Any]) -> None:
+        summary.add(result)
+        if sorter:
+            sorter.add(item, result)
+
+    if flags.destination:
+        destination = Destination(flags.destination, tables.WRITERS)
+        schema = tables.schema_of_answers(model.task, flags.top_k)
+        settings = {"command": "predict", "--top_k": flags.top_k}
+        scoring.write(process, destination, schema, settings, observe)
+    else:
+        write = _stdout_writer(flags, model.task)
+        for item, result in scoring.stream(process):
+            observe(item, result)
+            write({key: value for key, value in result.items() if key != batches.MEASURES})
+    if scoring.has_results:
+        text = "\n".join([*summary.lines(), *_closing_lines(flags, model.task)])
+        print(printable(text), file=sys.stdout if flags.destination else sys.stderr, flush=True)
+        if warning := summary.drift_warning():
+            log.warning(warning)
+    scoring.require_all_read()
+
+
+def _closing_lines(flags: argparse.Namespace, task: "Task") -> Iterator[str]:
+    if flags.sort_into:
+        yield f"The images are sorted into {flags.sort_into}."
+    if flags.destination:
+        yield f"The results are in {flags.destination}."
+        if task.presentation.has_names:
+            yield "To label the images, least certain first, run:"
+            yield f"  classifier label {shlex.quote(flags.destination)}"
+
+
+def _stdout_writer(flags: argparse.Namespace, task: "Task") -> ResultWriter:
     from classifier.serving.inputs import has_ids
 
     keys = ["path"]
     if flags.output_format == "csv" and any(map(has_ids, flags.paths)):
         keys.append("id")
-    write = _FORMATS[flags.output_format](predictor.model.task, keys)
-    written: set[str] = set()
-    stream = predictor.stream_explanations if flags.explain else predictor.stream
-    for result in skip_unreadable(
-        stream(flags.paths, flags.top_k, image_dir=flags.image_dir), flags
-    ):
-        write(_save_explanations(result, flags.explain, written) if flags.explain else result)
-        sys.stdout.flush()
-
-
-def skip_unreadable(
-    results: Iterator[dict[str, Any]], flags: argparse.Namespace
-) -> Iterator[dict[str, Any]]:
-    """Yields the results of the readable images, and prints an error for each other image.
-
-    After the last result, it raises `UserError` if any image was unreadable or none was found.
-    """
-    from classifier.serving.inputs import has_ids
-
-    if flags.image_dir and not any(map(has_ids, flags.paths)):
-        raise UserError(
-            "--image_dir: applies only to the image paths in a table. Pass a table as PATH, or "
-            "remove the flag."
-        )
-    scored = failed = 0
-    for result in results:
-        if "error" in result:
-            failed += 1
-            with IMPORTING:
-                print(f"error: {_one_line(result['path'])}: {result['error']}", file=sys.stderr)
-        else:
-            scored += 1
-            yield result
-    if not scored + failed:
-        raise UserError(f"{listing(flags.paths, 3)}: holds no images.")
-    if failed:
-        raise UserError(
-            f"{failed:,} of the {failed + scored:,} images could not be read. The errors above "
-            "name them."
-        )
+    return _FORMATS[flags.output_format or "table"](task, keys)
 
 
 def _save_explanations(result: dict[str, Any], folder: str, written: set[str]) -> dict[str, Any]:
@@ -138,16 +188,12 @@ def _save_explanations(result: dict[str, Any], folder: str, written: set[str]) -
     return result
 
 
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
 def _table_writer(task: "Task", keys: list[str]) -> ResultWriter:
     def write(result: dict[str, Any]) -> None:
         decision = f"{result['decision']:10}  " if "decision" in result else ""
         source = result["path"] + (f"  (id {result['id']})" if "id" in result else "")
         source += f"  -> {result['heatmap']}" if "heatmap" in result else ""
-        print(_one_line(decision + task.presentation.line(result) + source))
+        print(one_line(decision + task.presentation.line(result) + source))
 
     return write
 
@@ -162,8 +208,8 @@ def _csv_writer(task: "Task", keys: list[str]) -> ResultWriter:
         cells = {key: escape_cell(result.get(key, "")) for key in keys} | csv_cells(task, result)
         if not header:
             header.extend(cells)
-            writer.writerow(map(_one_line, header))
-        writer.writerow(map(_one_line, cells.values()))
+            writer.writerow(map(one_line, header))
+        writer.writerow(map(one_line, cells.values()))
 
     return write
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from classifier.config.dataset import Source
 from classifier.config.experiment import ExperimentConfig
-from classifier.data import account
+from classifier.data import account, predictions
 from classifier.data.examples import FACTS, Examples, digest
 from classifier.data.images.formats import is_image_name
 from classifier.data.labels import UNKNOWN
@@ -46,6 +46,7 @@ class Catalog:
     layout: str  # where the labels come from, in words
     # An archive or a bucket, which a table's paths cannot name. The table then needs `image_dir`.
     image_dir: str | None
+    queue: predictions.Queue | None = None  # if the data is a table of `predict` or `compare`
 
 
 def list_images(
@@ -60,6 +61,10 @@ def list_images(
     if config.datasets.labels == "numbers":
         raise UserError("task: only classes and tags can be labelled, not numbers. Remove the key.")
     context = ReadContext.of(train, labels=config.datasets.labels, tree=Tree(ignored))
+    if train.data_dir and not train.label_column:
+        table = absolute(os.path.expanduser(train.data_dir))
+        if queue := predictions.read_queue(table, train.image_dir, context.cache_dir):
+            return _catalog_of_queue(queue, table, config, context)
     try:
         location = _locate_files(train, "train", context)
     except NoLabels:
@@ -88,17 +93,7 @@ def list_images(
     }
     image_dir = _image_dir_for_tables(location.source, context)
     root = archives.unpacked(image_dir, context.cache_dir) if image_dir else layout.root
-    if unlistable := sorted(path for path in paths if _UNLISTABLE.search(path)):
-        log.warning(
-            f"a table cannot hold the paths of {len(unlistable):,} of the images, which are left "
-            f"out: {listing(map(ascii, unlistable), 3)}. Rename them."
-        )
-    paths.difference_update(unlistable)
-    if not paths:
-        raise UserError(f"{layout.path}: has no images. Name the folder that holds them.")
-    shuffled = sorted(
-        paths, key=lambda path: digest(f"{config.seed}:{within(path, root)}".encode())
-    )
+    shuffled = _in_random_order(paths, root, layout.path, config.seed)
     held_out = {
         item.path: standard
         for name, split in layout.splits.items()
@@ -115,6 +110,38 @@ def list_images(
         layout=layout.description,
         image_dir=image_dir,
     )
+
+
+def _catalog_of_queue(
+    queue: predictions.Queue, table: str, config: ExperimentConfig, context: ReadContext
+) -> Catalog:
+    """Lists the images that a model has answered. Its answers are not taken for labels."""
+    paths = {path for path in queue.paths if not context.rules.is_excluded(path, queue.root)}
+    shuffled = _in_random_order(paths, queue.root, table, config.seed)
+    return Catalog(
+        queue.root,
+        shuffled,
+        labels={},
+        held_out={},
+        groups=_groups(shuffled, [], config.train_dataset, queue.root),
+        has_tags=queue.has_tags or context.labels == "tags",
+        layout=table,
+        image_dir=queue.image_dir,
+        queue=queue,
+    )
+
+
+def _in_random_order(paths: set[str], root: str, origin: str, seed: int) -> list[str]:
+    """Shuffles the paths by their hashes, and leaves out those that a table cannot hold."""
+    if unlistable := sorted(path for path in paths if _UNLISTABLE.search(path)):
+        log.warning(
+            f"a table cannot hold the paths of {len(unlistable):,} of the images, which are left "
+            f"out: {listing(map(ascii, unlistable), 3)}. Rename them."
+        )
+    paths.difference_update(unlistable)
+    if not paths:
+        raise UserError(f"{origin}: has no images. Name the folder that holds them.")
+    return sorted(paths, key=lambda path: digest(f"{seed}:{within(path, root)}".encode()))
 
 
 def index(paths: Sequence[str], context: ReadContext) -> Examples:

@@ -21,7 +21,7 @@ from classifier.config.files.layers import Layer, keys_in
 from classifier.config.suggesting import DATASETS, TRAINING_KEYS
 from classifier.data import environments, findings, manifest, recovery, splits
 from classifier.data.examples import Examples
-from classifier.data.labels import match_case_insensitively
+from classifier.data.labels import KINDS, match_case_insensitively
 from classifier.data.rules import exclude_file
 from classifier.data.sources import evidence
 from classifier.data.sources.context import BadImages, ReadContext
@@ -78,14 +78,15 @@ def read_held_out_split(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples
 
 def read_run_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
     """Reads one of the run's splits, and warns if the split has changed since training."""
-    examples = _read_split(run, spec, split, given)
+    examples = read_split(run, spec, split, given)
     if manifest.fingerprint(examples) != spec.data[split]:
         change = manifest.describe_change(run.manifest(split), examples)
         log.warning(f"the {split} data has changed since training: {change}.")
     return examples
 
 
-def _read_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
+def read_split(run: RunDirectory, spec: RunSpec, split: str, given: Any = None) -> Examples:
+    """Reads one of the run's splits as it is now."""
     config = spec.config
     train = config.train_dataset
     context = _read_context(run, spec, train, Stored.of(run, spec), given)
@@ -128,17 +129,17 @@ def _without_new_classes(examples: Examples, spec: RunSpec) -> Examples:
     return dataclasses.replace(examples, class_names=tuple(names), labels=labels).subset(is_kept)
 
 
-def reading_keys(overrides: Iterable[str], spec: RunSpec) -> dict[str, Any]:
-    """Parses `evaluate`'s overrides, which may only set keys that say how data is read.
+def reading_keys(overrides: Iterable[str], spec: RunSpec, command: str) -> dict[str, Any]:
+    """Parses a command's overrides, which may only set keys that say how data is read.
 
-    A key may be in any dataset section, because `evaluate` reads only one dataset.
+    A key may be in any dataset section, because the command reads only one dataset.
     """
     layer = reading.override_layer(overrides)
     stated = [key for key in keys_in(layer.values) if len(key) == 2 or key[0] not in DATASETS]
     for key in stated:
         if key[0] not in DATASETS or key[1] in _NOT_FOR_READING:
             raise UserError(
-                f"{'.'.join(key[:2])}: is not for `evaluate`, which takes only the keys of "
+                f"{'.'.join(key[:2])}: is not for `{command}`, which takes only the keys of "
                 "train_dataset that say how the data is read. Remove it."
             )
     config = load(None, Layer({"task": spec.config.task}), layer)
@@ -159,7 +160,7 @@ def read_data_to_score(
     returned: the validation or test split, where the run has one. `keys` come from `reading_keys`.
     Without a `run`, no data is recognised as the model's own.
     """
-    examples = _read_other_data(run, spec, path, image_dir, given, keys or {})
+    examples = read_other_data(run, spec, path, image_dir, given, keys or {})
     moved_spec = moved(spec, path, image_dir)
     train = spec.config.train_dataset
     has_own_source = path != train.data_dir or image_dir not in (None, train.image_dir)
@@ -170,7 +171,7 @@ def read_data_to_score(
     if run and is_own and may_be_own:
         with contextlib.suppress(UserError):
             split = next((name for name in ("validation", "test") if name in spec.data), "train")
-            is_trained_on = trained_on(run, _read_split(run, moved_spec, split, given))
+            is_trained_on = trained_on(run, read_split(run, moved_spec, split, given))
             if spec.is_cross_validated or is_trained_on.mean() < 0.5:
                 log.info(
                     f"{path or 'data'} is this run's own data, so only its {split} split is scored."
@@ -207,7 +208,7 @@ def _has_all_training_images(run: RunDirectory, examples: Examples) -> bool:
     return bool(len(trained)) and bool(np.isin(trained, examples.facts["digest"]).all())
 
 
-def _read_other_data(
+def read_other_data(
     run: RunDirectory | None,
     spec: RunSpec,
     path: str | None,
@@ -216,18 +217,7 @@ def _read_other_data(
     keys: Mapping[str, Any],
 ) -> Examples:
     """Reads data with the training data's columns, keys and patterns, or else detects them."""
-    train = spec.config.train_dataset
-    for key, file in {"exclude": exclude_file(train), "corrections": train.corrections}.items():
-        if file and not files_at(file).exists(file):
-            train = train.replace(**{key: None}, new_labels=None)
-    defaults = {key: train.default(key) for key in _TRAINING_DATA_KEYS}
-    train = train.replace(builder="auto", data_dir=None, **defaults)
-    builder: Builder = "auto" if given is None else "python"
-    source_keys = {key: value for key, value in keys.items() if key in Source.fields()}
-    section = EvalDataset(builder=builder, data_dir=path, image_dir=image_dir).replace(
-        **source_keys
-    )
-    train = train.replace(**{key: keys[key] for key in keys.keys() - source_keys})
+    train, section = _sections_for_other_data(spec, path, image_dir, given, keys)
     try:
         context = _read_context(run, spec, train, None, given)
         location = locate(section, "validation", context)
@@ -262,6 +252,43 @@ def _read_other_data(
         for warning in findings.of_bit_depth([examples], train.bit_depth):
             log.warning(warning)
     return examples
+
+
+def read_unlabelled_data(
+    run: RunDirectory | None,
+    spec: RunSpec,
+    path: str | None,
+    image_dir: str | None,
+    given: Any,
+    keys: Mapping[str, Any],
+) -> Examples:
+    """Reads all the readable images of data that has no labels. Their labels are blank."""
+    train, section = _sections_for_other_data(spec, path, image_dir, given, keys)
+    columns = {key: None for key in _COLUMN_KEYS if key not in keys}
+    train = train.replace(on_bad_image="skip", **columns)
+    context = dataclasses.replace(_read_context(run, spec, train, None, given), is_unlabelled=True)
+    examples = locate(section, "unlabelled", context).read(context)
+    labels = KINDS[spec.config.datasets.labels].blank(len(examples), spec.class_names)
+    return dataclasses.replace(examples, class_names=tuple(spec.class_names), labels=labels)
+
+
+def _sections_for_other_data(
+    spec: RunSpec, path: str | None, image_dir: str | None, given: Any, keys: Mapping[str, Any]
+) -> tuple[TrainDataset, EvalDataset]:
+    """Returns the run's keys that still apply, and the section that names the other data."""
+    train = spec.config.train_dataset
+    for key, file in {"exclude": exclude_file(train), "corrections": train.corrections}.items():
+        if file and not files_at(file).exists(file):
+            train = train.replace(**{key: None}, new_labels=None)
+    defaults = {key: train.default(key) for key in _TRAINING_DATA_KEYS}
+    train = train.replace(builder="auto", data_dir=None, **defaults)
+    builder: Builder = "auto" if given is None else "python"
+    source_keys = {key: value for key, value in keys.items() if key in Source.fields()}
+    section = EvalDataset(builder=builder, data_dir=path, image_dir=image_dir).replace(
+        **source_keys
+    )
+    train = train.replace(**{key: keys[key] for key in keys.keys() - source_keys})
+    return train, section
 
 
 def _with_environments(location: Location, spec: RunSpec, context: ReadContext) -> Location:

@@ -35,6 +35,14 @@ def files_of(examples: Examples, ids: np.ndarray) -> list[bytes]:
     return [files_at(path).read(path) for path in map(os.fsdecode, stored)]
 
 
+def unchanged_files_of(examples: Examples, ids: np.ndarray) -> list[bytes]:
+    """Returns `files_of`, and raises a UserError if a file has changed since it was indexed."""
+    files = files_of(examples, ids)
+    for index, data in zip(ids, files, strict=True):
+        _require_unchanged(examples, index, data)
+    return files
+
+
 def as_png(pixels: np.ndarray) -> bytes:
     """Encodes uint8 pixels of shape [H, W] or [H, W, C] as a lossless PNG."""
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

@@ -32,7 +32,7 @@ def csv_cells(task: Task, answer: dict[str, Any]) -> dict[str, str]:
     cells = dict(task.presentation.cells(answer))
     if "decision" in answer:
         cells["decision"] = answer["decision"]
-    return {column: _format_cell(column, value) for column, value in cells.items()}
+    return {column: format_cell(column, value) for column, value in cells.items()}
 
 
 def write_answers(run: RunDirectory, task: Task, splits: Iterable[AnsweredSplit]) -> None:
@@ -46,8 +46,9 @@ def write_answers(run: RunDirectory, task: Task, splits: Iterable[AnsweredSplit]
         return
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    for split, examples, _, decided, _ in splits:
-        for index, answer in enumerate(answers_of(task, decided)):
+    for answered in splits:
+        split, examples = answered.split, answered.examples
+        for index, answer in enumerate(answers_of(task, answered.decided)):
             cells = csv_cells(task, answer)
             if buffer.tell() == 0:
                 writer.writerow([*_FIRST_COLUMNS, *cells])
@@ -57,7 +58,7 @@ def write_answers(run: RunDirectory, task: Task, splits: Iterable[AnsweredSplit]
     run.files.write(path, buffer.getvalue().encode(errors="backslashreplace"))
 
 
-def _format_cell(column: str, value: str | float) -> str:
+def format_cell(column: str, value: str | float) -> str:
     if isinstance(value, str):
         return escape_cell(value)
     return f"{value:.6f}" if column.startswith("probability") else f"{value:.8g}"

@@ -42,12 +42,25 @@ def evaluate(
     """
     show_logs()
     model = open_model(run_dir, checkpoint)
+    return evaluate_model(model, os.fspath(run_dir), data_dir, image_dir, data, overrides)
+
+
+def evaluate_model(
+    model: Model,
+    name: str,
+    data_dir: PathLike | None,
+    image_dir: PathLike | None,
+    data: Any,
+    overrides: Iterable[str],
+) -> dict[str, Any]:
+    """Does the work of `evaluate` for a model that is already open. `name` is for messages."""
     model.require_classes()
     run = run_around(model)
     spec = run.spec() if run and not model.source.run else model.spec
     data_path = _absolute(data_dir)
     image_path = _absolute(image_dir)
-    keys = run_data.reading_keys([overrides] if isinstance(overrides, str) else overrides, spec)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    keys = run_data.reading_keys(overrides, spec, "evaluate")
     if data_path is not None or data is not None:
         split, examples = run_data.read_data_to_score(run, spec, data_path, image_path, data, keys)
     elif run and not keys:
@@ -59,9 +72,15 @@ def evaluate(
             problem = "has no validation outputs to score until `classifier auto` has finished"
         else:
             problem = "has no data of its own"
-        raise UserError(
-            f"{os.fspath(run_dir)}: {problem}. Name the data to score with {argument('data_dir')}."
-        )
+        raise UserError(f"{name}: {problem}. Name the data to score with {argument('data_dir')}.")
+    if run and split == "validation" and spec.is_cross_validated and model.source.file_bytes:
+        # The stored out-of-fold outputs are the trained model's, and say nothing about this file.
+        if "test" not in spec.data:
+            raise UserError(
+                f"{name}: was fitted to all of its run's images, so none is left to score this "
+                f"file on. Name other labelled images with {argument('data_dir')}."
+            )
+        split, examples = "test", run_data.read_run_split(run, spec, "test", data)
     manifests = run or model.source.search
     if not manifests:
         log.info(

@@ -50,7 +50,7 @@ def shipped_scores(
     `without_leaks`.
     """
     task = decisions.task
-    split, examples, outputs, decided, is_out_of_fold = answered
+    split, examples, outputs, decided, is_out_of_fold, _ = answered
     if is_out_of_fold:  # Each image was answered by a head that had not seen the image's fold.
         seen = SeenImages()
     count = len(outputs.labels)

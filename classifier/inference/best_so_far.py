@@ -64,7 +64,8 @@ def open_best_so_far(run: RunDirectory) -> Model | None:
         digest = sha256_of([about["spec"], [weight.tobytes().hex() for weight in head.values()]])
         weights = WeightsSource(run / FILE, lambda: _backbone(spec) | head, digest, True)
     network = LazyNetwork(spec.config, decisions.task.width, weights)
-    return Model(spec, network, decisions, ModelSource(run.shown, search=RunDirectory(run / AUTO)))
+    source = ModelSource(run.shown, search=RunDirectory(run / AUTO), digest=weights.digest)
+    return Model(spec, network, decisions, source)
 
 
 def _backbone(spec: RunSpec) -> Tensors:

@@ -85,9 +85,10 @@ class Decisions:
     def outputs(self, logits: Array, features: Array) -> dict[str, Array]:
         """Returns the export's numeric outputs. `features` may be None if there is no bank."""
         distances = None if self.bank is None else unfamiliar.distances_to(self.bank, features)
-        return self._decide(logits, distances)
+        return self.decide(logits, distances)
 
-    def _decide(self, logits: Array, distances: Array) -> dict[str, Array]:
+    def decide(self, logits: Array, distances: Array) -> dict[str, Array]:
+        """Returns `outputs` for images whose distances from the bank are already known."""
         decided = self.task.decide(self.task.activate(logits))
         if not self.options.is_stated:
             return decided
@@ -118,7 +119,7 @@ class Decisions:
         for start in range(0, len(logits), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             chunk_distances = None if distances is None else distances[rows]
-            chunks.append(self._decide(np.asarray(logits[rows], np.float32), chunk_distances))
+            chunks.append(self.decide(np.asarray(logits[rows], np.float32), chunk_distances))
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def scores(self, labels: np.ndarray, decided: Decided, was_fitted_to_these: bool) -> Scores:

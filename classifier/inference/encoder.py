@@ -14,13 +14,16 @@ import numpy as np
 
 from classifier.data import samples
 from classifier.data.examples import Examples
-from classifier.inference.engines import Engine, batch_size_for, choose_engine
+from classifier.errors import argument
+from classifier.inference import remote_features
+from classifier.inference.engines import Engine, OnnxEngine, batch_size_for, choose_engine
 from classifier.inference.feature_cache import FeatureCache
 from classifier.inference.network import LazyNetwork, sha256_of
 from classifier.models.records import POOLED, TOKENS
-from classifier.runtime import hardware
+from classifier.runtime import hardware, ray_cluster
 from classifier.runtime.console import progress_bar
 from classifier.runtime.threads import ahead
+from classifier.text import warn_once
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +109,14 @@ class Encoder:
     def parallel_batches(self) -> int:
         return self._engine.parallel_batches
 
+    @property
+    def cluster_speedup(self) -> float:
+        """Estimates how many times quicker a Ray cluster makes a large pass. Without one, 1."""
+        cluster = ray_cluster.current()
+        if not (cluster and isinstance(self._engine, OnnxEngine)):
+            return 1.0
+        return max(cluster.cpus, 1) / self._engine.parallel_batches
+
     def count_missing(self, examples: Examples) -> int:
         """Counts the images that `encode_for_heads` would compute."""
         digests = np.unique(examples.facts["digest"])
@@ -159,12 +170,12 @@ class Encoder:
             for collection in collections.values():
                 if collection.cache:
                     collection.cache.make_room(len(missing) * collection.rows[0].nbytes)
-            batches = filter(is_still_needed, self._batches(examples, missing))
+            computing = self._compute(examples, missing, names, is_still_needed)
             title = f"Features of the {split} data" if split else "Features of a sample"
             with (
                 progress_bar(title, len(digests), "images", int(is_known.sum())) as show,
                 # If the watcher raises, the engine's settings have to be restored at once.
-                contextlib.closing(self._run(batches, names)) as results,
+                contextlib.closing(computing) as results,
             ):
                 for ids, features in _group_for_saving(results):
                     for name, rows in features.items():
@@ -192,18 +203,47 @@ class Encoder:
             return None
         return FeatureCache(self.network.cache_folder, self.key(examples, name), _dtype_of(name))
 
-    def _batches(self, examples: Examples, ids: np.ndarray) -> Iterator[_Batch]:
+    def _compute(
+        self,
+        examples: Examples,
+        ids: np.ndarray,
+        names: Sequence[str],
+        is_still_needed: Callable[[_Batch], bool],
+    ) -> Generator[_Computed, None, None]:
+        """Yields the features of the examples `ids`, from the Ray cluster if there is one."""
+        table = self._batch_table(examples, ids)
+        is_wanted = table != _FILLER
+        filled = np.where(is_wanted, table, table.max(1, keepdims=True))
+        cluster = ray_cluster.current()
+        if cluster and len(ids) > remote_features.MIN_IMAGES and self._can_run_on_cluster():
+            batches = list(zip(filled, is_wanted, strict=True))
+            results = remote_features.compute(
+                cluster, self.network, self.precision, names, examples, batches
+            )
+            for row, features in zip(table, results, strict=True):
+                yield _Computed(row[row != _FILLER], _as_stored(features))
+        else:
+            images = samples.resized_batches(
+                examples.subset(filled.ravel()), self.network.preprocessing, self.batch_size
+            )
+            yield from self._run(filter(is_still_needed, map(_Batch, table, images)), names)
+
+    def _can_run_on_cluster(self) -> bool:
+        if not isinstance(self._engine, OnnxEngine):
+            warn_once(
+                f"{argument('ray')}: this network's features are computed on this machine, since "
+                "it runs in TensorFlow here. The cluster takes those that run in ONNX Runtime."
+            )
+        return isinstance(self._engine, OnnxEngine)
+
+    def _batch_table(self, examples: Examples, ids: np.ndarray) -> np.ndarray:
+        """Returns the ids as a row for each batch, with `_FILLER` in the empty places."""
         places = (examples.facts["digest"][ids] % self.batch_size).astype(int)
         table = np.full((np.bincount(places).max(), self.batch_size), _FILLER)
         for place in range(self.batch_size):
             table[: np.sum(places == place), place] = ids[places == place]
         stretches = np.split(table, range(_BATCHES_PER_STRETCH, len(table), _BATCHES_PER_STRETCH))
-        table = np.concatenate(random.SystemRandom().sample(stretches, len(stretches)))
-        filled = np.where(table == _FILLER, table.max(1, keepdims=True), table)
-        images = samples.resized_batches(
-            examples.subset(filled.ravel()), self.network.preprocessing, self.batch_size
-        )
-        return map(_Batch, table, images)
+        return np.concatenate(random.SystemRandom().sample(stretches, len(stretches)))
 
     def _run(
         self, batches: Iterable[_Batch], names: Sequence[str]
@@ -213,8 +253,7 @@ class Encoder:
         def run(batch: _Batch) -> _Computed:
             is_wanted = batch.ids != _FILLER
             features = engine.features(batch.images, is_wanted, names)
-            stored = {name: rows.astype(_dtype_of(name)) for name, rows in features.items()}
-            return _Computed(batch.ids[is_wanted], stored)
+            return _Computed(batch.ids[is_wanted], _as_stored(features))
 
         with engine.encoding():
             tasks = (functools.partial(run, batch) for batch in batches)
@@ -266,6 +305,10 @@ def allocate_rows(count: int, shape: tuple[int, ...], dtype: Any = np.float32) -
 def _dtype_of(name: str) -> str:
     """Returns float16 for tokens, of which an image has hundreds, and otherwise float32."""
     return "<f2" if name == TOKENS else "<f4"
+
+
+def _as_stored(features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: rows.astype(_dtype_of(name)) for name, rows in features.items()}
 
 
 def _group_for_saving(batches: Iterator[_Computed]) -> Iterator[_Computed]:

@@ -75,7 +75,7 @@ class OnnxEngine:
 
     def __init__(self, network: LazyNetwork, precision: str = "float32") -> None:
         self._network, self._precision = network, precision
-        self.parallel_batches = hardware.usable_cpus()
+        self.parallel_batches = network.cpus
         self._sessions, self._loading = dict[int, Session](), threading.Lock()
 
     def describe(self) -> dict[str, object]:

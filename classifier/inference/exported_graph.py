@@ -16,11 +16,11 @@ from classifier.inference.decisions import Decisions
 from classifier.inference.model import Model, ModelSource
 from classifier.inference.network import LazyNetwork
 from classifier.models.records import NetworkFacts, OnnxGraph, WeightsSource
+from classifier.runs.export_folder import VARIABLES
 from classifier.runs.spec import RunSpec
 from classifier.tasks.base import Task
 
 GRAPH = "assets.extra/direct.npz"
-VARIABLES = "variables/variables.data-00000-of-00001"
 
 
 class ExportedGraph(NamedTuple):

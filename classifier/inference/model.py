@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,26 +15,27 @@ from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.data.images.resizer import Resizer
 from classifier.errors import UserError
-from classifier.inference import unfamiliar
+from classifier.inference import drift, unfamiliar
 from classifier.inference.decisions import Decisions, model_warnings
 from classifier.inference.encoder import Encoder, allocate_rows, max_images_with_tokens, pooled
 from classifier.inference.engines import Engine, choose_engine
+from classifier.inference.exported_files import Answers
 from classifier.inference.heads.fitting import logits_from_weights
 from classifier.inference.heads.linear import LinearHead
 from classifier.inference.neighbours import unit
-from classifier.inference.network import LazyNetwork
+from classifier.inference.network import LazyNetwork, sha256_of
 from classifier.inference.out_of_fold import OutOfFold
 from classifier.inference.rounding import recorded_precision
 from classifier.models.records import POOLED, NetworkOutputs, WeightsSource
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
+from classifier.runs.export_folder import VARIABLES
 from classifier.runs.spec import RunSpec
 from classifier.runtime.console import progress_bar
-from classifier.runtime.hardware import usable_cpus
+from classifier.runtime.files import files_at
+from classifier.runtime.hardware import allotted_cpus, usable_cpus
 from classifier.tasks.base import Task, task_of
 from classifier.tasks.records import Outputs
-
-Answers = dict[str, np.ndarray]  # named as the SavedModel's outputs, with a row for each image
 
 BATCH_SIZE = 16
 
@@ -46,6 +47,9 @@ class ModelSource(NamedTuple):
     step: int | None = None
     run: RunDirectory | None = None  # only if the model was opened as a run
     search: RunDirectory | None = None  # the `auto/` folder, for the best model of a search so far
+    digest: str | None = None  # a hash of the weights, or of the file that holds them
+    about: Mapping[str, Any] = {}  # the description of an export of this very model, if any
+    file_bytes: int | None = None  # the size of an ONNX or LiteRT file; None for other models
 
 
 class AnsweredSplit(NamedTuple):
@@ -56,12 +60,20 @@ class AnsweredSplit(NamedTuple):
     outputs: Outputs
     decided: Answers
     is_out_of_fold: bool = False  # True if each image was answered by a head that never saw it
+    distances: np.ndarray | None = None  # from the bank of `decision.unfamiliar`
+
+    def drift_reference(self, task: Task, preprocessing: Preprocessing) -> drift.Reference:
+        """Describes these held-out images, so that `predict` can tell when others differ."""
+        answered = self.examples.subset(np.arange(len(self.outputs.labels)))
+        measures = drift.measures_of_answers(task, self.decided, self.distances)
+        return drift.make_reference(answered, measures, preprocessing)
 
 
 class Model:
     """Answers for images, in the same way whether it is a run, an export or a published model."""
 
     no_classes_reason: str | None = None  # set for a published backbone, which has only features
+    _is_copy = False  # True for a model that was pickled
 
     def __init__(
         self, spec: RunSpec, network: LazyNetwork, decisions: Decisions, source: ModelSource
@@ -81,12 +93,32 @@ class Model:
         task, digest = task_of(spec), checkpoint.digest if run else None
         weights = WeightsSource(checkpoint.path, lambda: checkpoint.weights, digest)
         network = LazyNetwork(spec.config, task.width, weights)
-        source = ModelSource(checkpoint.path, checkpoint.step, run)
+        source = ModelSource(checkpoint.path, checkpoint.step, run, digest=digest)
         return cls(spec, network, decisions or Decisions(task), source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles the weights themselves, and leaves out the engine."""
+        state = {k: v for k, v in vars(self).items() if k not in ("engine", "_resizer")}
+        return state | self._portable_networks() | {"_is_copy": True}
+
+    def _portable_networks(self) -> dict[str, LazyNetwork | None]:
+        return {"_network": self._network.portable()}
 
     @property
     def network(self) -> LazyNetwork:
         return self._network
+
+    @property
+    def identity(self) -> str:
+        """Returns a hash of all that decides the answers, wherever the model is stored."""
+        decisions = self.decisions.describe()
+        pixels = repr(self.preprocessing), self.spec.config.model.average_flips
+        return sha256_of([self.source.digest, list(self.task.class_names), decisions, pixels])
+
+    @property
+    def weight_bytes(self) -> int:
+        """Returns the size of an ONNX or LiteRT file, or else of the network's weights."""
+        return sum(weight.nbytes for weight in self.network.read_weights().values())
 
     @property
     def task(self) -> Task:
@@ -108,8 +140,14 @@ class Model:
 
     def answer(self, files: list[bytes]) -> Answers:
         """Returns the SavedModel's outputs for encoded images."""
-        outputs = self._run(self._resize(files))
-        return self.decisions.with_texts(self.decisions.outputs(*outputs))
+        return self._answer_resized(self._resize(files))[0]
+
+    def answer_and_measure(self, files: list[bytes]) -> tuple[Answers, drift.Measures]:
+        """Returns the result of `answer`, and the measures by which drift is detected."""
+        images = self._resize(files)
+        answers, distances = self._answer_resized(images)
+        measures = drift.measures_of_answers(self.task, answers, distances)
+        return answers, measures | drift.measures_of_pixels(images)
 
     def embed(self, files: list[bytes]) -> np.ndarray:
         """Returns the features [N, width] of encoded images."""
@@ -119,15 +157,18 @@ class Model:
         """Answers for labelled examples. Of the validation split, `evaluation.steps` are taken."""
         scored = self._scored_part(split, examples)
         logits, features = self._run_examples(split, scored, self.decisions.bank is not None)
-        decided = self.decisions.of_split(logits, self.decisions.distances(lambda: features))
-        return AnsweredSplit(split, examples, Outputs(scored.labels, logits), decided)
+        distances = self.decisions.distances(lambda: features)
+        decided = self.decisions.of_split(logits, distances)
+        outputs = Outputs(scored.labels, logits)
+        return AnsweredSplit(split, examples, outputs, decided, distances=distances)
 
     def answer_out_of_fold(self, examples: Examples, stored: OutOfFold) -> AnsweredSplit:
         """Applies the decisions to the out-of-fold outputs of the run's own training images."""
         examples, stored = stored.of(examples)
         decided = self.decisions.of_split(stored.logits, stored.distances)
         outputs = Outputs(examples.labels, stored.logits)
-        return AnsweredSplit("validation", examples, outputs, decided, is_out_of_fold=True)
+        distances = None if self.decisions.bank is None else stored.distances
+        return AnsweredSplit("validation", examples, outputs, decided, True, distances)
 
     def fit_decisions(
         self, validation: Examples, train: Callable[[], Examples], stored: OutOfFold | None = None
@@ -151,9 +192,19 @@ class Model:
     def _resizer(self) -> Resizer:
         return Resizer(self.preprocessing)
 
+    @property
+    def _cpus(self) -> int:
+        return allotted_cpus() if self._is_copy else usable_cpus()
+
     def _resize(self, files: list[bytes]) -> np.ndarray:
-        with concurrent.futures.ThreadPoolExecutor(usable_cpus()) as pool:
+        with concurrent.futures.ThreadPoolExecutor(self._cpus) as pool:
             return np.stack(list(pool.map(self._resizer.from_bytes, files)))
+
+    def _answer_resized(self, images: np.ndarray) -> tuple[Answers, np.ndarray | None]:
+        """Returns the answers, and the images' distances from the bank if there is one."""
+        logits, features = self._run(images)
+        distances = self.decisions.distances(lambda: features)
+        return self.decisions.with_texts(self.decisions.decide(logits, distances)), distances
 
     def _run(self, images: np.ndarray) -> NetworkOutputs:
         outputs = self.engine.outputs(images)
@@ -213,6 +264,16 @@ class ZeroShotModel(Model):
         super().__init__(spec, network, Decisions(task_of(spec)), source)
         self.backbone, self.head = backbone, head
 
+    def _portable_networks(self) -> dict[str, LazyNetwork | None]:
+        backbone = self.backbone.portable()
+        weights = {**backbone.read_weights(), **self.head.weights()}
+        whole = self._network.with_weights(weights, self.backbone.facts)
+        return {"backbone": backbone, "_network": whole}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.backbone.read_weights().values())
+
     @functools.cached_property
     def engine(self) -> Engine:
         return choose_engine(self.backbone)
@@ -222,8 +283,8 @@ class ZeroShotModel(Model):
         return NetworkOutputs(np.stack([self.head.logits(row) for row in features]), features)
 
 
-class SignatureModel(Model):
-    """Answers through a SavedModel's signature, for an export that has no ONNX graph."""
+class ExportedModel(Model):
+    """Answers through an export's own runtime: ONNX, LiteRT, or a SavedModel without a graph."""
 
     def __init__(
         self,
@@ -232,30 +293,50 @@ class SignatureModel(Model):
         decisions: Decisions,
         source: ModelSource,
         preprocessing: Preprocessing,
-        signature: Callable[[list[bytes]], Answers],
+        runner: Callable[[list[bytes], int], Answers],
     ) -> None:
-        """`network` is None if it cannot be rebuilt from the export."""
+        """`network` is None if it cannot be rebuilt. `runner` takes files and a thread count."""
         self.spec, self._rebuilt, self.decisions, self.source = spec, network, decisions, source
-        self.preprocessing, self._signature = preprocessing, signature
+        self.preprocessing, self._runner = preprocessing, runner
+
+    def _portable_networks(self) -> dict[str, LazyNetwork | None]:
+        return {"_rebuilt": self._rebuilt and self._rebuilt.portable()}
+
+    @property
+    def weight_bytes(self) -> int:
+        if self.source.file_bytes:
+            return self.source.file_bytes
+        variables = f"{self.source.path}/{VARIABLES}"
+        entry = files_at(variables).entry(variables)
+        return entry.size if entry else 0
 
     @property
     def network(self) -> LazyNetwork:
         if self._rebuilt is None:
+            reason = "an older export, or one of your own model function"
+            if self.source.file_bytes:
+                reason = "an ONNX or LiteRT file"
             raise UserError(
-                f"{self.source.path}: has no features or heatmaps, since it is an older export, "
-                "or one of your own model function. Name its run."
+                f"{self.source.path}: has no features or heatmaps, since it is {reason}. Name its "
+                "run."
             )
         return self._rebuilt
 
     def answer(self, files: list[bytes]) -> Answers:
-        return self._signature(files)
+        return self._runner(files, self._cpus)
+
+    def answer_and_measure(self, files: list[bytes]) -> tuple[Answers, drift.Measures]:
+        answers = self.answer(files)
+        measures = drift.measures_of_answers(self.task, answers, distances=None)
+        return answers, measures | drift.measures_of_pixels(self._resize(files))
 
     def answer_split(self, split: str, examples: Examples) -> AnsweredSplit:
         starts = range(BATCH_SIZE, len(examples), BATCH_SIZE)
-        batches = [
-            self.answer(samples.files_of(examples, ids))
-            for ids in np.split(np.arange(len(examples)), starts)
-        ]
+        batches = []
+        with progress_bar("Scoring", len(examples), "images", 0) as show:
+            for ids in np.split(np.arange(len(examples)), starts):
+                batches.append(self.answer(samples.files_of(examples, ids)))
+                show(int(ids[-1]) + 1)
         decided = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
         logits = self.task.logits_of(decided[self.task.answer_name])
         return AnsweredSplit(split, examples, Outputs(examples.labels, logits), decided)

@@ -16,6 +16,7 @@ from classifier.data import cache
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.inference.network_cache import NetworkCache
 from classifier.models.records import NetworkFacts, OnnxGraph, WeightsSource
+from classifier.runtime import hardware
 from classifier.runtime.startup import LazyModule
 
 keras_engine = LazyModule("classifier.models.keras_engine")
@@ -39,7 +40,9 @@ class LazyNetwork:
         """`config` is resolved. An export passes its float32 `graph`, and its `facts`."""
         self.config, self.outputs, self.weights = config, outputs, weights
         self.preprocessing = Preprocessing.of(config.train_dataset)
-        self._graph, self._facts = graph, facts
+        self._graphs = {"float32": graph} if graph else {}  # by precision
+        self._facts = facts
+        self._is_copy = False
         self._keras: KerasNetwork | None = None
         self.engines: dict[str, Any] = {}  # by precision; see `engines.choose_engine`
 
@@ -49,6 +52,31 @@ class LazyNetwork:
         lazy = cls(config, outputs=0, weights=WeightsSource("the network in memory", dict))
         lazy._keras = network
         return lazy
+
+    def portable(self, precision: str = "float32") -> LazyNetwork:
+        """Returns a copy that can be pickled, and that needs no file, cache or download.
+
+        A copy of a convertible network runs at that precision without TensorFlow.
+        """
+        graph = self.graph(precision) if self.is_convertible else None
+        tensors = graph.weights if graph else keras_engine.weights_of(self.keras())
+        copy = self.with_weights(tensors, self.known_facts())
+        copy._graphs = {precision: graph} if graph else {}
+        return copy
+
+    def with_weights(
+        self, tensors: Mapping[str, np.ndarray], facts: NetworkFacts | None
+    ) -> LazyNetwork:
+        """Returns a copy that can be pickled, and that is built in Keras from these weights."""
+        weights = WeightsSource(self.weights.source, functools.partial(dict, tensors))
+        copy = LazyNetwork(self.config, self.outputs, weights, facts=facts)
+        copy._is_copy = True
+        return copy
+
+    @property
+    def cpus(self) -> int:
+        """Returns how many CPUs to use. A pickled copy shares its machine with other tasks."""
+        return hardware.allotted_cpus() if self._is_copy else hardware.usable_cpus()
 
     def keras(self) -> KerasNetwork:
         """Returns the Keras network with its weights loaded. This imports TensorFlow."""
@@ -73,15 +101,15 @@ class LazyNetwork:
 
     @property
     def is_convertible(self) -> bool:
-        return self._graph is not None or self.facts.is_convertible
+        return bool(self._graphs) or self.facts.is_convertible
 
     @property
     def has_features(self) -> bool:
-        return self._graph is not None or self.facts.feature_shape is not None
+        return bool(self._graphs) or self.facts.feature_shape is not None
 
     def graph(self, precision: str = "float32") -> OnnxGraph:
-        if self._graph and precision == "float32":
-            return self._graph
+        if precision in self._graphs:
+            return self._graphs[precision]
         graph = self._cache.read_graph(precision) if self._cache else None
         if graph is None:
             graph = keras_engine.convert(self.keras(), self.preprocessing, precision)

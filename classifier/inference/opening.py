@@ -10,16 +10,18 @@ from typing import Any
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.config.model import FAMILIES, find_family
+from classifier.config.tasks import Decision
 from classifier.data import run_data
 from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.errors import RunError, UserError, argument
 from classifier.inference.best_so_far import open_best_so_far
 from classifier.inference.decisions import Decisions, is_fitted
+from classifier.inference.exported_files import LiteRtRunner, OnnxRunner, SavedModelRunner
 from classifier.inference.exported_graph import GRAPH, ExportedGraph
 from classifier.inference.heads.linear import LinearHead
-from classifier.inference.model import Model, ModelSource, SignatureModel, ZeroShotModel
-from classifier.inference.network import LazyNetwork, keras_engine
+from classifier.inference.model import ExportedModel, Model, ModelSource, ZeroShotModel
+from classifier.inference.network import LazyNetwork
 from classifier.inference.out_of_fold import OutOfFold
 from classifier.models import hub
 from classifier.models.records import WeightsSource
@@ -27,19 +29,20 @@ from classifier.planning import pretrained
 from classifier.runs import garden
 from classifier.runs.checkpoints import Checkpoint, check_format
 from classifier.runs.directory import RECORD, RunDirectory, open_saved
-from classifier.runs.export_folder import CARD, SAVED_MODEL, ExportFolder
+from classifier.runs.export_folder import CARD, LITERT, ONNX, SAVED_MODEL, VARIABLES, ExportFolder
 from classifier.runs.spec import RunSpec
 from classifier.tasks.base import Task, task_of
 
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
+_FILE_FORMATS = {".onnx": (ONNX, OnnxRunner), ".tflite": (LITERT, LiteRtRunner)}
 
 
 def open_model(
     path: PathLike, checkpoint: PathLike | None = None, classes: Sequence[str] | None = None
 ) -> Model:
-    """Opens a run directory, a SavedModel export, or a model on the hub or in its layout.
+    """Opens a run directory, an export of any format, or a model on the hub or in its layout.
 
     For a run, `checkpoint` is `best`, `latest` or a path. The default is its `export.checkpoint`.
     A published image-text model answers with one of `classes`, without any training.
@@ -50,10 +53,11 @@ def open_model(
         if classes:
             raise pretrained.cannot_take_classes(place.shown)
         return _open_run(place, checkpoint)
-    is_export = ExportFolder(place.path, SAVED_MODEL).has_model
+    model_file = _exported_file(place)
+    is_export = bool(model_file) or ExportFolder(place.path, SAVED_MODEL).has_model
     if not (is_export or hub.is_hub_name(place.shown) or hub.is_model_folder(place.shown)):
         exists = place.files.exists(place.path)
-        problem = "is no run and no SavedModel" if exists else "does not exist"
+        problem = "is no run and no export" if exists else "does not exist"
         raise UserError(f"{place.shown}: {problem}. Name a model_dir, or its export/.")
     if checkpoint is not None:
         raise UserError(
@@ -62,6 +66,8 @@ def open_model(
         )
     if is_export and classes:
         raise pretrained.cannot_take_classes(place.shown)
+    if model_file:
+        return _open_file(model_file)
     return _open_export(place) if is_export else _open_published(place.shown, classes)
 
 
@@ -69,6 +75,10 @@ def open_checkpoint(run: RunDirectory, spec: RunSpec, checkpoint: Checkpoint) ->
     """Returns the checkpoint's model. If the run has not stored its decisions, they are fitted."""
     model = Model.of_checkpoint(spec, checkpoint, run=run)
     task, options = model.task, spec.config.decision
+    about = ExportFolder(run / "export", SAVED_MODEL).about()
+    is_exported = about.get("checkpoint") == checkpoint.digest
+    if is_exported and Decision.parse(about["decision"]["options"]) == options:
+        model.source = model.source._replace(about=about)
     if not is_fitted(task, options) or "validation" not in spec.data:
         return model
     if stored := Decisions.stored(run, checkpoint, task, options):
@@ -100,13 +110,16 @@ def pretrained_network(config: ExperimentConfig, name: str, sha256: str) -> Lazy
 
 
 def run_around(model: Model) -> RunDirectory | None:
-    """Returns the model's run. For an export, that is the run whose `export/` it is."""
+    """Returns the model's run. For an export, that is the run in whose own folder it lies."""
     if model.source.run:
         return model.source.run
     export = RunDirectory(model.source.path).path
+    if model.source.file_bytes:
+        export = os.path.dirname(export)
+    is_own_folder = os.path.basename(export) in ("export", "onnx", "tflite")
     run = RunDirectory(os.path.dirname(export))
     with contextlib.suppress(UserError, RunError, OSError):
-        if export == run / "export" and run.spec().class_names == model.spec.class_names:
+        if is_own_folder and run.spec().class_names == model.spec.class_names:
             return run
     return None
 
@@ -133,7 +146,10 @@ def _run_through_its_export(run: RunDirectory, spec: RunSpec) -> Model | None:
     graph = _read_graph(export, about, task_of(spec))
     if graph is None or graph.decisions.options != spec.config.decision:
         return None
-    return graph.as_model(spec, ModelSource(run.checkpoints.path(step), step, run))
+    path = run.checkpoints.path(step)
+    return graph.as_model(
+        spec, ModelSource(path, step, run, digest=about["checkpoint"], about=about)
+    )
 
 
 def _open_export(place: RunDirectory) -> Model:
@@ -156,21 +172,64 @@ def _open_export(place: RunDirectory) -> Model:
     return model
 
 
+def _exported_file(place: RunDirectory) -> str | None:
+    """Returns the ONNX or LiteRT file that `place` is, or whose export folder `place` is."""
+    names = [f"{place.shown}/{layout.marker}" for layout, _ in _FILE_FORMATS.values()]
+    # Many published models have such a file beside their weights.
+    candidates = [place.shown, *names] if place.files.exists(place / ONNX.about) else [place.shown]
+    for path in candidates:
+        entry = place.files.entry(path) if path.endswith(tuple(_FILE_FORMATS)) else None
+        if entry and not entry.is_folder:
+            return path
+    return None
+
+
+def _open_file(path: str) -> Model:
+    """Opens an ONNX or LiteRT file, by the description that was exported with it."""
+    layout, runner_class = _FILE_FORMATS[os.path.splitext(path)[1]]
+    folder, name = os.path.split(RunDirectory(path).path)
+    export = ExportFolder(folder, layout)
+    about = export.about()
+    if not about:
+        raise UserError(
+            f"{path}: has no {layout.about} beside it, which describes its classes and its "
+            "preprocessing. Copy the export's whole folder."
+        )
+    check_format(about["format"], path)
+    data = export.read(name)
+    digest = hashlib.sha256(data).hexdigest()
+    if about.get("files", {}).get(layout.marker, digest) != digest:
+        raise UserError(
+            f"{path}: is not the file that the {layout.about} beside it describes. Export it "
+            "again, to a new folder."
+        )
+    preprocessing = Preprocessing.stored(about["preprocessing"])
+    spec = _spec_of_export(about, preprocessing, has_architecture=False)
+    decisions = Decisions.described(task_of(spec), about.get("decision", {}), bank=None)
+    source = ModelSource(path, about.get("step"), digest=digest, about=about, file_bytes=len(data))
+    runner = runner_class(data, preprocessing, decisions)
+    return ExportedModel(spec, None, decisions, source, preprocessing, runner)
+
+
 def _model_of_export(export: ExportFolder, about: dict[str, Any], shown: str) -> Model | None:
     preprocessing = Preprocessing.stored(about["preprocessing"])
     # An export never makes us import its author's code, so only a built-in family is rebuilt.
     can_rebuild = "dataset" in about and about["model"] in FAMILIES
     spec = _spec_of_export(about, preprocessing, can_rebuild)
-    task, source = task_of(spec), ModelSource(shown, about.get("step"))
+    task, digest = task_of(spec), about.get("checkpoint")
+    source = ModelSource(shown, about.get("step"), digest=digest, about=about)
+    if not digest:
+        with contextlib.suppress(FileNotFoundError):
+            source = source._replace(digest=hashlib.sha256(export.read(VARIABLES)).hexdigest())
     if can_rebuild and (graph := _read_graph(export, about, task)):
         return graph.as_model(spec, source)
-    loaded = keras_engine.load_export(export.folder)
-    if loaded is None:
+    runner = SavedModelRunner(export.folder)
+    if runner.loaded is None:
         return None
-    weights = WeightsSource(shown, loaded.read_weights)
+    weights = WeightsSource(shown, runner.loaded.read_weights)
     network = LazyNetwork(spec.config, task.width, weights) if can_rebuild else None
     decisions = Decisions.described(task, about.get("decision", {}), bank=None)
-    return SignatureModel(spec, network, decisions, source, preprocessing, loaded.signature)
+    return ExportedModel(spec, network, decisions, source, preprocessing, runner)
 
 
 def _spec_of_export(
@@ -216,7 +275,7 @@ def _open_published(name: str, classes: Sequence[str] | None) -> Model:
         return _zero_shot_model(published, spec)
     weights = WeightsSource(name, lambda: published.weights, digest, is_pretrained=True)
     network = LazyNetwork(spec.config, task.width, weights)
-    model = Model(spec, network, Decisions(task), ModelSource(name))
+    model = Model(spec, network, Decisions(task), ModelSource(name, digest=digest))
     if "logits/bias" not in published.weights:
         model.no_classes_reason = (
             f"{name}: has no classes of its own. Train it on yours: classifier auto DATA "
@@ -235,4 +294,5 @@ def _zero_shot_model(published: pretrained.Pretrained, spec: RunSpec) -> Model:
     weights = WeightsSource(name, lambda: published.weights, is_pretrained=True)
     whole = LazyNetwork(spec.config, len(spec.class_names), weights)
     backbone = LazyNetwork(spec.config, 1, weights._replace(digest=published.origin.sha256))
-    return ZeroShotModel(spec, whole, backbone, LinearHead.of(published.weights), ModelSource(name))
+    source = ModelSource(name, digest=published.origin.sha256)
+    return ZeroShotModel(spec, whole, backbone, LinearHead.of(published.weights), source)

@@ -53,6 +53,10 @@ def facts_of(network: Network) -> NetworkFacts:
     )
 
 
+def weights_of(network: Network) -> dict[str, np.ndarray]:
+    return {name: weight.numpy() for name, weight in network.weights.items()}
+
+
 def convert(network: Network, preprocessing: Preprocessing, precision: str) -> OnnxGraph:
     return to_onnx.convert(network, preprocessing, in_int8=precision == "int8")
 

@@ -40,8 +40,8 @@ def comparison_warnings(histories: list[History]) -> Iterator[str]:
             yield (
                 f"the {split} scores are of different images ({sizes}, with "
                 f"{len(set.intersection(*image_sets)):,} in common), so they do not show which "
-                "model is better. Score each run on the same data, with "
-                "`classifier evaluate --data_dir`."
+                "model is better. To test that on the same images, run "
+                "`classifier compare OLD NEW`."
             )
         elif any(labelled != labelled_sets[0] for labelled in labelled_sets):
             yield (

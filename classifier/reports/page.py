@@ -12,7 +12,8 @@ import jinja2
 
 from classifier.config.files.reading import dump_config
 from classifier.errors import UserError, argument, listing
-from classifier.reports import figures, glossary
+from classifier.evaluation.comparison import Comparison
+from classifier.reports import changed_images, figures, glossary
 from classifier.reports.audit_page import AuditPage
 from classifier.reports.charts import COLOUR_COUNT, Chart, Series, axis_ticks, make_chart
 from classifier.reports.differences import comparison_warnings, config_differences
@@ -152,6 +153,18 @@ def comparison(histories: list[History]) -> str:
         warnings=list(comparison_warnings(histories)),
         charts=[chart for chart in charts if chart],
         differences=config_differences(histories),
+    )
+
+
+def two_models(comparison: Comparison, bit_depth: int | None) -> str:
+    """Returns the HTML of the page of `compare`, which shows the images whose answers changed."""
+    record, worse = comparison.record(), comparison.worse_classes
+    return _TEMPLATES.get_template("compare.html").render(
+        comparison=comparison,
+        sides=[record["old"], record["new"]],
+        classes=list(dict.fromkeys([*worse, *comparison.classes])),
+        worse_count=len(worse),
+        sections=changed_images.sections(comparison, bit_depth),
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import logging
@@ -17,7 +18,7 @@ from classifier.runs import garden
 from classifier.runs.checkpoints import METADATA, Checkpoint, Checkpoints, read_checkpoint
 from classifier.runs.lock import Lock
 from classifier.runs.spec import UNCHECKED_INT8, RunSpec
-from classifier.runtime.files import absolute, files_at, is_remote
+from classifier.runtime.files import Files, absolute, files_at, is_remote
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ _RUN_FILES = (
     "export",
     "tflite",
     "onnx",
+    "comparison",
     "tensorboard",
     "data",
     "checkpoints",
@@ -54,9 +56,21 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.shown = os.path.expanduser(os.fspath(path)).rstrip("/") or "/"  # for messages
         self.path = absolute(self.shown)
-        self.files = files_at(self.path)
-        self.checkpoints = Checkpoints(self.files, self / "checkpoints")
-        self.lock = Lock(self.files, self.path)
+
+    @functools.cached_property
+    def files(self) -> Files:
+        return files_at(self.path)
+
+    @functools.cached_property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.files, self / "checkpoints")
+
+    @functools.cached_property
+    def lock(self) -> Lock:
+        return Lock(self.files, self.path)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return RunDirectory, (self.path,)
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -149,6 +163,11 @@ class RunDirectory:
 
     def manifests(self) -> list[bytes]:
         return [self.manifest(split) for split in ("train", "validation", "test", "unlabelled")]
+
+    @property
+    def has_leak_record(self) -> bool:
+        """Tells whether an audit has searched the held-out images for copies of training images."""
+        return self.files.exists(self / _LEAKS)
 
     def leaks(self) -> list[int]:
         """Returns the digests of the held-out images that an audit linked to training images."""
@@ -266,6 +285,12 @@ class RunDirectory:
                 else:
                     self.files.write(self / name, self.files.read(other / name))
         self.write_spec(other.spec())
+
+    def last_earlier_model(self) -> str | None:
+        """Returns the path of the newest run that `set_aside` has moved, and that has an export."""
+        numbers = [int(name) for name in self.files.names(self / _EARLIER) if name.isdecimal()]
+        paths = (f"{self.shown}/{_EARLIER}/{number}" for number in sorted(numbers, reverse=True))
+        return next((path for path in paths if RunDirectory(path).summary().get("export")), None)
 
     def set_aside(self, keeps_search: bool = False) -> None:
         """Moves the existing run into `earlier/N`, so that a new run can start in the directory.

@@ -31,9 +31,10 @@ class ExportFiles:
         return (self.about, *self.usual, self.marker)
 
 
+VARIABLES = "variables/variables.data-00000-of-00001"
 SAVED_MODEL = ExportFiles(
     "assets.extra/classifier.json",
-    ("fingerprint.pb", "variables/variables.index", "variables/variables.data-00000-of-00001"),
+    ("fingerprint.pb", "variables/variables.index", VARIABLES),
     "saved_model.pb",
 )
 LITERT = ExportFiles("classifier.json", ("labels.txt",), "model.tflite")

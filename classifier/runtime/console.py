@@ -210,9 +210,16 @@ def progress(
         if now - shown_at > _PROGRESS_SECONDS and done > first:
             shown_at = now
             seconds_left = (now - began) * (total - done) / (done - first)
-            log.info(f"{work}: {done:,} of {total:,} {unit}, {seconds_left:,.0f} s left.")
+            log.info(f"{work}: {done:,} of {total:,} {unit}, {_duration(seconds_left)} left.")
 
     return show
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1000:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
 
 
 @contextlib.contextmanager

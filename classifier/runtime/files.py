@@ -122,6 +122,10 @@ class Files(abc.ABC):
     def move(self, source: str, target: str) -> None:
         """Moves a file or folder. If the move is interrupted, repeating the call finishes it."""
 
+    @abc.abstractmethod
+    def move_in(self, local_file: str, path: str) -> None:
+        """Does what `write` does, for contents that are in a local file and may be very large."""
+
     def entries(self, paths: Sequence[str]) -> list[Entry | None]:
         return [self.entry(path) for path in paths]
 
@@ -280,6 +284,11 @@ class LocalFiles(Files):
                 if error.errno not in (errno.EBUSY, errno.EXDEV, errno.ENOTEMPTY):
                     raise
                 self._move_across_mounts(source, target)
+
+    def move_in(self, local_file: str, path: str) -> None:
+        with _storage_errors("write", path), open(local_file, "rb+") as file:
+            os.fsync(file.fileno())
+        self.move(local_file, path)
 
     def _move_across_mounts(self, source: str, target: str) -> None:
         """Moves by copying and deleting. A source that is a mount point is left in place, empty."""

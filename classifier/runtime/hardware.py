@@ -37,6 +37,12 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cpus
 
 
+def allotted_cpus() -> int:
+    """Returns the CPUs of one task of Ray, Spark or Dask, which all set `OMP_NUM_THREADS`."""
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(stated), usable_cpus()) if stated.isdecimal() and int(stated) else usable_cpus()
+
+
 @functools.cache
 def _cpu_info() -> dict[str, str]:
     try:
@@ -148,7 +154,7 @@ def describe(strategy: tf.distribute.Strategy, precision: str) -> dict[str, obje
 
 
 @functools.cache
-def _version_of(package: str) -> str:
+def version_of(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -157,15 +163,15 @@ def _version_of(package: str) -> str:
 
 def decoder_versions() -> dict[str, str]:
     """Returns the versions of the libraries that decode and resize, without importing them."""
-    return {name: _version_of(name) for name in ("numpy", "scipy", "pillow", "tensorflow")}
+    return {name: version_of(name) for name in ("numpy", "scipy", "pillow", "tensorflow")}
 
 
 def versions() -> dict[str, object]:
     return {
-        "classifier": _version_of("classifier"),
+        "classifier": version_of("classifier"),
         "python": platform.python_version(),
         "tensorflow": tf.version.VERSION,
-        "tf_keras": _version_of("tf_keras"),
+        "tf_keras": version_of("tf_keras"),
         "numpy": np.__version__,
-        **{name: _version_of(name) for name in ("scipy", "pillow", "onnxruntime")},
+        **{name: version_of(name) for name in ("scipy", "pillow", "onnxruntime")},
     }

@@ -143,6 +143,11 @@ class ObjectFiles(Files):
             self.write(target, self.read(source))
         self.delete(source)
 
+    def move_in(self, local_file: str, path: str) -> None:
+        with store_errors("write", path):
+            tf.io.gfile.copy(local_file, path, overwrite=True)
+        os.remove(local_file)
+
     def _list(self, folder: str) -> list[str]:
         try:
             with store_errors("read", folder):

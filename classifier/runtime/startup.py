@@ -85,12 +85,14 @@ def limit_heaps() -> None:
 
 
 @contextlib.contextmanager
-def native_stderr_hidden() -> Iterator[None]:
+def native_stderr_hidden(always: bool = False) -> Iterator[None]:
     """Hides the lines that TensorFlow's native code prints to stderr at any log level.
 
-    If an import fails inside the context, the hidden lines are printed after all.
+    A user who has set TensorFlow's log level sees the lines, except with `always`. If an import
+    fails inside the context, the hidden lines are printed after all.
     """
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3" or sys.stderr is None:
+    is_wanted = always or os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3"
+    if not is_wanted or sys.stderr is None:
         yield
         return
     ErrorIgnoringStream(sys.stderr).flush()

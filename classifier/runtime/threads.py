@@ -1,14 +1,22 @@
-"""Runs tasks in several threads, and shares context managers between threads."""
+"""Groups tasks, runs them in several threads, and shares context managers between threads."""
 
 import collections
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yields lists of `size` items. The last list may be shorter."""
+    remaining = iter(items)
+    while group := list(itertools.islice(remaining, size)):
+        yield group
 
 
 def ahead(tasks: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:

@@ -21,6 +21,7 @@ from classifier.inference.model import Model
 from classifier.inference.rounding import recorded_precision
 from classifier.inference.unfamiliar import balanced_sample
 from classifier.runtime.settings import exact_float32
+from classifier.serving.batches import Result, answer_files
 
 log = logging.getLogger(__name__)
 _NUM_NEIGHBOURS = 5
@@ -48,6 +49,11 @@ class Explainer:
         self.model = model
         self.preprocessing = in_tensorflow(model.preprocessing)
         self.heatmaps = Heatmaps(network, model.task, self.preprocessing)
+
+    def explain_files(self, top_k: int, files: list[bytes]) -> list[Result]:
+        """Returns each encoded image's answer, with its heatmap and its nearest training images."""
+        pairs = zip(answer_files(self.model, top_k, files), files, strict=True)
+        return [answer | self.heatmap(file) | self.nearest(file) for answer, file in pairs]
 
     def heatmap(self, file: bytes) -> dict[str, Any]:
         """Returns a dict with an encoded image's `heatmap` and `picture`.

@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from classifier.config.dataset import PIXEL_KEYS, PREPROCESSING_KEYS
-from classifier.data import run_data, samples
+from classifier.data import holdout, run_data, samples
 from classifier.data.examples import Examples
 from classifier.data.sources import embedded
 from classifier.errors import UserError, argument, listing
 from classifier.evaluation.evaluate import scores_to_export
+from classifier.inference import drift
 from classifier.inference.decisions import Decisions, model_warnings
 from classifier.inference.model import Model
 from classifier.inference.opening import open_checkpoint
+from classifier.inference.out_of_fold import OutOfFold
 from classifier.models.family import Family, family_of
 from classifier.runs.checkpoints import FORMAT, Checkpoint
 from classifier.runs.directory import RunDirectory, open_saved
@@ -115,12 +117,13 @@ def export(
     scores = scores_to_export(run, saved, model)
     for warning in model.warnings:
         log.warning(warning)
+    reference = _drift_reference(run, model)
     if format == "saved_model":
-        write_export(spec, saved, model.decisions, path, data.examples, scores)
+        write_export(spec, saved, model.decisions, path, data.examples, scores, reference)
         return path
     served = ServedModel(model)
     converted, check = _convert(run, served, format, precision, data, _max_bytes)
-    about = _about(spec, saved, served, scores)
+    about = _about(spec, saved, served, scores, reference)
     about["precision"] = precision
     about["check"] = check | {
         "bytes": converted.size,
@@ -147,11 +150,12 @@ def write_export(
     folder: str,
     examples: Examples | None,
     scores: Mapping[str, Scores],
+    reference: drift.Reference,
 ) -> None:
     """Builds a checkpoint's SavedModel, verifies it on `examples`, and writes it to `folder`.
 
-    `scores` are the model's scores by split, which are recorded in the export. Without `examples`,
-    the SavedModel is verified on generated images.
+    The export records `scores`, which are the model's scores by split, and `reference`. Without
+    `examples`, the SavedModel is verified on generated images.
     """
     with tf.device(hardware.local_cpu()):
         served = ServedModel(Model.of_checkpoint(spec, checkpoint, decisions))
@@ -159,7 +163,7 @@ def write_export(
         count = _CHECKED_IMAGES_IF_LARGE if is_large else _CHECKED_IMAGES
         verifier = Verifier(served, examples or _generated_examples(), None, count)
         converted, check = verifier.best_of("SavedModel", [saved_model.conversion(served)])
-    about = _about(spec, checkpoint, served, scores)
+    about = _about(spec, checkpoint, served, scores, reference)
     about["check"] = check | {"is_real_data": bool(examples)}
     card = model_card("saved_model", served, about)
     ExportFolder(folder, SAVED_MODEL).write(converted.files | {CARD: card}, about)
@@ -198,6 +202,24 @@ def _check_data(run: RunDirectory, spec: RunSpec) -> _CheckData:
             f"{error}"
         )
         return _CheckData(None, None)
+
+
+def _drift_reference(run: RunDirectory, model: Model) -> drift.Reference:
+    """Returns the reference of the run's own export, or else makes one from the held-out data."""
+    if "drift" in model.source.about:
+        return drift.stored_reference(model.source.about)
+    try:
+        split, examples = run_data.read_held_out_split(run, model.spec)
+        if len(examples) < drift.MIN_REFERENCE_IMAGES:
+            return {}
+        sample = examples.subset(holdout.sample_by_content(examples, drift.MAX_REFERENCE_IMAGES))
+        if model.spec.is_cross_validated:
+            answered = model.answer_out_of_fold(sample, OutOfFold.stored(run))
+        else:
+            answered = model.answer_split(split, sample)
+    except UserError:  # `_check_data` has warned that the data is gone.
+        return {}
+    return answered.drift_reference(model.task, model.preprocessing)
 
 
 def _convert(
@@ -264,7 +286,11 @@ def _training_data(run: RunDirectory, spec: RunSpec, precision: str) -> Examples
 
 
 def _about(
-    spec: RunSpec, checkpoint: Checkpoint, served: ServedModel, scores: Mapping[str, Scores]
+    spec: RunSpec,
+    checkpoint: Checkpoint,
+    served: ServedModel,
+    scores: Mapping[str, Scores],
+    reference: drift.Reference,
 ) -> dict[str, Any]:
     """Returns the fields of `classifier.json` that every export format has."""
     validation = scores.get("validation")
@@ -290,6 +316,7 @@ def _about(
             "validation": validation and {"split": "validation", **validation},
             "test": scores.get("test"),
         },
+        "drift": dict(reference),
         "warnings": model_warnings(spec, served.task),
         "versions": hardware.versions(),
     }

@@ -1,9 +1,11 @@
 """Turns every kind of input that `predict` accepts into encoded images the model can decode."""
 
+import contextlib
 import functools
 import glob
+import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,44 +13,62 @@ from PIL import Image
 
 from classifier.config.dataset import Source
 from classifier.data import cache, samples
+from classifier.data.examples import checksum
 from classifier.data.images import formats
 from classifier.data.images.rasters import PixelOptions
 from classifier.data.sources import archives, given, parquet, probe
 from classifier.data.sources.layouts import listed
 from classifier.data.sources.layouts.paths import Endings
-from classifier.data.sources.layouts.tree import Tree
+from classifier.data.sources.layouts.tree import Tree, files_in_order
 from classifier.data.sources.tables import formats as tables
 from classifier.data.sources.tables.formats import is_table_name
 from classifier.data.sources.tables.grid import Grid
 from classifier.errors import UserError
-from classifier.runtime.files import absolute, files_at
+from classifier.runtime.files import absolute, files_at, is_remote
 
 
 class Input(NamedTuple):
     """Stands for one image that has not been read yet."""
 
-    path: str | None
-    read: Callable[[], bytes]
+    path: str | None  # as it is shown in the results
+    source: str | Callable[[], bytes]  # a file's absolute path, or a function that gives the bytes
     # True for a file that a folder or pattern turned up, and that has no image extension. If it is
     # not an image, it is skipped without an error.
     is_optional: bool = False
     id: str | None = None  # the id of the image's row, if it comes from a table
     is_decoded: bool = False  # True if given as pixels, so that the pixel options do not apply
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Returns the keys with which the image's result begins."""
+        return {"path": self.path} if self.id is None else {"path": self.path, "id": self.id}
+
+    def read(self) -> tuple[bytes, int]:
+        """Returns the image's bytes, and its file's stamp. Without a file, the stamp is 0."""
+        if not isinstance(self.source, str):
+            return self.source(), 0
+        data, entry = probe.read_with_entry(self.source)
+        return data, cache.stamp("", entry)
+
 
 class Loaded(NamedTuple):
     """Holds one image's encoded bytes, or the error that prevented reading them."""
 
-    path: str | None
     data: bytes | None
     error: str | None  # if `data` is None too, the file was an optional non-image
-    id: str | None = None
+    stamp: int = 0
+    checksum: int = 0  # of the file, before any conversion
 
 
-def expand(inputs: Any, image_dir: str | None, options: PixelOptions) -> Iterator[Input]:
-    """Yields an `Input` for each image in `inputs`, which is anything that `predict` accepts."""
+def expand(
+    inputs: Any, image_dir: str | None, options: PixelOptions, outputs: Sequence[str] = ()
+) -> Iterator[Input]:
+    """Yields an `Input` for each image in `inputs`, which is anything that `predict` accepts.
+
+    A folder or a pattern yields nothing from `outputs`, which are files and folders being written.
+    """
     if isinstance(inputs, str | os.PathLike):
-        yield from _expand_path(os.fsdecode(inputs), image_dir)
+        yield from _expand_path(os.fsdecode(inputs), image_dir, outputs)
     elif given.is_frame(inputs):
         yield from _expand_table([given.grid_of(inputs)], os.getcwd(), image_dir)
     elif isinstance(inputs, bytes | bytearray | memoryview):
@@ -60,7 +80,7 @@ def expand(inputs: Any, image_dir: str | None, options: PixelOptions) -> Iterato
         yield Input(None, lambda: samples.as_png(pixels), is_decoded=pixels.shape[2:] != (4,))
     elif isinstance(inputs, Iterable):
         for item in inputs:
-            yield from expand(item, image_dir, options)
+            yield from expand(item, image_dir, options, outputs)
     else:
         kind = type(inputs).__name__
         raise UserError(
@@ -74,15 +94,39 @@ def load(item: Input, options: PixelOptions) -> Loaded:
 
     A failure is returned as `error`, not raised. Call this inside `formats.decoders_prepared`.
     """
+    stamp = content = 0
     try:
-        data = item.read()
+        data, stamp = item.read()
+        content = checksum(data)
         options = PixelOptions() if item.is_decoded else options
         converted = formats.check(data, options, item.is_optional).converted
-        return Loaded(item.path, converted or data, None, item.id)
+        return Loaded(converted or data, None, stamp, content)
     except Exception as error:  # Pillow's readers raise errors of many kinds
         if item.is_optional and isinstance(error, formats.NoImage | FileNotFoundError):
-            return Loaded(item.path, None, None)
-        return Loaded(item.path, None, str(getattr(error, "strerror", None) or error), item.id)
+            return Loaded(None, None, stamp, content)
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return Loaded(None, reason)
+
+
+def stamps_of(items: Sequence[Input]) -> Iterator[int]:
+    """Yields the stamp that `Input.read` would give for each input, without reading any."""
+    for is_in_bucket, group in itertools.groupby(items, _is_in_bucket):
+        if is_in_bucket:  # These requests are made in parallel.
+            paths = [str(item.source) for item in group]
+            yield from (cache.stamp("", entry) for entry in files_at(paths[0]).entries(paths))
+        else:
+            yield from map(_local_stamp, group)
+
+
+def _is_in_bucket(item: Input) -> bool:
+    return isinstance(item.source, str) and is_remote(item.source)
+
+
+def _local_stamp(item: Input) -> int:
+    with contextlib.suppress(OSError):
+        if isinstance(item.source, str):
+            return cache.stamp("", files_at(item.source).entry(item.source))
+    return 0
 
 
 def has_ids(path: str) -> bool:
@@ -93,17 +137,17 @@ def has_ids(path: str) -> bool:
     return is_table_name(unpacked)
 
 
-def _expand_path(path: str, image_dir: str | None) -> Iterator[Input]:
+def _expand_path(path: str, image_dir: str | None, outputs: Sequence[str]) -> Iterator[Input]:
     """Yields the images of an archive, folder, table, single file or glob pattern."""
     path = os.path.expanduser(path)
     files = files_at(path)
     unpacked = archives.unpacked(absolute(path), cache.folder())
     if unpacked != absolute(path):
         # Results name the place in the archive, not the unpacked copy in the cache.
-        for item in _expand_path(unpacked, image_dir):
+        for item in _expand_path(unpacked, image_dir, outputs):
             yield item._replace(path=path + str(item.path).removeprefix(unpacked))
     elif files.is_folder(path):
-        yield from _expand_folder(path.rstrip("/") or "/")
+        yield from _expand_folder(path.rstrip("/") or "/", outputs)
     elif is_table_name(path) and files.exists(path):
         if parquet.shards_in(Tree(), path):
             yield from _expand_shard(path)
@@ -113,21 +157,25 @@ def _expand_path(path: str, image_dir: str | None) -> Iterator[Input]:
     elif files.exists(path) or glob.escape(path) == path:
         yield _file_input(path, is_discovered=False)
     else:
-        yield from _expand_pattern(path, image_dir)
+        yield from _expand_pattern(path, image_dir, outputs)
 
 
-def _expand_folder(folder: str) -> Iterator[Input]:
-    tree = Tree()
-    shards = set(parquet.shards_in(tree, folder))
-    for path in sorted(tree.files(folder), key=lambda path: path.split("/")):
-        if path in shards:
+def _expand_folder(folder: str, outputs: Sequence[str]) -> Iterator[Input]:
+    for path in files_in_order(folder, skipped={os.path.realpath(each) for each in outputs}):
+        if path.lower().endswith(tables.PARQUET) and parquet.shards_in(Tree(), path):
             yield from _expand_shard(path)
         else:
             yield _file_input(path, is_discovered=True)
 
 
-def _expand_pattern(pattern: str, image_dir: str | None) -> Iterator[Input]:
-    matches = sorted(glob.glob(pattern, recursive=True))
+def _expand_pattern(pattern: str, image_dir: str | None, outputs: Sequence[str]) -> Iterator[Input]:
+    written = tuple(f"{os.path.realpath(each)}/" for each in outputs)
+
+    def is_output(match: str) -> bool:
+        folder, name = os.path.split(match)  # The match itself may be a link out of an output.
+        return bool(written) and f"{os.path.realpath(folder)}/{name}/".startswith(written)
+
+    matches = sorted(itertools.filterfalse(is_output, glob.iglob(pattern, recursive=True)))
     if not matches:
         yield Input(pattern, _raise_no_match)
     folders = tuple(f"{match.rstrip('/')}/" for match in matches if os.path.isdir(match))
@@ -135,7 +183,7 @@ def _expand_pattern(pattern: str, image_dir: str | None) -> Iterator[Input]:
         if match.rstrip("/").startswith(folders):
             continue  # `**` matches both a folder and its contents, which must not come twice
         if os.path.isdir(match) or match.lower().endswith(tables.PARQUET):
-            yield from _expand_path(match, image_dir)
+            yield from _expand_path(match, image_dir, outputs)
         else:
             yield _file_input(match, is_discovered=True)
 
@@ -168,8 +216,9 @@ def _raise_no_match() -> bytes:
 
 def _file_input(path: str, is_discovered: bool) -> Input:
     """Returns a file's input. `is_discovered` is False if the user named that very file."""
-    read = functools.partial(probe.read_limited, path)
-    return Input(path, read, is_optional=is_discovered and not formats.is_image_name(path))
+    is_optional = is_discovered and not formats.is_image_name(path)
+    # `abspath` would drop a `..` that follows a link.
+    return Input(path, path if is_remote(path) else os.path.join(os.getcwd(), path), is_optional)
 
 
 def _checked_pixels(pixels: np.ndarray) -> np.ndarray:

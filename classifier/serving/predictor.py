@@ -2,42 +2,42 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
-import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from classifier.data.class_names import parse_classes
-from classifier.data.images import formats
-from classifier.data.images.rasters import PixelOptions
 from classifier.errors import UserError, argument
-from classifier.evaluation.answers import answers_of
-from classifier.inference.model import BATCH_SIZE
-from classifier.inference.opening import open_model
+from classifier.evaluation.evaluate import evaluate_model
+from classifier.inference.opening import open_model, run_around
 from classifier.runtime.console import show_logs
+from classifier.runtime.files import absolute, files_at
 from classifier.runtime.startup import LazyModule
-from classifier.serving import inputs
+from classifier.serving import batches, inputs
+from classifier.serving.batches import BatchFunction, Result
 
 if TYPE_CHECKING:
     from classifier.serving.explain import Explainer
 
 log = logging.getLogger(__name__)
 explain = LazyModule("classifier.serving.explain")
+exporting = LazyModule("classifier.serving.export")
 PathLike = str | os.PathLike[str]
-Result = dict[str, Any]
-BatchFunction = Callable[[list[bytes]], list[Result]]  # gives a result for each encoded image
-_MAX_BATCH_BYTES = 256 * 2**20
 
 
 class Predictor:
-    """Classifies images with a run's `export.checkpoint`, an export, or a published model."""
+    """Classifies images with a run's `export.checkpoint`, an export, or a published model.
+
+    A `Predictor` can be pickled. The pickle holds the weights, so it works on another machine.
+    """
 
     class_names: list[str]
+    path: str  # the run or the export, as an absolute path; or the name of a published model
+    summary: dict[str, Any]  # a run's `summary.json`, or the scores that an export has recorded
 
     def __init__(self, path: PathLike, *, classes: Iterable[str] | None = None) -> None:
         """Opens the model at `path`.
@@ -48,8 +48,15 @@ class Predictor:
         show_logs()
         self.model = open_model(path, classes=None if classes is None else parse_classes(classes))
         self.class_names = [] if self.model.no_classes_reason else list(self.model.task.class_names)
+        name = os.path.expanduser(path)
+        self.path = absolute(name) if files_at(name).exists(name) else name
+        source = self.model.source
+        self.summary = source.run.summary() if source.run else dict(source.about.get("metrics", {}))
         for warning in self.model.warnings:
             log.warning(warning)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "explainer"}
 
     def predict(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
@@ -68,7 +75,8 @@ class Predictor:
     ) -> Iterator[Result]:
         """Yields the results of `predict` one by one, without keeping all the images in memory."""
         self.check_top_k(top_k)
-        return self._map_batches(images, image_dir, functools.partial(self._answers, top_k))
+        answer = functools.partial(batches.answer_files, self.model, top_k)
+        return self._map_batches(images, image_dir, answer)
 
     def embed(self, images: Any, *, image_dir: PathLike | None = None) -> np.ndarray:
         """Returns the images' embeddings [N, width], in the same order as `predict`.
@@ -86,7 +94,8 @@ class Predictor:
     ) -> Iterator[Result]:
         """Yields a dict for each image, with `path`, and either `embedding` or `error`."""
         self.model.require_features()
-        return self._map_batches(images, image_dir, self._embeddings)
+        embed = functools.partial(batches.embed_files, self.model)
+        return self._map_batches(images, image_dir, embed)
 
     def explain(
         self, images: Any, top_k: int = 1, *, image_dir: PathLike | None = None
@@ -104,15 +113,8 @@ class Predictor:
     ) -> Iterator[Result]:
         """Yields the results of `explain` one by one, without keeping all the images in memory."""
         self.check_top_k(top_k)
-        explainer = self.explainer
-
-        def explain_batch(files: list[bytes]) -> list[Result]:
-            pairs = zip(self._answers(top_k, files), files, strict=True)
-            return [
-                answer | explainer.heatmap(file) | explainer.nearest(file) for answer, file in pairs
-            ]
-
-        return self._map_batches(images, image_dir, explain_batch)
+        explain_files = functools.partial(self.explainer.explain_files, top_k)
+        return self._map_batches(images, image_dir, explain_files)
 
     def check_top_k(self, top_k: int) -> None:
         """Raises a ValueError unless the model can give `top_k` classes for each image."""
@@ -133,68 +135,40 @@ class Predictor:
         explainer: Explainer = explain.Explainer(self.model)
         return explainer
 
-    def _answers(self, top_k: int, files: list[bytes]) -> list[Result]:
-        return list(answers_of(self.model.task, self.model.answer(files), top_k))
+    def evaluate(
+        self, data: Any = None, *, image_dir: PathLike | None = None, overrides: Iterable[str] = ()
+    ) -> dict[str, Any]:
+        """Returns the scores of `classifier.evaluate`, on `data` or on the run's validation data.
 
-    def _embeddings(self, files: list[bytes]) -> list[Result]:
-        return [{"embedding": row} for row in self.model.embed(files)]
+        `data` is a labelled folder, archive or table, a DataFrame, or a pair of arrays.
+        """
+        data_dir, given = (data, None) if isinstance(data, str | os.PathLike) else (None, data)
+        return evaluate_model(self.model, self.path, data_dir, image_dir, given, overrides)
+
+    def export(
+        self,
+        destination: PathLike | None = None,
+        *,
+        format: str = "saved_model",
+        precision: str = "float32",
+    ) -> str:
+        """Exports this model as `classifier.export` does, and returns the export's path."""
+        run, source = run_around(self.model), self.model.source
+        checkpoint = source.path if source.run else f"step-{source.step or 0:08d}"
+        if not run:
+            raise UserError(f"{self.path}: is not a finished run, so it cannot be exported.")
+        if run.checkpoints.digest(source.step or 0) != source.about.get(
+            "checkpoint", source.digest
+        ):
+            raise UserError(f"{self.path}: no longer has this model's checkpoint. Open it again.")
+        path: str = exporting.export(
+            run.path, checkpoint, destination, format=format, precision=precision
+        )
+        return path
 
     def _map_batches(
         self, images: Any, image_dir: PathLike | None, process: BatchFunction
     ) -> Iterator[Result]:
-        """Yields a result for each image: the output of `process`, or why it could not be read."""
         options = self.model.preprocessing.pixel_options
         items = inputs.expand(images, os.path.expanduser(image_dir) if image_dir else None, options)
-        for batch in _prefetch_batches(items, options):
-            results = iter(isolate_failures(process, [item.data for item in batch if item.data]))
-            for item in batch:
-                identity = {"path": item.path}
-                if item.id is not None:
-                    identity["id"] = item.id
-                if item.data:
-                    yield identity | next(results)
-                elif item.error:
-                    yield identity | {"error": item.error}
-
-
-def isolate_failures(process: BatchFunction, files: list[bytes]) -> list[Result]:
-    """Runs `process` on a batch, in which a file that TensorFlow cannot decode fails alone.
-
-    Pillow has already accepted such a file. Its result has an `error`, and the other files are
-    processed again. Any other failure is the model's own, and is raised.
-    """
-    try:
-        return process(files) if files else []
-    except Exception as error:
-        # The class is matched by name, because referring to it would import TensorFlow.
-        if type(error).__name__ != "InvalidArgumentError":
-            raise
-        is_decodable = list(map(formats.tensorflow_decodes, files))
-        if all(is_decodable):
-            raise
-    results = iter(isolate_failures(process, list(itertools.compress(files, is_decodable))))
-    return [next(results) if ok else {"error": "cannot be decoded"} for ok in is_decodable]
-
-
-def _prefetch_batches(
-    items: Iterator[inputs.Input], options: PixelOptions
-) -> Iterator[list[inputs.Loaded]]:
-    """Yields batches of loaded images. A thread reads the next batch while the caller works."""
-
-    def read_batch() -> list[inputs.Loaded]:
-        batch = []
-        total_bytes = 0
-        with formats.decoders_prepared():
-            for item in itertools.islice(items, BATCH_SIZE):
-                loaded = inputs.load(item, options)
-                batch.append(loaded)
-                total_bytes += len(loaded.data or b"")
-                if total_bytes > _MAX_BATCH_BYTES:
-                    break
-        return batch
-
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        next_batch = pool.submit(read_batch)
-        while batch := next_batch.result():
-            next_batch = pool.submit(read_batch)
-            yield batch
+        return (result for _, result in batches.results(items, process, options))

@@ -83,6 +83,26 @@ class Task(abc.ABC):
         """Tells, for each image, whether its answer is confident enough not to be `unsure`."""
         return arrays.all_true(decided[self.answer_name])
 
+    def certainty(self, decided: Decided) -> np.ndarray | None:
+        """Rates each image's answer from 0 to 1. Returns None if the task has no such measure."""
+        return None
+
+    def narrowed_to(self, names: Sequence[str]) -> tuple[Task, list[int]]:
+        """Returns a task that answers only these names, and the indices of its logits.
+
+        It serves tasks whose outputs are independent of each other, such as tags and numbers.
+        """
+        columns = list(map(list(self.class_names).index, names))
+
+        def narrowed(values: Sequence[float]) -> list[float]:
+            return [values[column] for column in columns]
+
+        statistics = self.statistics and {k: narrowed(v) for k, v in self.statistics.items()}
+        thresholds = self.rule.thresholds and narrowed(self.rule.thresholds)
+        rule = self.rule._replace(thresholds=thresholds)
+        task = dataclasses.replace(self, class_names=names, statistics=statistics, rule=rule)
+        return task, columns
+
     def heatmap_target(self, logits: tf.Tensor) -> tf.Tensor:
         """Returns, for each image, the scalar whose gradient makes that image's heatmap."""
         return tf.reduce_max(logits, axis=1)

@@ -19,6 +19,8 @@ class Presentation(abc.ABC):
     """Formats answers and scores for people, JSON and CSV files."""
 
     has_top_k: ClassVar[bool] = False  # True if `answer` can list several ranked classes
+    has_names: ClassVar[bool] = False  # True if an answer is a class or tags; see `names_in`
+    difference_unit: ClassVar[str] = " points"  # follows the result of `show_difference`
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -29,6 +31,16 @@ class Presentation(abc.ABC):
 
         `row` holds that image's outputs from `Task.decide`, without a batch axis.
         """
+
+    def names_in(self, answer: dict[str, Any]) -> list[str]:
+        """Returns the class or the tags in a dict from `answer`."""
+        return []
+
+    def text(self, answer: dict[str, Any]) -> str:
+        """Formats a dict from `answer` as a label is written in a table."""
+        if self.has_names:
+            return ";".join(self.names_in(answer))
+        return ";".join(f"{value:.6g}" for value in self.cells(answer).values())
 
     def cells(self, answer: dict[str, Any]) -> dict[str, str | float]:
         """Flattens a dict from `answer` into CSV cells, keyed by column name."""
@@ -45,6 +57,10 @@ class Presentation(abc.ABC):
     def show_roughly(self, value: float) -> str:
         """Formats one end of a confidence interval, which needs fewer digits than `show` gives."""
         return f"{value:.1%}"
+
+    def show_difference(self, difference: float) -> str:
+        """Formats the difference between two values of a metric, with its sign."""
+        return f"{100 * difference:+.2f}"
 
     def describe_sample(self, scores: Scores) -> str:
         """States how many examples were scored, and the main metric's 95% interval if known."""

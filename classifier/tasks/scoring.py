@@ -24,10 +24,19 @@ class Suspicion(NamedTuple):
     suggested_labels: np.ndarray
 
 
+class ClassScore(NamedTuple):
+    """Holds the `Scoring.class_metric` of one class, tag or target."""
+
+    value: float | None  # None if no example has the class
+    examples: int
+
+
 class Scoring(abc.ABC):
     """Computes metrics from labels and logits, in NumPy."""
 
     minimised: ClassVar[tuple[str, ...]] = ("loss",)  # the metrics for which lower is better
+    class_metric: ClassVar[str] = "score"  # the metric of `class_scores`
+    is_main_a_share: ClassVar[bool] = False  # True if it is the share of examples without a mistake
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -65,6 +74,15 @@ class Scoring(abc.ABC):
     def errors(self, outputs: Outputs) -> np.ndarray:
         """Returns the severity of each example's mistake, which is 0 for a correct answer."""
         return np.zeros(len(outputs.labels))
+
+    def mistakes(self, outputs: Outputs) -> np.ndarray:
+        """Returns the size of each example's mistake, on a scale that all models share."""
+        return (self.errors(outputs) > 0).astype(float)
+
+    def class_scores(self, outputs: Outputs) -> dict[str, ClassScore]:
+        """Returns one score for each class, tag or target, by which two models are compared."""
+        classes = self.breakdown(outputs).get("classes", {})
+        return {k: ClassScore(v[self.class_metric], v["examples"]) for k, v in classes.items()}
 
     def suspicion(self, outputs: Outputs) -> Suspicion:
         """Rates how likely each label is to be wrong. The logits must be out-of-fold."""

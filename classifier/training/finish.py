@@ -7,12 +7,14 @@ import dataclasses
 from typing import Any
 
 from classifier.config.tasks import Decision
+from classifier.data.images.preprocessing import Preprocessing
 from classifier.errors import Stopped, UserError
 from classifier.evaluation.answers import write_answers
 from classifier.evaluation.details import make_details, store_details
 from classifier.evaluation.evaluator import Evaluator
 from classifier.evaluation.scores import score
 from classifier.evaluation.shipped import SeenImages, shipped_scores
+from classifier.inference import drift
 from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.model import AnsweredSplit
 from classifier.planning.plan import Plan
@@ -143,7 +145,13 @@ def finish(job: Job, loop: Loop) -> dict[str, Any]:
                 if has_fitted_decisions:
                     decisions.store(job.run, checkpoint)
                 folder = job.run / "export"
-                write_export(writer.spec, checkpoint, decisions, folder, examples, export_scores)
+                preprocessing = Preprocessing.of(config.train_dataset)
+                reference: drift.Reference = {}
+                if answered_splits:
+                    reference = answered_splits[0].drift_reference(decisions.task, preprocessing)
+                write_export(
+                    writer.spec, checkpoint, decisions, folder, examples, export_scores, reference
+                )
     if status := job.workers.vote(job.stop.exit_status):
         job.workers.wait_before_exit()
         raise Stopped(status)
@@ -285,6 +293,10 @@ def _answer_split(
     evaluator = loop.evaluator
     outputs = loop.outputs[split, step]
     with job.workers.together():
-        decided = decisions.of_split(outputs.logits, evaluator.distances(split, weights, decisions))
+        distances = None
+        if decisions.bank is not None:
+            distances = evaluator.distances(split, weights, decisions)
+        decided = decisions.of_split(outputs.logits, distances)
     examples = evaluator.pipelines[split].examples
-    return AnsweredSplit(split, examples, outputs, decided, evaluator.is_out_of_fold(split))
+    is_out_of_fold = evaluator.is_out_of_fold(split)
+    return AnsweredSplit(split, examples, outputs, decided, is_out_of_fold, distances)

@@ -81,7 +81,8 @@ def export_only(config: ExperimentConfig) -> str:
     destination = absolute(config.export.destination)
     ExportFolder(destination, SAVED_MODEL).check()
     spec = _spec_for(config, examples)
-    write_export(spec, checkpoint, Decisions(task_of(spec)), destination, real_examples, {})
+    decisions = Decisions(task_of(spec))
+    write_export(spec, checkpoint, decisions, destination, real_examples, scores={}, reference={})
     return destination
 
 

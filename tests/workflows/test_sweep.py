@@ -19,7 +19,8 @@ from classifier.evaluation.spread import mean_and_interval
 from classifier.runs.directory import RunDirectory
 from classifier.tasks.base import make_task
 from classifier.training import finish
-from classifier.workflows.sweep import Trial, _mean_scores
+from classifier.workflows.sweep.running import _mean_scores
+from classifier.workflows.sweep.trials import Trial
 
 
 def sweep(*flags):
@@ -82,7 +83,7 @@ def test_folds_spread_each_class_evenly_and_keep_groups_whole(labels, count):
 @pytest.mark.slow
 def test_a_sweep_leaves_a_held_run_to_its_job_and_completes_the_table_later(capsys):
     flags = ("--vary", "model.learning_rate.initial_lr=0.05,1e30", "--folds", "2")
-    with mock.patch("classifier.workflows.sweep.train_and_eval"):
+    with mock.patch("classifier.workflows.sweep.running.train_and_eval"):
         sweep(*flags)
     with RunDirectory(f"all/{table()[1]['run']}").held():
         assert sweep(*flags) == 0

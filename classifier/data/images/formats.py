@@ -77,6 +77,15 @@ def is_image_name(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in EXTENSIONS
 
 
+def ending_of(data: bytes) -> str:
+    """Returns the usual ending of an encoded image's file name, or "" if it is not known."""
+    try:
+        with decoders_prepared():
+            return f".{str(Image.open(io.BytesIO(data)).format).lower()}"
+    except UnidentifiedImageError:
+        return ""
+
+
 @shared
 def decoders_prepared() -> Iterator[None]:
     """Turns off Pillow's pixel limit and silences the decoders. Use it around `check`.

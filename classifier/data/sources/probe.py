@@ -14,7 +14,7 @@ from classifier.data.images.rasters import NeedsPixelOptions
 from classifier.data.sources.context import ReadContext, problem_of
 from classifier.errors import RunError, UserError
 from classifier.runtime.console import progress
-from classifier.runtime.files import files_at, is_remote
+from classifier.runtime.files import Entry, files_at, is_remote
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.object_store import PARALLEL_REQUESTS
 
@@ -109,13 +109,18 @@ def _threads_and_chunk(sample_paths: list[str]) -> tuple[int, int]:
 
 def read_limited(path: str) -> bytes:
     """Reads a whole file, but refuses one that is over the size limit for images."""
+    return read_with_entry(path)[0]
+
+
+def read_with_entry(path: str) -> tuple[bytes, Entry]:
+    """Returns the result of `read_limited`, and the file's metadata from before it was read."""
     files = files_at(path)
     if (entry := files.entry(path)) is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     if entry.size > formats.MAX_FILE_BYTES:
         raise formats.NoImage(f"is over the limit of {formats.MAX_FILE_BYTES // 2**20} MiB")
     # A pipe has no size, and reading it would never end.
-    return files.read(path) if entry.size else b""
+    return files.read(path) if entry.size else b"", entry
 
 
 def _inspect(

@@ -1,6 +1,6 @@
 """Exports to LiteRT. The model takes one resized uint8 image, and all its outputs are floats."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -9,13 +9,13 @@ from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import LUMA
 from classifier.errors import UserError, argument
 from classifier.inference.decisions import VERDICTS
+from classifier.inference.exported_files import LiteRtModel
 from classifier.runs.export_folder import LITERT
 from classifier.runtime.hardware import usable_cpus
 from classifier.serving.exporters import int8_weights, verification
 from classifier.serving.exporters.litert_metadata import with_metadata
-from classifier.serving.exporters.verification import Answers, Converted
+from classifier.serving.exporters.verification import Converted
 from classifier.serving.served import ServedModel
-from classifier.tasks.base import Task
 
 
 def conversions(
@@ -78,7 +78,7 @@ def conversions(
     def candidate(model: bytes, quantization: str = "") -> Converted:
         model = with_metadata(model, output_labels)
         tolerance = 1e-3 if precision == "float32" else None
-        run = _make_runner(model, task)
+        run = LiteRtModel(model, task, usable_cpus())
         return Converted({LITERT.marker: model}, prepare, run, tolerance, quantization)
 
     if precision != "int8":
@@ -91,22 +91,3 @@ def conversions(
     for min_size in int8_weights.MIN_KERNEL_SIZES:
         model = int8_weights.quantize_litert(float_model, min_size)
         yield candidate(model, int8_weights.describe(min_size))
-
-
-def _make_runner(model: bytes, task: Task) -> Callable[[np.ndarray], Answers]:
-    """Returns a function that runs a LiteRT model, with its outputs decoded for `Verifier`."""
-    from ai_edge_litert.interpreter import Interpreter
-
-    with verification.quietly():
-        interpreter = Interpreter(model_content=model, num_threads=usable_cpus())
-        signature = interpreter.get_signature_runner()
-
-    def run(image: np.ndarray) -> Answers:
-        outputs = signature(image=image)
-        if "answer" in outputs:
-            outputs |= task.decode_litert_answer(outputs["answer"])
-        if "decision" in outputs:
-            outputs["decision_id"] = outputs["decision"].argmax(1)
-        return outputs
-
-    return run

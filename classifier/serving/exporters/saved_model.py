@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from classifier.errors import StorageError
 from classifier.inference.engines import OnnxEngine
-from classifier.inference.exported_graph import GRAPH, VARIABLES, ExportedGraph
+from classifier.inference.exported_graph import GRAPH, ExportedGraph
 from classifier.inference.model import ModelSource
 from classifier.models import to_onnx
 from classifier.models.keras_engine import facts_of
+from classifier.runs.export_folder import VARIABLES
 from classifier.runtime import hardware
 from classifier.serving.exporters.verification import Answers, Converted
 from classifier.serving.served import ServedModel

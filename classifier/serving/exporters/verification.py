@@ -17,7 +17,7 @@ import tensorflow as tf
 from classifier.data import samples
 from classifier.data.examples import Examples
 from classifier.errors import RunError, UserError, argument
-from classifier.inference.model import Answers
+from classifier.inference.exported_files import Answers
 from classifier.runtime.startup import native_stderr_hidden
 from classifier.serving.served import ServedModel
 from classifier.tasks.records import Outputs, Scores

@@ -24,7 +24,8 @@ from classifier.errors import RunError, UserError
 from classifier.evaluation.answers import answers_of
 from classifier.evaluation.pictures import data_url
 from classifier.runtime.hardware import usable_cpus
-from classifier.serving.predictor import BatchFunction, Predictor, Result
+from classifier.serving.batches import BatchFunction, Result
+from classifier.serving.predictor import Predictor
 from classifier.serving.server import requests, tf_serving
 from classifier.serving.server.batcher import Batcher, ServerBusy
 from classifier.serving.server.hosts import Hosts

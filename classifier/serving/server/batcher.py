@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from classifier.inference.model import BATCH_SIZE
-from classifier.serving.predictor import BatchFunction, Result, isolate_failures
+from classifier.serving.batches import BatchFunction, Result, isolate_failures
 
 MAX_QUEUED_IMAGES = 256
 

@@ -127,7 +127,7 @@ def _parse_instance(name: str, value: Any, input_name: str) -> Upload:
     if pixels.ndim != 3 or pixels.dtype.kind != "i" or not 0 <= pixels.min() <= pixels.max() < 256:
         raise HTTPException(400, "an image should be an [H, W, C] array of integers from 0 to 255.")
     image = next(inputs.expand(pixels.astype(np.uint8), None, PixelOptions()))
-    return Upload(name, image.read(), image.is_decoded)
+    return Upload(name, image.read()[0], image.is_decoded)
 
 
 def checked(uploads: list[Upload], options: PixelOptions) -> list[bytes]:

@@ -37,6 +37,9 @@ class Multiclass(Task):
     def is_sure(self, decided: Decided) -> tf.Tensor:
         return self.confidence(decided) >= (self.rule.least_confidence or 0.0)
 
+    def certainty(self, decided: Decided) -> np.ndarray:
+        return self.confidence(decided)
+
     def heatmap_target(self, logits: tf.Tensor) -> tf.Tensor:
         """Returns the predicted class's logit minus the mean logit, which a softmax ignores."""
         class_ids = self.decide(self.activate(logits))["class_id"]

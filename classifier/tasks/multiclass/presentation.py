@@ -19,7 +19,7 @@ class MulticlassPresentation(Presentation):
     """Formats multiclass answers and scores."""
 
     task: Multiclass
-    has_top_k = True
+    has_top_k = has_names = True
 
     def answer(self, row: Decided, top_k: int) -> dict[str, Any]:
         """Lists the predicted class first, even if a recall threshold chose a less likely class."""
@@ -32,6 +32,9 @@ class MulticlassPresentation(Presentation):
             for index in [predicted, *runners_up]
         ]
         return {**top[0], "top_k": top}
+
+    def names_in(self, answer: dict[str, Any]) -> list[str]:
+        return [answer["class_name"]]
 
     def cells(self, answer: dict[str, Any]) -> dict[str, str | float]:
         """Returns `class_name` and `probability`, then `class_name_2` and so on for `top_k`."""

@@ -43,6 +43,8 @@ class MulticlassScoring(Scoring):
     """Computes the multiclass metrics."""
 
     task: Multiclass
+    class_metric = "recall"
+    is_main_a_share = True
 
     def metrics(self, outputs: Outputs) -> Scores:
         """Returns the loss, top-1 and top-5 accuracy, balanced accuracy and macro F1.

@@ -36,6 +36,11 @@ class Multilabel(Task):
     def decide(self, answers: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"probabilities": answers, "is_present": answers >= np.array(self.thresholds, "f4")}
 
+    def certainty(self, decided: Decided) -> np.ndarray:
+        """Returns the certainty of each image's least certain tag."""
+        probabilities = decided["probabilities"]
+        return np.maximum(probabilities, 1 - probabilities).min(1)
+
     def logits_of(self, answers: np.ndarray) -> np.ndarray:
         return logit(np.clip(answers.astype(float), 1e-30, 1 - 1e-9)) * self.rule.temperature
 

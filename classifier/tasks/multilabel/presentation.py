@@ -19,6 +19,7 @@ class MultilabelPresentation(Presentation):
     """Formats multilabel answers and scores."""
 
     task: Multilabel
+    has_names = True
 
     def answer(self, row: Decided, top_k: int) -> dict[str, Any]:
         names = self.task.class_names
@@ -26,6 +27,9 @@ class MultilabelPresentation(Presentation):
             "class_names": [names[index] for index in np.flatnonzero(row["is_present"]).tolist()],
             "probabilities": dict(zip(names, row["probabilities"].tolist(), strict=True)),
         }
+
+    def names_in(self, answer: dict[str, Any]) -> list[str]:
+        return list(answer["class_names"])
 
     def cells(self, answer: dict[str, Any]) -> dict[str, str | float]:
         columns = {f"probability_{name}": value for name, value in answer["probabilities"].items()}

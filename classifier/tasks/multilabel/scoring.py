@@ -27,6 +27,7 @@ class MultilabelScoring(Scoring):
     """Computes the multilabel metrics. A label of -1 is unknown, and is left out of them all."""
 
     task: Multilabel
+    class_metric = "average_precision"
 
     def metrics(self, outputs: Outputs) -> Scores:
         """Returns the loss, mean average precision and mean ROC AUC.

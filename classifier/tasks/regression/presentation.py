@@ -12,6 +12,8 @@ from classifier.tasks.records import Decided, Scores
 class RegressionPresentation(Presentation):
     """Formats regression answers and scores."""
 
+    difference_unit = ""
+
     def answer(self, row: Decided, top_k: int) -> dict[str, Any]:
         values = row["value"].tolist()
         return {"value": values if self.task.width > 1 else values[0]}
@@ -32,6 +34,9 @@ class RegressionPresentation(Presentation):
 
     def show_roughly(self, value: float) -> str:
         return self.show(value)
+
+    def show_difference(self, difference: float) -> str:
+        return ("+" if difference >= 0 else "") + self.show(difference)
 
     def describe_baselines(self, scores: Scores) -> Iterator[str]:
         if (baseline := scores.get(f"baseline_{self.task.main}")) is not None:

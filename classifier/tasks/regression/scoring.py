@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from classifier.tasks.records import Outputs, Scores
-from classifier.tasks.scoring import SUSPICION_THRESHOLD, Scoring, Suspicion
+from classifier.tasks.scoring import SUSPICION_THRESHOLD, ClassScore, Scoring, Suspicion
 
 if TYPE_CHECKING:
     from classifier.tasks.regression import Regression
@@ -22,6 +22,7 @@ class RegressionScoring(Scoring):
 
     task: Regression
     minimised = ("loss", "mean_absolute_error", "root_mean_squared_error")
+    class_metric = "mean_absolute_error"
 
     def metrics(self, outputs: Outputs) -> Scores:
         """Returns each metric's unweighted mean over the targets.
@@ -35,7 +36,7 @@ class RegressionScoring(Scoring):
         return {"loss": float(loss)} | means
 
     def weighted_main_metric(self, outputs: Outputs, weights: np.ndarray) -> np.ndarray:
-        return weights @ np.abs(self._residuals(outputs)).mean(1) / weights.sum(1)
+        return weights @ self.mistakes(outputs) / weights.sum(1)
 
     def baselines(self, outputs: Outputs) -> Scores:
         """Returns the mean absolute error of always predicting the training labels' median."""
@@ -68,6 +69,15 @@ class RegressionScoring(Scoring):
 
     def errors(self, outputs: Outputs) -> np.ndarray:
         return np.abs(outputs.logits - self.task.logits_of(outputs.labels)).mean(1)
+
+    def mistakes(self, outputs: Outputs) -> np.ndarray:
+        return np.abs(self._residuals(outputs)).mean(1)
+
+    def class_scores(self, outputs: Outputs) -> dict[str, ClassScore]:
+        errors = zip(
+            self.task.class_names, self._by_target(outputs)[self.class_metric], strict=True
+        )
+        return {name: ClassScore(float(error), len(outputs.labels)) for name, error in errors}
 
     def suspicion(self, outputs: Outputs) -> Suspicion:
         """Scores each label. An error of six times the median reaches `SUSPICION_THRESHOLD`."""

@@ -35,6 +35,7 @@ class Result(NamedTuple):
     config: ExperimentConfig
     summary: dict[str, Any]
     trials: list[str]
+    comparison: Sequence[str] = ()  # the lines that compare the model with the one before it
 
 
 class _WinningPredictor(Predictor):
@@ -66,6 +67,7 @@ def auto(
     restart: bool = False,
     max_megabytes: float | None = None,
     classes: Iterable[str] | None = None,
+    callbacks: Sequence[Any] = (),
 ) -> Predictor:
     """Trains the best model that fits in `minutes`, and returns its `Predictor`.
 
@@ -73,8 +75,8 @@ def auto(
     `data` is a path, or anything that `train_and_eval` accepts as `data=`. Each override has the
     form `dotted.key=value`. With `max_megabytes`, the run also gets an int8 LiteRT export of at
     most that size. With `classes`, the images need no labels: the model is trained from those
-    names alone, and its accuracy is unknown. Errors and stop signals are handled as in
-    `train_and_eval`.
+    names alone, and its accuracy is unknown. The Keras `callbacks` are given to every run that the
+    search trains, and to the final run. Errors and stop signals are handled as in `train_and_eval`.
     """
     began = time.monotonic()
     request = Request(
@@ -84,12 +86,13 @@ def auto(
         [overrides] if isinstance(overrides, str) else overrides,
         calibrates=classes is None,
         max_megabytes=max_megabytes,
+        callbacks=callbacks,
     )
     if classes is None:
         result = run_auto(request, began, restart)
     else:
         result = run_from_names(request, parse_classes(classes), began, restart)
-    return _WinningPredictor(RunDirectory(request.model_dir), result.trials)
+    return _WinningPredictor(RunDirectory(request.model_dir), [*result.trials, *result.comparison])
 
 
 def run_auto(request: Request, began: float, restart: bool) -> Result:
@@ -127,7 +130,9 @@ def run_auto(request: Request, began: float, restart: bool) -> Result:
         config, summary = finishing.finish(search, strategy)
         if not was_finished:
             search.save()
-        return Result(config, summary, finishing.describe_trials(search))
+        progress.show_activity("Comparing the model with the one before it")
+        comparison = finishing.compare_with_earlier(directory, request.in_memory_data)
+        return Result(config, summary, finishing.describe_trials(search), comparison)
 
 
 def run_from_names(request: Request, classes: Sequence[str], began: float, restart: bool) -> Result:
@@ -152,7 +157,7 @@ def run_from_names(request: Request, classes: Sequence[str], began: float, resta
         progress.show_activity("Fitting and exporting the model")
         (trial,) = record.trials
         config = from_names.run_config(request, trial, images)
-        summary = train_and_eval(config, strategy, _for_auto=True)
+        summary = train_and_eval(config, strategy, request.callbacks, _for_auto=True)
         signals.end_run()
         if request.max_megabytes:
             finishing.export_int8(directory, trial, request.max_megabytes, summary)

@@ -2,8 +2,6 @@
 
 import logging
 import shlex
-import statistics
-import time
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,11 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.config.suggesting import command_for
 from classifier.data.samples import as_png
 from classifier.errors import UserError, argument
+from classifier.evaluation.cost import measure_costs
 from classifier.inference import best_so_far
-from classifier.inference.exported_graph import VARIABLES
 from classifier.inference.opening import open_model
 from classifier.runs.directory import RunDirectory
-from classifier.runs.export_folder import LITERT, SAVED_MODEL, ExportFolder
+from classifier.runs.export_folder import LITERT, ExportFolder
 from classifier.runtime import signals
 from classifier.serving.export import export
 from classifier.serving.exporters.verification import TooLossy
@@ -29,6 +27,7 @@ from classifier.workflows.auto.estimates import MIN_IMAGES_FOR_GUARD
 from classifier.workflows.auto.record import SCORED, Trial, best_head
 from classifier.workflows.auto.search import Search
 from classifier.workflows.auto.workbench import AUDIT_EFFORT
+from classifier.workflows.compare.command import closing_lines, run_comparison
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,14 @@ def finish(
                 directory.copy_from(bench.run_of(winner))
     search.heads.release()
     data = bench.request.in_memory_data
-    summary = train_and_eval(config, strategy, data=data, _prepared=bench.prepared, _for_auto=True)
+    summary = train_and_eval(
+        config,
+        strategy,
+        bench.request.callbacks,
+        data=data,
+        _prepared=bench.prepared,
+        _for_auto=True,
+    )
     signals.end_run()
     directory.files.delete(directory / best_so_far.FILE)
     if max_megabytes := bench.request.max_megabytes:
@@ -94,17 +100,26 @@ def describe_trials(search: Search) -> list[str]:
 def describe_cost(export_folder: str) -> str:
     """States the size of an export's weights, and measures how long one image takes."""
     model = open_model(export_folder)
-    megabytes = len(ExportFolder(export_folder, SAVED_MODEL).read(VARIABLES)) / 1e6
     image = as_png(np.zeros((*model.preprocessing.shape[:2], 3), np.uint8))
-    seconds = []
-    for _ in range(4):
-        began = time.monotonic()
-        model.answer([image])
-        seconds.append(time.monotonic() - began)
+    ((megabytes, milliseconds),) = measure_costs([model], image)
     return (
         f"The model's weights take {megabytes:,.1f} MB, and it answers one image in "
-        f"{1000 * statistics.median(seconds[1:]):,.0f} ms on this machine."
+        f"{milliseconds:,.0f} ms on this machine."
     )
+
+
+def compare_with_earlier(directory: RunDirectory, own_data: Any) -> list[str]:
+    """Compares the run with the model that it has replaced, if any. Returns the lines to print."""
+    earlier = directory.last_earlier_model()
+    if not earlier:
+        return []
+    destination = f"{directory.shown}/comparison"
+    try:
+        result = run_comparison(earlier, directory.shown, None, destination, own_data=own_data)
+    except UserError as error:
+        return [f"This model could not be compared with the one before it, {earlier}: {error}"]
+    lines = closing_lines(result, destination)
+    return ["Compared with the model before it:", *(f"  {line}" for line in lines)]
 
 
 def _audit(search: Search, winner: Trial, config: ExperimentConfig) -> list[int]:

@@ -85,6 +85,7 @@ class HeadTrials:
         exact_seconds = seconds_per_image(exact)
         is_rounded = len(self._bench.train) >= rounding.FEWEST_IMAGES
         rounded_seconds = seconds_per_image(rounded) if is_rounded else exact_seconds
+        rounded_seconds /= rounded.cluster_speedup
         return Speed(setup_seconds, decoding_seconds / len(sample), rounded_seconds, exact_seconds)
 
     def encode(self, trial: Trial, note_progress: Callable[[int], None]) -> None:

@@ -77,7 +77,9 @@ class Request:
         overrides: Iterable[str],
         calibrates: bool = True,
         max_megabytes: float | None = None,
+        callbacks: Sequence[Any] = (),
     ) -> None:
+        self.callbacks = list(callbacks)  # the user's Keras callbacks, for every run
         if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
             raise UserError(f"{argument('minutes')}: should be a number above 0, not {minutes!r}.")
         self.minutes = int(minutes) if minutes == int(minutes) else minutes

@@ -149,7 +149,7 @@ class RunTrials:
             best = train_and_eval(
                 config,
                 self._strategy,
-                [_Watcher(trial, supervision or Supervision())],
+                [_Watcher(trial, supervision or Supervision()), *bench.request.callbacks],
                 data=bench.request.in_memory_data,
                 _prepared=bench.prepared,
                 _finishes=False,

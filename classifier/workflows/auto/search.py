@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from classifier.errors import UserError, argument, listing
 from classifier.runs.lock import Lock
+from classifier.runtime import ray_cluster
 from classifier.runtime.console import JobProgress
 from classifier.training.state import Diverged
 from classifier.workflows.auto import estimates, policy
@@ -171,7 +172,9 @@ class Search:
         if pace.unit_seconds:
             factor = pace.unit_seconds / planned.rounded_image
             was_measured = key in self.record.speeds and planned.fitting > 0
-            if was_measured:  # So it is the whole machine that has changed its speed.
+            if ray_cluster.current():  # The cluster's speed says nothing about this machine's.
+                speed = speed._replace(rounded_image=pace.unit_seconds)
+            elif was_measured:  # So it is the whole machine that has changed its speed.
                 self.record.scale_speeds(factor)
                 speed = speed.slowed(factor)
             else:

@@ -29,6 +29,8 @@ class Screen(NamedTuple):
 
 def choose(count: int, snapshot: Snapshot, pile: Pile, fit: Fit, seed: int) -> Screen:
     """Returns `count` open images. Until enough of them have features, all are random."""
+    if len(queued := open_in_queue(snapshot, pile)):
+        return Screen(queued[:count], _NO_ROWS)
     next_random = snapshot.next_random[~pile.is_unreadable[snapshot.next_random]]
     random = next_random[: _sample_shortfall(count, snapshot)]
     is_candidate = snapshot.is_open & pile.is_encoded
@@ -42,6 +44,11 @@ def choose(count: int, snapshot: Snapshot, pile: Pile, fit: Fit, seed: int) -> S
         chosen = _least_certain(wanted, is_candidate, fit.margins, pile, seed)
     rest = next_random[: 2 * count]
     return Screen(chosen, rest[~np.isin(rest, chosen)][: count - len(chosen)])
+
+
+def open_in_queue(snapshot: Snapshot, pile: Pile) -> np.ndarray:
+    """Returns what is left of the order that a table of `predict` or `compare` has given."""
+    return pile.queue[snapshot.is_open[pile.queue] & ~pile.is_unreadable[pile.queue]]
 
 
 def _sample_shortfall(count: int, snapshot: Snapshot) -> int:

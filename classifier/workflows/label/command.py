@@ -14,6 +14,7 @@ from classifier.config.suggesting import check_reading_keys
 from classifier.data import catalog
 from classifier.data.class_names import parse_classes
 from classifier.errors import UserError
+from classifier.runtime import ray_cluster
 from classifier.runtime.files import is_remote
 from classifier.serving.server import listening
 from classifier.serving.server.hosts import Hosts
@@ -34,9 +35,12 @@ def label(
     overrides: Sequence[str],
     listener: socket.socket,
     host_name: str,
+    ray_address: str | None,
 ) -> list[str]:
     """Serves the page on `listener`. Returns the lines to print once the server has stopped."""
-    with open_project(data, classes, destination, overrides) as project, project:
+    if ray_address is not None:
+        ray_cluster.check_address(ray_address)
+    with open_project(data, classes, destination, overrides, ray_address) as project, project:
         host = listener.getsockname()[0]
         app = make_app(project, Hosts(host, (), own_name=host_name))
 
@@ -45,6 +49,8 @@ def label(
             images = project.pile.catalog
             if images.labels:
                 log.info(f"{len(images.labels):,} labels were read from {images.layout}.")
+            if images.queue and images.queue.suggestions:
+                log.info("The least certain images come first, with their answers as suggestions.")
             labelled = project.snapshot().state_counts["person"]
             log.info(
                 f"Open that address in a browser. There are {count_images(len(project.pile))}, of "
@@ -66,7 +72,11 @@ def label(
 
 @contextlib.contextmanager
 def open_project(
-    data: str, classes: str | None, destination: str, overrides: Sequence[str]
+    data: str,
+    classes: str | None,
+    destination: str,
+    overrides: Sequence[str],
+    ray_address: str | None = None,
 ) -> Iterator[Project]:
     """Checks the arguments, and yields the project. Its background work has not started yet."""
     check_reading_keys(overrides, "label", also_accepted=("seed",))
@@ -91,7 +101,9 @@ def open_project(
             names = list(dict.fromkeys([*database.get("classes", []), *names]))
         images = _list_images(request, names, table)
         database = database or stack.enter_context(contextlib.closing(Database(database_path)))
-        yield Project(request, images, database, table, names)
+        if images.queue:
+            names = list(dict.fromkeys([*names, *images.queue.class_names]))
+        yield Project(request, images, database, table, names, ray_address)
 
 
 def _checked_destination(destination: str) -> str:

@@ -17,6 +17,7 @@ from classifier.inference.encoder import Encoder, pooled
 from classifier.inference.engines import quickest_precision
 from classifier.inference.zero_shot import ZeroShot
 from classifier.planning import pretrained
+from classifier.runtime import ray_cluster
 from classifier.workflows.audit.findings import Audit
 from classifier.workflows.auto.request import Request
 from classifier.workflows.backbone import backbone_for, feature_config
@@ -24,6 +25,7 @@ from classifier.workflows.backbone import backbone_for, feature_config
 _FIRST_CHUNK = 32
 _MAX_CHUNK = 4096
 _CHUNK_SECONDS = 1.5  # A chunk that takes less than this is followed by one of twice the size.
+_CHUNK_SECONDS_ON_CLUSTER = 15  # A cluster takes some seconds to start on each chunk.
 _ZERO_SHOT_CHUNK = 8
 
 
@@ -66,9 +68,17 @@ class Suspect(NamedTuple):
 
 
 def compute_features(
-    files: Files, choice: EncoderChoice | None
+    files: Files, choice: EncoderChoice | None, ray_address: str | None = None
 ) -> Iterator[EncoderChoice | Encoded]:
     """Yields the choice of an encoder, and then the images' features, a few seconds' at a time."""
+    with ray_cluster.connected(ray_address):
+        chunk_seconds = _CHUNK_SECONDS_ON_CLUSTER if ray_address else _CHUNK_SECONDS
+        yield from _features_in_chunks(files, choice, chunk_seconds)
+
+
+def _features_in_chunks(
+    files: Files, choice: EncoderChoice | None, chunk_seconds: float
+) -> Iterator[EncoderChoice | Encoded]:
     encoder = None
     is_known = files.known_facts["channels"] > 0
     first_new = len(files.paths) if is_known.all() else int(np.argmin(is_known))
@@ -86,7 +96,7 @@ def compute_features(
                     yield choice
                 features = pooled(encoder.encode(readable, None))
             yield Encoded(files.rows[part], examples.facts, features)
-            is_quick = time.monotonic() - began < _CHUNK_SECONDS
+            is_quick = time.monotonic() - began < chunk_seconds
             size = min(2 * size, _MAX_CHUNK) if is_quick else max(size // 2, _FIRST_CHUNK)
             start = part.stop
 

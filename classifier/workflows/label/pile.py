@@ -33,6 +33,11 @@ class Pile:
         self.rows = {image: row for row, image in enumerate(self.ids)}  # by id
         self.splits = np.array([catalog.held_out.get(path, "train") for path in self.paths], object)
         self.groups = np.array([catalog.groups.get(path, "") for path in self.paths], object)
+        row_by_path = {path: row for row, path in enumerate(self.paths)} if catalog.queue else {}
+        queued = catalog.queue.paths if catalog.queue else ()
+        # These rows are labelled first, in this order.
+        self.queue = np.array([row_by_path[path] for path in queued if path in row_by_path], int)
+        self.suggestions = catalog.queue.suggestions if catalog.queue else {}  # by path
         self.features = np.zeros((len(self), 0), np.float32)  # of length 1, where `is_encoded`
         self.is_encoded = np.zeros(len(self), bool)
         self.is_unreadable = np.zeros(len(self), bool)

@@ -51,7 +51,9 @@ class Project:
         database: Database,
         destination: str,
         classes: Sequence[str],
+        ray_address: str | None = None,
     ) -> None:
+        self._ray_address = ray_address
         self.request, self.store = request, Store(database)
         if database.get("image_dir", images.image_dir) != images.image_dir:
             raise UserError(
@@ -185,7 +187,7 @@ class Project:
 
     def may_use_zero_shot(self, snapshot: Snapshot) -> bool:
         """Tells whether there are class names, and too few labels to suggest from."""
-        has_names = len(snapshot.vocabulary.names) > 1
+        has_names = len(snapshot.vocabulary.names) > 1 and not self.pile.suggestions
         return has_names and learning.needs_hints(snapshot) and not snapshot.state_counts["model"]
 
     def start_zero_shot(self) -> None:
@@ -235,7 +237,8 @@ class Project:
     def _start_features(self) -> None:
         """Starts on the images that were read before, then the first screens and the labelled."""
         pile = self.pile
-        is_later = np.arange(len(pile)) >= _FIRST_SCREENS
+        is_later = np.ones(len(pile), bool)
+        is_later[pile.queue[:_FIRST_SCREENS] if len(pile.queue) else slice(_FIRST_SCREENS)] = False
         is_unlabelled = np.ones(len(pile), bool)
         is_unlabelled[list(self.snapshot().entries)] = False
         order = np.lexsort((is_later & is_unlabelled, is_later, pile.facts["channels"] == 0))
@@ -247,7 +250,8 @@ class Project:
                 pile.add(*result)
                 self.learner.request_fit()
 
-        work = functools.partial(jobs.compute_features, self._files(order), self._encoder_choice())
+        files, choice = self._files(order), self._encoder_choice()
+        work = functools.partial(jobs.compute_features, files, choice, self._ray_address)
         self._start("features", work, take)
 
     def _encoder_choice(self) -> jobs.EncoderChoice | None:

@@ -37,7 +37,7 @@ def next_cards(project: Project, count: int, waits_for_features: bool) -> list[C
 
     A script labels faster than features are computed. Without waiting, its images would be random.
     """
-    if waits_for_features:
+    if waits_for_features and not len(project.pile.queue):
         labels = project.snapshot().label_count
         wanted = int(np.clip(_POOL_PER_LABEL * labels, *_POOL_RANGE))
         project.wait_for_features(wanted, _LATER_WAIT_SECONDS if labels else _FIRST_WAIT_SECONDS)
@@ -86,7 +86,7 @@ def cards(project: Project, rows: Sequence[int]) -> list[Card]:
             {
                 "id": pile.ids[row],
                 "path": pile.paths[row],
-                "suggestion": spelt(suggestion),
+                "suggestion": spelt(pile.suggestions.get(pile.paths[row], suggestion)),
                 "name": pile.name(row),
                 "state": "unreadable" if pile.is_unreadable[row] else state,
                 "label": spelt(entry.labels) if entry and entry.state in LABELLED else None,

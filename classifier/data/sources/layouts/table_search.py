@@ -19,7 +19,7 @@ from classifier.data.sources.layouts.listed import (
 )
 from classifier.data.sources.layouts.paths import Endings
 from classifier.data.sources.layouts.tree import Tree, is_under
-from classifier.data.sources.tables import formats
+from classifier.data.sources.tables import formats, outputs
 from classifier.data.sources.tables.grid import Grid
 from classifier.data.sources.tables.table import NoSuchColumn, Table
 from classifier.data.split_names import (
@@ -32,9 +32,6 @@ from classifier.runtime.files import files_at
 _MAX_TABLES = 50
 _MAX_JSON_BYTES = 2**28  # A JSON file has to be parsed whole to see what it is.
 _NUMBER = re.compile(r"[-+\d.,eE]+")
-_PREDICT_COLUMN = re.compile(
-    r"path|id|decision|class_(name|id)(_\d+)?|class_names|probability(_.+)?|top_k"
-)
 
 
 def find_tables(
@@ -83,7 +80,9 @@ def _read_found_table(
     column_error = None
     try:
         grids = formats.read(path, source.encoding)
-        if _is_written_by_audit(grids[0]):
+        header = outputs.header_of(grids[0])
+        is_output = outputs.is_destination(header) or outputs.is_disagreements(header)
+        if is_output or _is_written_by_audit(grids[0]):
             return FoundTable(path, [], is_beside=is_beside)
         _refuse_predictions(grids[0])
         try:
@@ -120,9 +119,7 @@ def _is_written_by_audit(grid: Grid) -> bool:
 
 def _refuse_predictions(grid: Grid) -> None:
     """Raises for the output of `predict`, since training on predictions has to be asked for."""
-    header = grid.header or (grid.rows[0][1] if grid.rows else ())
-    has_scores = any(name.startswith("probability") for name in header)
-    if has_scores and all(map(_PREDICT_COLUMN.fullmatch, header)):
+    if outputs.is_printed_by_predict(outputs.header_of(grid)):
         raise UserError(
             f"{grid.path}: has just the columns that `predict` writes. To train on these "
             "predictions, set data_dir to this file."

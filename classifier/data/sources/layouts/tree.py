@@ -1,6 +1,7 @@
 """Lists the folders and image files under a path, by their names, and caches the listings."""
 
 import contextlib
+import heapq
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -147,6 +148,25 @@ def _is_markup(path: str) -> bool:
     except OSError:
         return False
     return start.lstrip().startswith((b"<", b"{")) and b"\0" not in start
+
+
+def files_in_order(folder: str, skipped: Collection[str] = ()) -> Iterator[str]:
+    """Yields the visible files at any depth, sorted by name within each folder.
+
+    Unlike a `Tree`, this keeps no listing of a folder that it has left. `skipped` has the real
+    paths of files and folders to leave out.
+    """
+    real_path = os.path.realpath(folder)
+    if real_path in skipped:
+        return
+    contents = Tree().contents(folder)
+    folders = set(contents.folders)
+    for name in heapq.merge(contents.folders, contents.files):
+        path = f"{folder.rstrip('/')}/{name}"
+        if name in folders:
+            yield from files_in_order(path, {*skipped, real_path})  # A link may lead back here.
+        elif f"{real_path}/{name}" not in skipped:
+            yield path
 
 
 def is_visible(name: str) -> bool:

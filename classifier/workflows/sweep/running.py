@@ -1,11 +1,9 @@
-"""Implements `classifier sweep`, which trains a run per setting and fold and compares them."""
+"""Trains the runs of a sweep, and writes the table and the chart that compare them."""
 
 import csv
-import hashlib
 import io
 import logging
 import math
-import re
 import time
 from typing import Any, NamedTuple
 
@@ -25,43 +23,21 @@ from classifier.training.resume import OtherExperiment
 from classifier.training.state import Diverged
 from classifier.training.trainer import train_and_eval
 from classifier.workflows.one_machine import local_strategy
+from classifier.workflows.sweep.trials import Trial
 
 log = logging.getLogger(__name__)
 _FIRST_COLUMNS = ("run", "fold", "status")
 
 
-class Trial(NamedTuple):
-    """Describes one run of a sweep: one combination of the varied keys, on one fold."""
+class Results(NamedTuple):
+    """Holds the rows of `sweep.csv`, and the comparison to print."""
 
-    setting: dict[str, str]  # the value of each varied key
-    fold: int  # counted from 1, or 0 without cross-validation
-    config: ExperimentConfig  # An invalid setting has the config of any valid setting.
-    problem: str = ""  # why the setting is invalid
-
-    @property
-    def title_and_fold(self) -> str:
-        return f"{self.title}, fold {self.fold}" if self.fold else self.title
-
-    @property
-    def title(self) -> str:
-        return ", ".join(map("=".join, self.setting.items())) or "as configured"
-
-    @property
-    def folder_name(self) -> str:
-        """Returns the run's folder name, which stays the same when values are added to a sweep."""
-        pieces = []
-        pairs = sorted(self.setting.items())
-        if pairs:
-            text = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in pairs)
-            pieces.append(re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII)[:80])
-            pieces.append(hashlib.sha256(ascii(pairs).encode()).hexdigest()[:6])
-        if self.fold:
-            pieces.append(f"fold{self.fold}")
-        return "_".join(pieces)
+    rows: list[dict[str, Any]]
+    lines: list[str]
 
 
-def sweep(trials: list[Trial], folder: str, restart: bool) -> list[str]:
-    """Trains each trial that no other job is training, and returns the comparison to print."""
+def run_sweep(trials: list[Trial], folder: str, restart: bool) -> Results:
+    """Trains each trial that no other job is training."""
     show_logs()
     directory = RunDirectory(folder)
     first_config = trials[0].config
@@ -121,10 +97,8 @@ def _check_directory(directory: RunDirectory) -> None:
     page.check_page_path(directory / "sweep.html")
 
 
-def _write_results(
-    directory: RunDirectory, trials: list[Trial], is_last: bool = False
-) -> list[str]:
-    """Writes `sweep.csv` and `sweep.html` from the runs' summaries, and returns lines to print.
+def _write_results(directory: RunDirectory, trials: list[Trial], is_last: bool = False) -> Results:
+    """Writes `sweep.csv` and `sweep.html` from the runs' summaries.
 
     With `is_last`, it raises a RunError if every run has failed or is invalid.
     """
@@ -156,7 +130,8 @@ def _write_results(
             "completes the table."
         )
     folder = directory.shown
-    return [*lines, f"The table is {folder}/sweep.csv, and the chart is {folder}/sweep.html."]
+    lines.append(f"The table is {folder}/sweep.csv, and the chart is {folder}/sweep.html.")
+    return Results(rows, lines)
 
 
 def _as_csv(rows: list[dict[str, Any]]) -> bytes:

@@ -1,0 +1,1 @@
+"""Implements `classifier sweep`, which trains a run per setting and fold and compares them."""
