@@ -89,7 +89,8 @@ def _sharpness(grey: np.ndarray) -> float:
 
     The ratio hardly depends on the contrast, or on how much of the image is plain background.
     """
-    near, far = (np.square(grey[gap:] - grey[:-gap]).sum() for gap in (1, _BLUR_PIXELS))
+    changes = (grey[gap:] - grey[:-gap] for gap in (1, _BLUR_PIXELS))
+    near, far = (np.einsum("ij,ij->", change, change) for change in changes)
     return float(near / max(far, 1))
 
 

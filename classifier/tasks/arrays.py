@@ -11,6 +11,8 @@ from scipy import special
 
 from classifier.runtime.startup import tf
 
+_MAX_ROWS_WITHOUT_BLAS = 64
+
 
 def _is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray)
@@ -56,6 +58,10 @@ def nth_cosine(rows: Any, bank: np.ndarray, n: int) -> Any:
     """
     if _is_array(rows):
         lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-6)
-        return np.partition(rows / lengths @ bank.T, -n, axis=1)[:, -n]
+        units = rows / lengths
+        # After a small product, BLAS's threads would spin while the next batch needs the cores.
+        is_small = len(rows) <= _MAX_ROWS_WITHOUT_BLAS
+        products = np.einsum("id,jd->ij", units, bank) if is_small else units @ bank.T
+        return np.partition(products, -n, axis=1)[:, -n]
     cosines = tf.matmul(tf.math.l2_normalize(rows, axis=1), tf.constant(bank), transpose_b=True)
     return tf.math.top_k(cosines, n).values[:, -1]

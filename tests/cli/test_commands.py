@@ -90,9 +90,11 @@ def test_the_public_names_are_few():
         "ExperimentConfig",
         "Predictor",
         "auto",
+        "compare",
         "evaluate",
         "export",
         "load_config",
+        "sweep",
         "train_and_eval",
     ]
 

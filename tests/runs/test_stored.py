@@ -191,3 +191,17 @@ def test_a_run_keeps_the_examples_and_pixels_that_its_release_read(name, monkeyp
     if name == "copies":  # a change by the user is still another experiment
         forms.put("data/ant/new.png", forms.png(99))
         assert cli.execute(command) == 2
+
+
+@pytest.mark.parametrize(
+    ("archive", "run", "folders"),
+    [("format1-pruned", "run", ["tflite"]), ("format1-tasks", "decisions", ["onnx", "tflite"])],
+)
+def test_stored_onnx_and_litert_files_answer_as_their_runs(archive, run, folders):
+    unpack(archive)
+    pixels = np.full((9, 9, 3), 99, np.uint8)
+    (expected,) = classifier.Predictor(run).predict(pixels)
+    for folder in folders:
+        (found,) = classifier.Predictor(f"{run}/{folder}").predict(pixels)
+        assert found.keys() == expected.keys() and found["class_name"] == expected["class_name"]
+        assert found["probability"] == pytest.approx(expected["probability"], abs=0.05)

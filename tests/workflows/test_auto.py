@@ -297,8 +297,13 @@ def test_more_minutes_continue_the_search_and_new_photos_start_a_round(
     monkeypatch.setattr(policy, "first_sample", lambda data: 12)
     write_vit()
     support.write_photos("photos", count=10)
-    classifier.auto("photos", 1, "run", TOY_KEYS)
-    classifier.auto("photos", 2, "run", TOY_KEYS)
+    watcher = support.Weights()
+    first = classifier.auto("photos", 1, "run", TOY_KEYS, callbacks=[watcher])
+    assert watcher.last and "Compared" not in repr(first)
+    assert (first.path, first.summary) == (str(Path("run").absolute()), support.summary())
+    second = classifier.auto("photos", 2, "run", TOY_KEYS)
+    assert "Compared with the model before it" in repr(second) and "on 12 images" in repr(second)
+    assert Path("run/comparison/compare.html").exists()
     assert [title.rpartition("from ")[2] for title in recorded_titles()] == [
         "12 images",
         "30 images",

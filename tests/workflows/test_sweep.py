@@ -7,9 +7,11 @@ from unittest import mock
 
 import hypothesis
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import strategies
 
+import classifier
 import support
 from classifier import cli
 from classifier.cli.sweep import varied_values
@@ -130,3 +132,16 @@ def test_a_fold_takes_the_place_of_a_validation_split_however_large():
         support.write_photos(f"photos/{split}", count=4, seed=seed)
     splits = support.load(data_dir="photos", fold=[1, 2])
     assert [len(splits[name]) for name in ("train", "validation")] == [6, 6]
+
+
+def test_from_python_it_returns_the_rows_of_its_table():
+    config = support.config("validation_dataset=null", "train.epochs=1")
+    vary = {"model.model_params.hidden_sizes": [[4], [4, 4]], "seed": np.arange(1)}
+    with mock.patch.object(finish, "write_export"):
+        frame = pd.DataFrame(classifier.sweep(config, vary, model_dir="all"))
+    assert list(frame["model.model_params.hidden_sizes"]) == [[4], [4, 4]]
+    summaries = [support.summary(f"all/{name}") for name in frame["run"]]
+    assert list(frame["accuracy"]) == [each["validation"]["accuracy"] for each in summaries]
+    assert list(frame["run"]) == [row["run"] for row in table()]
+    with pytest.raises(ValueError, match="vary: seed should have a list"):
+        classifier.sweep(config, {"seed": 1})
