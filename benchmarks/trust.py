@@ -287,7 +287,7 @@ def scale(flags: argparse.Namespace) -> None:
         rows = picks[[int(Path(name).stem) for name in examples.names]]
         return np.stack([np.float32([0.7, 0.1, 0.1, 0.1]) @ x[four] for four in rows])
 
-    from classifier.workflows.audit.command import audit
+    from classifier.workflows.audit import audit
 
     Encoder.encode, began = stand_ins, time.monotonic()
     print(*audit(str(data), str(flags.work / "many-audit"), []), sep="\n")

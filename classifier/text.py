@@ -1,4 +1,4 @@
-"""Decodes text files in the encodings that editors use, and escapes cells for spreadsheets."""
+"""Decodes text files in the encodings that editors use, escapes cells, and words counts."""
 
 import codecs
 import functools
@@ -67,3 +67,7 @@ def escape_cell(text: str) -> str:
 def unescape_cell(cell: str) -> str:
     """Removes the escape that `escape_cell` adds."""
     return cell[1:] if cell.startswith("'") and escape_cell(cell[1:]) == cell else cell
+
+
+def count_images(count: int) -> str:
+    return "1 image" if count == 1 else f"{count:,} images"

@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     prepare_environment()
-    from classifier.workflows.audit.command import audit
+    from classifier.workflows.audit import audit
 
     with ray_cluster.connected(flags.ray):
         closing.show(audit(flags.data, flags.destination, flags.set))

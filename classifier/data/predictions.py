@@ -14,7 +14,12 @@ from classifier.data.labels import Classes
 from classifier.data.sources import archives
 from classifier.data.sources.tables import formats
 from classifier.data.sources.tables.grid import Grid, Values
-from classifier.data.sources.tables.outputs import header_of, is_disagreements, is_predictions
+from classifier.data.sources.tables.outputs import (
+    header_at,
+    header_of,
+    is_disagreements,
+    is_predictions,
+)
 from classifier.errors import UserError, argument
 from classifier.runtime.files import absolute, files_at, is_remote
 from classifier.text import escape_cell, unescape_cell
@@ -51,12 +56,7 @@ def is_as_compare_writes(data: bytes) -> bool:
 
 def read_queue(path: str, image_dir: str | None, cache_dir: str) -> Queue | None:
     """Returns the images in a table of `predict` or `compare`, or None for any other data."""
-    if not (formats.is_table_name(path) and files_at(path).exists(path)):
-        return None
-    try:
-        header = header_of(formats.read(path, None, only_start=True)[0])
-    except UserError:  # The usual reader explains what is wrong with the table.
-        return None
+    header = header_at(path)
     if not (is_predictions(header) or is_disagreements(header)):
         return None
     rows = [row for row in _rows_of(formats.read(path, None)[0]) if not row.get("error")]

@@ -25,8 +25,10 @@ from classifier.data.labels import KINDS, match_case_insensitively
 from classifier.data.rules import exclude_file
 from classifier.data.sources import evidence
 from classifier.data.sources.context import BadImages, ReadContext
+from classifier.data.sources.layouts.finding import NoLabels, answers_are_not_labels
 from classifier.data.sources.layouts.layout import OTHER_SPLIT
 from classifier.data.sources.locating import Location, locate
+from classifier.data.sources.tables import outputs
 from classifier.data.sources.tables.table import NoSuchColumn
 from classifier.data.stored import Stored
 from classifier.errors import UserError, argument, listing
@@ -216,7 +218,13 @@ def read_other_data(
     given: Any,
     keys: Mapping[str, Any],
 ) -> Examples:
-    """Reads data with the training data's columns, keys and patterns, or else detects them."""
+    """Reads data with the training data's columns, keys and patterns, or else detects them.
+
+    Raises `NoLabels` if nothing in the data labels the images as any of the model's classes.
+    """
+    names_labels = bool(keys.keys() & {"label_column", "label_pattern"})
+    if path and not names_labels and outputs.is_predictions(outputs.header_at(path)):
+        raise answers_are_not_labels(path)
     train, section = _sections_for_other_data(spec, path, image_dir, given, keys)
     try:
         context = _read_context(run, spec, train, None, given)
@@ -239,7 +247,14 @@ def read_other_data(
     if location.source.data_dir == spec.config.train_dataset.data_dir:
         examples = _without_new_classes(examples, spec)
     examples = splits.labelled_by_people(examples, "evaluation", context.account)
-    examples = examples.labelled_as(spec.class_names)
+    try:
+        examples = examples.labelled_as(spec.class_names)
+    except UserError as error:
+        known = {name.casefold() for name in spec.class_names}
+        is_unknown = known.isdisjoint(name.casefold() for name in examples.class_names)
+        if is_unknown and location.source.builder == "folder":  # such as the folders 2023 and 2024
+            raise NoLabels(str(error)) from None
+        raise
     context.account.close()
     for line in context.account.lines():
         log.info(line)

@@ -1,7 +1,7 @@
 """Compares two models' answers for the same images, also where their classes differ."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,6 @@ from classifier.tasks.base import Task
 from classifier.tasks.records import Outputs, Scores
 from classifier.tasks.scoring import ClassScore
 
-_MAX_LISTED_CLASSES = 10
-
 
 class Side(NamedTuple):
     """Holds one model's answers, and the facts about it that a comparison states."""
@@ -28,6 +26,11 @@ class Side(NamedTuple):
     answered: AnsweredSplit
     cost: Cost
     knows_training_images: bool
+
+    @property
+    def refused(self) -> float:
+        """Returns the share of the images that are `unsure` or `unfamiliar`."""
+        return float(np.mean(self.answered.decided.get("decision_id", np.zeros(1)) > 0))
 
 
 class Change(NamedTuple):
@@ -72,7 +75,7 @@ class Comparison:
     ) -> None:
         """The labels of `examples` may be of either model's classes."""
         self.old, self.new, self.examples, self.left_out = old, new, examples, left_out
-        self.task, self._notes = new.task, notes
+        self.task, self.notes = new.task, notes
         self.shared = [name for name in new.task.class_names if name in old.task.class_names]
         self._rows = np.arange(len(examples))  # those that the verdict is on
         self.test: PairedTest | None = None
@@ -86,6 +89,11 @@ class Comparison:
     def count(self) -> int:
         """Counts the images that the verdict is on."""
         return len(self._rows)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """Returns the group of each image that the verdict is on, if there are groups."""
+        return None if self.examples.groups is None else self.examples.groups[self._rows]
 
     @property
     def worse_classes(self) -> list[ClassChange]:
@@ -118,79 +126,6 @@ class Comparison:
             "new": self._record_of(self.new, self.scores[1], [x.new for x in self.classes]),
         }
 
-    def verdict(self) -> str:
-        """States the outcome in a sentence or two."""
-        test, presentation = self.test, self.task.presentation
-        if not test:
-            return (
-                f"The models disagree on {len(self.changes):,} of {self.count:,} images. Without "
-                "labels, it is not known which model is better."
-            )
-        outcome = (
-            "neither clearly better nor worse" if test.verdict == "undecided" else test.verdict
-        )
-        before, after = (presentation.show(scores[self.task.main]) for scores in self.scores)
-        evidence = f"p = {test.p_value:.2g}"
-        if test.interval:
-            low, high = map(presentation.show_difference, test.interval)
-            evidence = f"95% interval {low} to {high}; {evidence}"
-        difference = presentation.show_difference(test.difference) + presentation.difference_unit
-        return (
-            f"The new model is {outcome}: its {self.task.main} is {after} against {before} on "
-            f"{self.count:,} images, a difference of {difference} ({evidence})."
-        )
-
-    def details(self) -> Iterator[str]:
-        """Yields sentences on the changed answers, the differing classes, and what is left out."""
-        plural = self.examples.kind.plural
-        if self.test:
-            fixed, broken = int(self.test.is_fixed.sum()), int(self.test.is_broken.sum())
-            if self.task.presentation.has_names:
-                yield f"It fixes {fixed:,} of the old model's answers, and breaks {broken:,}."
-            else:
-                yield f"Its error is smaller on {fixed:,} images, and larger on {broken:,}."
-            if self.examples.groups is not None:
-                groups = len(set(self.examples.groups[self._rows]))
-                yield f"The test allows for the images being in {groups:,} groups."
-        for title, side in (("new", self.new), ("old", self.old)):
-            if own := [name for name in side.task.class_names if name not in self.shared]:
-                described = listing(self._describe_own_class(name) for name in own)
-                yield f"Only the {title} model has {described}."
-        if self.test and len(self.shared) < max(self.old.task.width, self.new.task.width):
-            yield f"The verdict is on the {len(self.shared):,} {plural} that both models have."
-        if self.left_out:
-            yield (
-                f"{self.left_out:,} images were left out, since a model was trained on them, on a "
-                "copy, or on their group."
-            )
-        for side in (self.old, self.new):
-            if not side.knows_training_images:
-                yield (
-                    f"{side.name} is not in its run, so it is not known whether that model was "
-                    "trained on these images."
-                )
-        yield from self._notes
-
-    def lines(self) -> Iterator[str]:
-        """Yields the text that the command prints."""
-        yield self.verdict()
-        yield from self.details()
-        show = self.task.presentation.show
-        if worse := self.worse_classes:
-            yield f"The {self.task.scoring.class_metric} got worse for:"
-            width = min(max(len(each.name) for each in worse), 30)
-            for name, old, new, count in worse[:_MAX_LISTED_CLASSES]:
-                yield f"  {name:{width}}  {show(old or 0)} to {show(new or 0)}, on {count:,} images"
-            if len(worse) > _MAX_LISTED_CLASSES:
-                yield f"  and {len(worse) - _MAX_LISTED_CLASSES:,} more"
-        for title, side in (("old", self.old), ("new", self.new)):
-            refused = refused_share(side.answered)
-            yield (
-                f"The {title} model, {side.name}, takes {side.cost.megabytes:,.1f} MB and "
-                f"{side.cost.milliseconds:,.1f} ms an image on this machine."
-                + (f" It refuses {refused:.1%} of the images." if refused else "")
-            )
-
     def _score(self) -> None:
         examples = self.examples
         if examples.labels.ndim == 1:
@@ -202,8 +137,7 @@ class Comparison:
                     f"({listing(self.shared)}). Name other data."
                 )
         old, new = (self._on(side, self.shared) for side in (self.old, self.new))
-        groups = None if examples.groups is None else examples.groups[self._rows]
-        self.test = paired_test(old, new, groups)
+        self.test = paired_test(old, new, self.groups)
         self.scores = [each.task.scoring.metrics(each.outputs) for each in (old, new)]
         before, after = self._class_scores(self.old), self._class_scores(self.new)
         for name, score in (before | after).items():
@@ -271,26 +205,13 @@ class Comparison:
         before, after = (each[self.task.answer_name] for each in self._shared_outputs())
         return np.abs(after - before).max(1)
 
-    def _describe_own_class(self, name: str) -> str:
-        for each in self.classes:
-            value = each.new if each.old is None else each.old
-            if each.name == name and value is not None:
-                score = f"{self.task.scoring.class_metric} {self.task.presentation.show(value)}"
-                return f"{name} ({score} on {each.examples:,} images)"
-        return name
-
     def _record_of(self, side: Side, scores: Scores, by_class: list[float | None]) -> Scores:
         pairs = zip(self.classes, by_class, strict=True)
         return {
             **scores,
             "model": side.name,
             **side.cost._asdict(),
-            "refused": refused_share(side.answered),
+            "refused": side.refused,
             "knows_training_images": side.knows_training_images,
             "classes": {each.name: x for each, x in pairs if each.name in side.task.class_names},
         }
-
-
-def refused_share(answered: AnsweredSplit) -> float:
-    """Returns the share of the images that are `unsure` or `unfamiliar`."""
-    return float(np.mean(answered.decided.get("decision_id", np.zeros(1)) > 0))

@@ -5,15 +5,19 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from classifier.data import run_data
+import numpy as np
+
+from classifier.data import manifest, run_data
 from classifier.data.examples import Examples
 from classifier.errors import UserError, argument
+from classifier.evaluation.copies import NotSearched, find_copies
 from classifier.evaluation.shipped import SeenImages, describe_scores, shipped_scores, warnings_of
 from classifier.inference.model import AnsweredSplit, Model
 from classifier.inference.opening import open_model, run_around
 from classifier.inference.out_of_fold import OutOfFold
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
+from classifier.runs.spec import RunSpec
 from classifier.runtime.console import show_logs
 from classifier.runtime.files import absolute
 from classifier.tasks.records import Scores
@@ -88,7 +92,25 @@ def evaluate_model(
             "on these images."
         )
     seen = SeenImages.by(manifests) if manifests else SeenImages()
+    if run and split == "test":
+        seen = with_copies(seen, run, spec, examples)
     return score_model(model, split, examples, seen, spec.config.logged_metrics)
+
+
+def with_copies(
+    seen: SeenImages, run: RunDirectory, spec: RunSpec, examples: Examples
+) -> SeenImages:
+    """Adds any copies of training images that are among images which the run does not know."""
+    known = manifest.known_facts(run.manifests())["digest"]
+    is_new = ~np.isin(examples.facts["digest"], known)
+    if not is_new.any():
+        return seen
+    try:
+        copies = find_copies(run, spec, examples.subset(is_new))
+    except NotSearched as reason:
+        log.info(f"Only exact copies of training images are recognised, since {reason}.")
+        return seen
+    return seen._replace(near_copies=np.union1d(seen.near_copies, copies))
 
 
 def score_model(

@@ -13,7 +13,7 @@ import jinja2
 from classifier.config.files.reading import dump_config
 from classifier.errors import UserError, argument, listing
 from classifier.evaluation.comparison import Comparison
-from classifier.reports import changed_images, figures, glossary
+from classifier.reports import changed_images, comparison_text, figures, glossary
 from classifier.reports.audit_page import AuditPage
 from classifier.reports.charts import COLOUR_COUNT, Chart, Series, axis_ticks, make_chart
 from classifier.reports.differences import comparison_warnings, config_differences
@@ -161,6 +161,8 @@ def two_models(comparison: Comparison, bit_depth: int | None) -> str:
     record, worse = comparison.record(), comparison.worse_classes
     return _TEMPLATES.get_template("compare.html").render(
         comparison=comparison,
+        verdict=comparison_text.verdict(comparison),
+        details=comparison_text.details(comparison),
         sides=[record["old"], record["new"]],
         classes=list(dict.fromkeys([*worse, *comparison.classes])),
         worse_count=len(worse),

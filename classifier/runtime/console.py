@@ -112,6 +112,18 @@ def deduplicated_logs(silenced: tuple[str, ...] = ()) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def hidden_logs() -> Iterator[None]:
+    """Drops this package's messages and warnings."""
+    logger = logging.getLogger("classifier")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
     """Yields a list that collects this package's warnings, which are still shown as usual."""
     warnings = list[str]()

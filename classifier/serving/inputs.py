@@ -26,6 +26,9 @@ from classifier.data.sources.tables.grid import Grid
 from classifier.errors import UserError
 from classifier.runtime.files import absolute, files_at, is_remote
 
+# This file marks a folder of `--sort_into`, and holds the identity of the model.
+SORTED_MARKER = ".sorted-by"
+
 
 class Input(NamedTuple):
     """Stands for one image that has not been read yet."""
@@ -161,7 +164,8 @@ def _expand_path(path: str, image_dir: str | None, outputs: Sequence[str]) -> It
 
 
 def _expand_folder(folder: str, outputs: Sequence[str]) -> Iterator[Input]:
-    for path in files_in_order(folder, skipped={os.path.realpath(each) for each in outputs}):
+    skipped = {os.path.realpath(each) for each in outputs}
+    for path in files_in_order(folder, skipped, SORTED_MARKER):
         if path.lower().endswith(tables.PARQUET) and parquet.shards_in(Tree(), path):
             yield from _expand_shard(path)
         else:

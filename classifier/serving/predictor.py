@@ -55,6 +55,10 @@ class Predictor:
         for warning in self.model.warnings:
             log.warning(warning)
 
+    def __fspath__(self) -> str:
+        """Lets a `Predictor` stand for its model wherever a path is taken, as in `compare`."""
+        return self.path
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "explainer"}
 

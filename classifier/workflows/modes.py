@@ -13,7 +13,7 @@ from classifier.data.sources.context import ReadContext
 from classifier.data.sources.locating import locate
 from classifier.data.splits import load_splits
 from classifier.errors import UserError
-from classifier.evaluation.evaluate import evaluate, score_model
+from classifier.evaluation.evaluate import evaluate, score_model, with_copies
 from classifier.evaluation.shipped import SeenImages
 from classifier.inference.decisions import Decisions
 from classifier.inference.model import Model
@@ -49,7 +49,8 @@ def evaluate_only(config: ExperimentConfig) -> dict[str, Any]:
     spec, checkpoint = open_saved(run, config.export.checkpoint)
     examples = _evaluation_examples(config, spec.class_names).labelled_as(spec.class_names)
     model = open_checkpoint(run, spec, checkpoint)
-    return score_model(model, "test", examples, SeenImages.by(run), spec.config.logged_metrics)
+    seen = with_copies(SeenImages.by(run), run, spec, examples)
+    return score_model(model, "test", examples, seen, spec.config.logged_metrics)
 
 
 def export_only(config: ExperimentConfig) -> str:

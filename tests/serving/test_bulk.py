@@ -67,7 +67,7 @@ def test_each_input_has_a_row_with_the_same_columns(model, ending, capsys):
         assert list(table[column].fillna("")) == list(expected[column].fillna(""))
     np.testing.assert_allclose(table["probability"], expected["probability"], atol=1e-6)
     refused = (expected["decision"].dropna() != "accepted").mean()
-    assert "4 images were scored" in out and f"refused {refused:.1%}" in out
+    assert "Scored 4 images" in out and f"refused {refused:.1%}" in out
 
 
 def test_only_added_changed_and_unreadable_files_are_scored_again(model, scored, capsys):
@@ -129,6 +129,8 @@ def test_nothing_of_the_users_is_replaced(model, capsys):
     status, _, err = run(capsys, "predict", model, "mistyped", "--destination", "kept.csv")
     assert status == 2 and "nothing was written" in err
     assert Path("kept.csv").read_bytes() == before["kept.csv"]
+    _, _, err = run(capsys, "predict", model, "./new/red/", "--destination", "kept.csv")
+    assert "had 3 rows, and now has 1" in err and "New or changed files: 0" in err
     with Lock(LocalFiles(), os.path.abspath("kept.csv.parts")):
         assert "another job" in run(capsys, "predict", model, "new", "--destination=kept.csv")[2]
 
@@ -219,6 +221,7 @@ def test_sorting_only_adds_links_and_copies(model, trained, capsys):
             capsys, "predict", model, "new", "packed.zip", "--sort_into=new/sorted"
         )
         assert status == 0 and len(out.splitlines()) == len(results)
+    assert len(classifier.Predictor(model).predict("new")) == 12  # A later job skips them too.
     assert before.items() <= support.snapshot("new").items()
     links = [path for path in Path("new/sorted").glob("*/*") if path.is_symlink()]
     assert {os.path.relpath(link.resolve()): link.parent.name for link in links} == {

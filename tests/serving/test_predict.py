@@ -72,7 +72,7 @@ def test_names_stay_text_in_a_spreadsheet_and_a_terminal(trained, capsys):
 
 
 def test_a_folder_that_holds_no_model_is_refused():
-    with pytest.raises(UserError, match="is no run and no SavedModel"):
+    with pytest.raises(UserError, match="is no run and no export"):
         classifier.Predictor(".")
 
 

@@ -19,7 +19,7 @@ from classifier import cli
 from classifier.config.dataset import TrainDataset
 from classifier.data.examples import Examples
 from classifier.data.sources.labels.classes import with_labels
-from classifier.workflows.audit.findings import Audit
+from classifier.evaluation.audit.findings import Audit
 
 
 def scenes(count, side=96):

@@ -20,6 +20,7 @@ from classifier.data.examples import Examples
 from classifier.evaluation.comparison import Comparison, Side
 from classifier.evaluation.cost import Cost
 from classifier.inference.model import AnsweredSplit
+from classifier.reports import comparison_text
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs, Rule
 
@@ -94,11 +95,11 @@ def test_training_images_and_their_copies_are_never_scored(runs, capsys):
     Image.open(runs / "old/train/red/scene.png").save("data/red/resaved.jpg", quality=95)
     result = classifier.compare(runs / "old-run", runs / "new-run", "data")
     assert (result["examples"], result["left_out"]) == (10, 3)
+    scores = classifier.evaluate(runs / "old-run", data_dir="data")
+    assert (scores["trained_on"], scores["without_leaks"]["examples"]) == (1, 11)
     shutil.copytree(runs / "old-run/export", "shipped")
     _, out, _ = compare(capsys, "shipped", runs / "new-run", "data")
-    assert (
-        "3 images were left out" in out and "shipped is not in its run, so it is not known" in out
-    )
+    assert "Left out: 3 images" in out and "shipped is not in its run, so it is not known" in out
     status, _, err = compare(capsys, "shipped", "shipped")
     assert status == 2 and "Name labelled images" in err
     assert "fairly scored" in compare(capsys, "shipped", runs / "old-run", runs / "old/train")[2]
@@ -118,6 +119,23 @@ def test_without_labels_it_lists_the_disagreements(runs, capsys):
     assert found == {Path(x.path).name: x.class_name for x in after[differs].itertuples()}
     Path("comparison/disagreements.csv").write_text("mine")
     assert "left alone" in compare(capsys, old, new, "pile")[2]
+
+
+def test_a_models_answers_and_folders_of_years_are_not_labels(runs, capsys):
+    support.write_pile("pile/2023", 3)
+    support.write_pile("pile/2024", 3, seed=1)
+    Path("pile/cut.png").write_text("cut")
+    old, new = (classifier.Predictor(runs / name) for name in ("old-run", "new-run"))
+    cli.execute(cli.parse(["predict", old.path, "pile", "--destination=pile/2023/r.csv"]))
+    cli.execute(cli.parse(["predict", old.path, "pile", "--destination=r.csv"]))
+    Path("pile/cut.png").unlink()
+    for data, count in (("r.csv", 6), ("pile", 6), ("pile/2023", 3)):
+        result = classifier.compare(old, new, data)
+        assert (result["examples"], result["p_value"]) == (count, None)
+    with pytest.raises(ValueError, match="has a model's answers, and not labels"):
+        old.evaluate("r.csv")
+    assert cli.execute(cli.parse(["check", "--data_dir=r.csv"])) == 2
+    assert "and not labels" in capsys.readouterr().err
 
 
 def test_groups_are_resampled_whole(runs):
@@ -181,4 +199,4 @@ def test_reordered_targets_are_compared_in_their_own_units():
         expected = metrics.mean_absolute_error(labels, values)
         assert result[name]["mean_absolute_error"] == pytest.approx(expected, rel=1e-4)
     assert result["verdict"] == "better" and not comparison.worse_classes
-    assert "Its error is smaller on" in "".join(comparison.lines())
+    assert "Its error is smaller on" in "".join(comparison_text.lines(comparison))

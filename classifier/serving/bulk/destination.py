@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -12,7 +13,8 @@ from classifier.errors import StorageError, UserError, argument, listing
 from classifier.runs.lock import Busy, Lock
 from classifier.runtime.files import absolute, files_at, is_remote
 
-_RECORD = "job.json"
+log = logging.getLogger(__name__)
+_RECORD = "record"  # JSON. With that ending, it might be taken for a table of labels.
 _UNFINISHED = ".unfinished"
 _FORMAT = 1
 
@@ -69,6 +71,15 @@ class Destination:
     def record_settings(self, settings: Mapping[str, object]) -> None:
         self._write_record(settings=settings)
 
+    def record_rows(self, count: int) -> None:
+        """Records the file's length, and warns if it is shorter than the file that it replaced."""
+        if count < (earlier := self._record.get("rows", 0)):
+            log.warning(
+                f"{self.shown} had {earlier:,} rows, and now has {count:,}, since there are fewer "
+                "inputs. Name the other images again to restore their rows, without scoring them."
+            )
+        self._write_record(rows=count)
+
     @contextlib.contextmanager
     def replacing(self) -> Iterator[BinaryIO]:
         """Yields a file to write. It replaces the destination only once it is whole."""
@@ -111,9 +122,9 @@ class Destination:
         is_file = self._files.exists(self.path) and not self._files.is_folder(self.path)
         if written and is_file and (digest := _sha256_of(self.path)) in written:
             return digest
-        reason = (
-            "has been changed since it was written" if written else "was not written by this job"
-        )
+        reason = "has been changed since it was written"
+        if not written:
+            reason = f"was not written by classifier, or {self.shown}.parts was deleted"
         raise UserError(
             f"{self.shown}: {reason}, so it is left alone. Move it, or choose another "
             f"{argument('destination')}."

@@ -58,9 +58,11 @@ def run(
         destination.record_settings(job.settings)
         _score_missing(job, parts, total, done)
         parts.read_index()
+        rows = _Rows(job, parts, total, observe)
         with destination.replacing() as file:
-            write = tables.WRITERS[destination.ending]
-            write(file, job.schema.columns, _blocks_of_rows(job, parts, total, observe))
+            tables.WRITERS[destination.ending](file, job.schema.columns, rows.in_blocks())
+            rows.require_an_answer()
+        destination.record_rows(rows.count)
 
 
 def _count(job: Job, parts: Parts) -> tuple[int, int]:
@@ -89,7 +91,8 @@ def _score_missing(job: Job, parts: Parts, total: int, done: int) -> None:
                 show(min(done + scored, total))
         finally:
             parts.save()
-    log.info(f"{scored:,} files were new or had changed." if done else f"Read {scored:,} files.")
+    if done:
+        log.info(f"New or changed files: {scored:,}.")
 
 
 def _missing_batches(items: list[Input], parts: Parts) -> Iterator[list[Input]]:
@@ -121,28 +124,35 @@ def _is_current(item: Input, stamp: int, entry: np.void) -> bool:
         return False
 
 
-def _blocks_of_rows(
-    job: Job, parts: Parts, total: int, observe: Callable[[Input, Result], None]
-) -> Iterator[list[tables.Row]]:
-    """Yields the table's rows. It raises at the end if no image was readable."""
-    first_error, has_answer, done = None, False, 0
-    with progress_bar("Writing", total, "rows", 0) as show:
-        for items in in_groups(job.list_inputs(), _BLOCK_ROWS):
-            rows = []
-            for item, stored in zip(items, parts.results(items), strict=True):
-                if stored is None:
-                    continue
-                result = item.identity | stored
-                observe(item, result)
-                rows.append(job.schema.row_of(result))
-                if "error" in result:
-                    first_error = first_error or f"{item.path}: {result['error']}"
-                else:
-                    has_answer = True
-            done += len(items)
-            show(min(done, total))
-            yield rows
-    if first_error and not has_answer:  # A mistyped path must not replace a night's results.
-        raise UserError(f"no image could be read, so nothing was written. {first_error}")
-    if not has_answer:
-        raise NoImages
+class _Rows:
+    """Turns the stored results into the table's rows, in the order of the inputs."""
+
+    def __init__(
+        self, job: Job, parts: Parts, total: int, observe: Callable[[Input, Result], None]
+    ) -> None:
+        self._job, self._parts, self._total, self._observe = job, parts, total, observe
+        self.count = self._errors = 0
+        self._first_error = ""
+
+    def in_blocks(self) -> Iterator[list[tables.Row]]:
+        with progress_bar("Writing", self._total, "rows", 0) as show:
+            for items in in_groups(self._job.list_inputs(), _BLOCK_ROWS):
+                pairs = zip(items, self._parts.results(items), strict=True)
+                yield [self._row(item, result) for item, result in pairs if result is not None]
+                show(min(self.count, self._total))
+
+    def require_an_answer(self) -> None:
+        """Raises unless an image was readable. A mistyped path must not replace a night's work."""
+        if not self.count:
+            raise NoImages
+        if self._errors == self.count:
+            raise UserError(f"no image could be read, so nothing was written. {self._first_error}")
+
+    def _row(self, item: Input, stored: Result) -> tables.Row:
+        result = item.identity | stored
+        self.count += 1
+        if "error" in result:
+            self._errors += 1
+            self._first_error = self._first_error or f"{item.path}: {result['error']}"
+        self._observe(item, result)
+        return self._job.schema.row_of(result)

@@ -6,6 +6,7 @@ A part is written once, whole, so a job may be killed at any moment. Memory hold
 import functools
 import io
 import json
+import os
 import re
 import time
 import zipfile
@@ -147,4 +148,4 @@ class Parts:
 
 
 def _key_of(item: Input) -> int:
-    return digest(json.dumps([item.path, item.id]).encode())
+    return digest(json.dumps([os.path.normpath(str(item.path)), item.id]).encode())

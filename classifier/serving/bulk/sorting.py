@@ -15,9 +15,8 @@ from classifier.inference.decisions import VERDICTS
 from classifier.inference.model import Model
 from classifier.runtime.files import LocalFiles, is_remote
 from classifier.serving.batches import Result
-from classifier.serving.inputs import Input
+from classifier.serving.inputs import SORTED_MARKER, Input
 
-_MARKER = ".sorted-by"  # holds the identity of the model
 _NO_TAG = "no_tag"
 _MAX_NAME_BYTES = 200
 
@@ -38,7 +37,7 @@ class Sorter:
             if is_under(f"{os.path.realpath(os.path.expanduser(path))}/", real_folder):
                 raise UserError(f"{flag}: {folder} holds the images to sort. Name a new folder.")
         try:
-            earlier = self._files.read(f"{self.folder}/{_MARKER}").decode()
+            earlier = self._files.read(f"{self.folder}/{SORTED_MARKER}").decode()
         except FileNotFoundError:
             earlier = None
         if earlier not in (None, self._identity):
@@ -52,7 +51,7 @@ class Sorter:
     def add(self, item: Input, result: Result) -> None:
         """Sorts one readable image. An image with several tags goes into the folder of each."""
         if not self._is_marked:
-            self._files.write(f"{self.folder}/{_MARKER}", self._identity.encode())
+            self._files.write(f"{self.folder}/{SORTED_MARKER}", self._identity.encode())
             self._is_marked = True
         if (verdict := result.get("decision", "accepted")) != "accepted":
             subfolders = [verdict]

@@ -7,6 +7,7 @@ from classifier.inference import drift
 from classifier.inference.decisions import VERDICTS
 from classifier.inference.model import Model
 from classifier.serving.batches import MEASURES, Result
+from classifier.text import count_images
 
 _MAX_LISTED_CLASSES = 100
 
@@ -30,7 +31,7 @@ class Summary:
 
     def lines(self) -> Iterator[str]:
         task, total = self._model.task, self._verdicts.total()
-        yield f"{total:,} images were scored."
+        yield f"Scored {count_images(total)}."
         if task.presentation.has_names:
             names = sorted(task.class_names, key=lambda name: -self._names[name])
             listed, rest = names[:_MAX_LISTED_CLASSES], names[_MAX_LISTED_CLASSES:]

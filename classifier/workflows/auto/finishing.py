@@ -11,6 +11,7 @@ from classifier.config.experiment import ExperimentConfig
 from classifier.config.suggesting import command_for
 from classifier.data.samples import as_png
 from classifier.errors import UserError, argument
+from classifier.evaluation.audit.findings import Audit
 from classifier.evaluation.cost import measure_costs
 from classifier.inference import best_so_far
 from classifier.inference.opening import open_model
@@ -20,7 +21,6 @@ from classifier.runtime import signals
 from classifier.serving.export import export
 from classifier.serving.exporters.verification import TooLossy
 from classifier.training.trainer import train_and_eval
-from classifier.workflows.audit.findings import Audit
 from classifier.workflows.auto import comparison
 from classifier.workflows.auto.comparison import Evidence
 from classifier.workflows.auto.estimates import MIN_IMAGES_FOR_GUARD

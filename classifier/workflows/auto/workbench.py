@@ -17,13 +17,13 @@ from classifier.data.images.preprocessing import Preprocessing
 from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits, divided, labelled_by_people
 from classifier.errors import RunError, UserError, argument
+from classifier.evaluation.audit.findings import Audit
 from classifier.models import hub
 from classifier.planning import pretrained
 from classifier.planning.plan import class_weights_of
 from classifier.runs.directory import AUTO, RunDirectory
 from classifier.runs.spec import Origin
 from classifier.tasks.base import Task, make_task
-from classifier.workflows.audit.findings import Audit
 from classifier.workflows.auto import candidates, estimates, evidence, views
 from classifier.workflows.auto.candidates import Backbone, Candidate, Menu
 from classifier.workflows.auto.clock import Clock

@@ -12,7 +12,7 @@ from classifier.data import predictions, run_data, samples
 from classifier.errors import UserError, argument, listing
 from classifier.evaluation.comparison import Comparison, Side, in_new_spelling
 from classifier.evaluation.cost import measure_costs
-from classifier.reports import page
+from classifier.reports import comparison_text, page
 from classifier.runtime import ownership
 from classifier.runtime.console import deduplicated_logs, show_logs
 from classifier.runtime.files import absolute, files_at
@@ -84,7 +84,8 @@ def run_comparison(
 
 def closing_lines(comparison: Comparison, destination: str) -> list[str]:
     """Returns the lines to print: the comparison, and where its files are."""
-    lines = [*comparison.lines(), f"{destination}/{_PAGE} shows the images whose answers changed."]
+    lines = list(comparison_text.lines(comparison))
+    lines.append(f"{destination}/{_PAGE} shows the images whose answers changed.")
     if comparison.changes and not comparison.test and comparison.task.presentation.has_names:
         table = shlex.quote(f"{destination}/{_TABLE}")
         labels = shlex.quote(f"{destination}/labels.csv")

@@ -67,11 +67,6 @@ class Contestant:
             return joined(splits)
         return next(iter(splits.values()))
 
-    def read_training_images(self) -> Examples:
-        """Reads those of the run's training images that are still there."""
-        examples = self._read("train")
-        return examples.subset(np.isin(examples.facts["digest"], self.seen.trained))
-
     def answer(self, examples: Examples) -> AnsweredSplit:
         """Answers for the images, out of fold for any that the model was fitted to."""
         is_stored = self.is_out_of_fold(examples)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from classifier.data.examples import Examples
 from classifier.data.labels import NUMBERS
 from classifier.data.sources.layouts.finding import NoLabels
 from classifier.errors import UserError
-from classifier.workflows.audit.findings import Audit
+from classifier.evaluation.copies import NotSearched, find_copies
 from classifier.workflows.compare.contestant import HELD_OUT_SPLITS, Contestant
 
-_MAX_SEARCHED_IMAGES = 100_000  # of a training split, for near-duplicates
+log = logging.getLogger(__name__)
+_NAME_THE_FOLDER = " Name the folder that holds the data."  # which `compare` has no flag for
 _GROUP_KEYS = ("group_column", "group_pattern")
 
 
@@ -57,13 +59,13 @@ def held_out_by_both(old: Contestant, new: Contestant, names: Sequence[str]) -> 
 
     It also returns the held-out images of any class that only one of the models has.
     """
-    advice = "Name labelled images to compare them on."
+    advice = "Name labelled images after the two models, to compare them on those."
     reader, other = (new, old) if new.run or not old.run else (old, new)
     try:
         examples = reader.read_held_out()
         by_other = other.read_held_out() if _reads_other_pixels(old, new) else None
     except UserError as error:
-        raise UserError(f"{error} {advice}") from None
+        raise UserError(f"{str(error).removesuffix(_NAME_THE_FOLDER)} {advice}") from None
     examples = examples.labelled_as(names) if examples.kind is not NUMBERS else examples
     digests = examples.facts["digest"]
     is_wanted = np.isin(digests, reader.digests_of(*HELD_OUT_SPLITS))
@@ -80,7 +82,10 @@ def held_out_by_both(old: Contestant, new: Contestant, names: Sequence[str]) -> 
             known = [name.casefold() for name in other.model.task.class_names]
             is_shared |= np.array([name.casefold() not in known for name in names])[examples.labels]
         if count := int((is_wanted & ~is_fitted & ~is_shared).sum()):
-            notes.append(f"{count:,} images were left out, since only {reader.name} held them out.")
+            notes.append(
+                f"The run {other.name} has no held-out answer for {count:,} of the images. To use "
+                "them too, name them as the data."
+            )
         is_wanted &= is_shared
     # `auto` has already searched its held-out images for copies, and keeps copies in one fold.
     unsearched = [each for each in (old, new) if not (each.run and each.run.has_leak_record)]
@@ -113,6 +118,7 @@ def _read(
     try:
         return run_data.read_other_data(*source, data.keys), True
     except NoLabels:
+        log.info(f"{data.path or 'The data'} is read as images without labels.")
         return run_data.read_unlabelled_data(*source, data.keys), False
 
 
@@ -130,28 +136,21 @@ def _are_near_copies(
         if not (each.run and is_open.any()) or any(np.isin(trained, x).all() for x in searched):
             continue
         try:
-            if len(trained) > _MAX_SEARCHED_IMAGES:
-                raise UserError(f"there are over {_MAX_SEARCHED_IMAGES:,}.")
-            train = each.read_training_images()
-            if not len(train):
-                raise UserError("they are gone.")
-        except UserError as error:
+            leaks += find_copies(each.run, each.spec, examples.subset(is_open)).tolist()
+            searched.append(trained)
+        except NotSearched as reason:
             notes.append(
-                f"Only exact copies of the training images of {each.name} are left out, since "
-                f"those images cannot be searched: {error}"
+                f"For {each.name}, only exact copies of training images are left out, since "
+                f"{reason}."
             )
-            continue
-        splits = {"train": train, "test": examples.subset(is_open)}
-        config = each.spec.config
-        leaks += Audit(splits, config.task, config.train_dataset, None, effort=0).leaks_into(splits)
-        searched.append(train.facts["digest"])
     return is_open & np.isin(examples.facts["digest"], np.array(leaks, np.uint64))
 
 
 def _kept(examples: Examples, is_kept: np.ndarray, advice: str) -> Examples:
     if not is_kept.any():
         raise UserError(
-            f"{examples.origin}: has no image that both models can be fairly scored on. {advice}"
+            f"{examples.origin}: each image was trained on by one of the models, or is not held "
+            f"out by both, so none can be fairly scored. {advice}"
         )
     return examples.subset(is_kept)
 

@@ -6,6 +6,7 @@ import gc
 import ipaddress
 import logging
 import os
+import shlex
 import socket
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,11 +19,11 @@ from classifier.runtime import ray_cluster
 from classifier.runtime.files import is_remote
 from classifier.serving.server import listening
 from classifier.serving.server.hosts import Hosts
+from classifier.text import count_images
 from classifier.workflows.auto.request import Request
 from classifier.workflows.label.app import make_app
 from classifier.workflows.label.database import Database
 from classifier.workflows.label.destination import check_ownership
-from classifier.workflows.label.edits import count_images
 from classifier.workflows.label.project import Project
 
 log = logging.getLogger(__name__)
@@ -124,7 +125,7 @@ def _list_images(request: Request, classes: Sequence[str], table: str) -> catalo
 
 
 def _closing_lines(project: Project, destination: str) -> list[str]:
-    counts = project.snapshot().state_counts
+    counts = project.destination.source_counts
     if project.destination.problem:
         return [
             f"Your labels are safe in {destination}.sqlite, but {destination} is out of date. "
@@ -133,8 +134,9 @@ def _closing_lines(project: Project, destination: str) -> list[str]:
     if not counts["person"]:
         return ["No image has been labelled yet."]
     by_model = f", and {counts['model']:,} from the model" if counts["model"] else ""
-    return [
-        f"{destination} has your labels of {count_images(counts['person'])}{by_model}. To train on "
-        "them, run:",
-        f"  {project.auto_command()}",
-    ]
+    saved = f"{destination} has your labels of {count_images(counts['person'])}{by_model}."
+    queue = project.pile.catalog.queue
+    if queue and not queue.suggestions:
+        command = f"classifier compare OLD NEW {shlex.quote(destination)}"
+        return [f"{saved} To compare the two models on them, run:", f"  {command}"]
+    return [f"{saved} To train on them, run:", f"  {project.auto_command()}"]

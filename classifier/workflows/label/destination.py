@@ -1,5 +1,6 @@
 """Keeps the destination table and the store in step, whichever of the two has changed."""
 
+import collections
 import logging
 import os
 import threading
@@ -13,8 +14,8 @@ from classifier.data.label_table import TAG_SEPARATOR, LabelTable, NotALabelTabl
 from classifier.errors import StorageError, UserError
 from classifier.runtime.files import Entry as FileEntry
 from classifier.runtime.files import files_at
+from classifier.text import count_images
 from classifier.workflows.label import table_history
-from classifier.workflows.label.edits import count_images
 from classifier.workflows.label.pile import Pile
 from classifier.workflows.label.store import LABELLED, UNSEEN, Entry, Store
 
@@ -68,6 +69,11 @@ class Destination:
                 if str(error) != self.problem:
                     log.warning(f"the table is not being updated. {error}")
                 self.problem = str(error)
+
+    @property
+    def source_counts(self) -> collections.Counter[str]:
+        """Counts the table's rows by who labelled them, with the rows of earlier data."""
+        return collections.Counter(row.source for row in self._known.rows.values())
 
     def was_edited(self) -> bool:
         """Tells whether the file is not as it was last seen, unless it is being written now."""

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from classifier.data.class_names import MAX_TYPED_CLASSES
 from classifier.errors import UserError, listing
+from classifier.text import count_images
 from classifier.workflows.label.store import LABELLED, Entry, Store
 from classifier.workflows.label.vocabulary import Vocabulary
 
@@ -18,10 +19,6 @@ class Decision(NamedTuple):
     image: int
     labels: Sequence[str] | None
     mark: Mark | None = None
-
-
-def count_images(count: int) -> str:
-    return "1 image" if count == 1 else f"{count:,} images"
 
 
 def decide(store: Store, decisions: Sequence[Decision], key: str | None) -> None:

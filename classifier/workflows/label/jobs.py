@@ -12,13 +12,13 @@ from classifier.data.examples import Examples
 from classifier.data.sources.context import ReadContext
 from classifier.data.split_names import SPLIT_NAMES
 from classifier.errors import UserError
+from classifier.evaluation.audit.findings import Audit
 from classifier.inference import rounding
 from classifier.inference.encoder import Encoder, pooled
 from classifier.inference.engines import quickest_precision
 from classifier.inference.zero_shot import ZeroShot
 from classifier.planning import pretrained
 from classifier.runtime import ray_cluster
-from classifier.workflows.audit.findings import Audit
 from classifier.workflows.auto.request import Request
 from classifier.workflows.backbone import backbone_for, feature_config
 

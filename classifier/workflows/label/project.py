@@ -19,12 +19,12 @@ from classifier.data.sources.labels import hints
 from classifier.data.sources.layouts.tree import within
 from classifier.errors import UserError
 from classifier.inference import zero_shot
+from classifier.text import count_images
 from classifier.workflows.auto.request import Request
 from classifier.workflows.label import jobs, learning
 from classifier.workflows.label.background import Job
 from classifier.workflows.label.database import Database
 from classifier.workflows.label.destination import Destination
-from classifier.workflows.label.edits import count_images
 from classifier.workflows.label.learner import Learner
 from classifier.workflows.label.pile import Pile
 from classifier.workflows.label.snapshot import Snapshot, take_snapshot

@@ -24,7 +24,7 @@ from classifier.data.sources.layouts.labelling import Labeller, Labellings
 from classifier.data.sources.layouts.layout import LOOSE, UNLISTED, FoundTable, Item, Layout, Subset
 from classifier.data.sources.layouts.paths import Endings, comparable, split_of
 from classifier.data.sources.layouts.tree import Tree, is_under, is_visible, within
-from classifier.data.sources.tables import formats
+from classifier.data.sources.tables import formats, outputs
 from classifier.data.sources.tables.grid import Grid
 from classifier.data.sources.tables.table import Table
 from classifier.data.split_names import split_of_folder
@@ -62,6 +62,9 @@ def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext)
     """
     tree = context.tree
     path = grids[0].path
+    says_which_labels = source.label_column or source.label_pattern or context.is_unlabelled
+    if outputs.is_output(outputs.header_of(grids[0])) and not says_which_labels:
+        raise answers_are_not_labels(path)
     image_dir = _unpacked_image_dir(source, context)
     image_root = image_dir or home
     excluded = aside.set_aside_excluded(image_root, path, context)
@@ -89,6 +92,13 @@ def of_table(grids: list[Grid], home: str, source: Source, context: ReadContext)
     layout = Layout(path, f"the table {os.path.basename(path)}", {}, images | excluded, root=home)
     layout.has_coded_labels = path.lower().endswith(formats.PARQUET)
     return splitting.assembled(layout, source, [Subset(None, path, items)], context)
+
+
+def answers_are_not_labels(table: str) -> NoLabels:
+    return NoLabels(
+        f"{table}: has a model's answers, and not labels. Run `classifier label` on it. To take "
+        "the answers for labels all the same, set label_column."
+    )
 
 
 def _labelled_by_parent_folder(items: list[Item], table: str) -> list[Item]:
@@ -293,7 +303,11 @@ def no_labels_error(layout: Layout, tree: Tree, key: str) -> UserError:
             f"{path}: holds no images, but {listing(packed, 3)}. Name one archive as the data, or "
             "unpack them all."
         )
-    label_files = mentions.likely_label_files(images, others)
+    label_files = [
+        file
+        for file in mentions.likely_label_files(images, others)
+        if not outputs.is_output(outputs.header_at(file))
+    ]
     explanation = unread.describe_labels(images, [*label_files, *others])
     if not explanation and label_files:
         name = os.path.basename(label_files[0])

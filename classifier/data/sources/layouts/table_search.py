@@ -80,9 +80,7 @@ def _read_found_table(
     column_error = None
     try:
         grids = formats.read(path, source.encoding)
-        header = outputs.header_of(grids[0])
-        is_output = outputs.is_destination(header) or outputs.is_disagreements(header)
-        if is_output or _is_written_by_audit(grids[0]):
+        if outputs.is_output(outputs.header_of(grids[0])) or _is_written_by_audit(grids[0]):
             return FoundTable(path, [], is_beside=is_beside)
         _refuse_predictions(grids[0])
         try:

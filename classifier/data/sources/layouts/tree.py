@@ -150,23 +150,29 @@ def _is_markup(path: str) -> bool:
     return start.lstrip().startswith((b"<", b"{")) and b"\0" not in start
 
 
-def files_in_order(folder: str, skipped: Collection[str] = ()) -> Iterator[str]:
+def files_in_order(folder: str, skipped: Collection[str], marker: str) -> Iterator[str]:
     """Yields the visible files at any depth, sorted by name within each folder.
 
-    Unlike a `Tree`, this keeps no listing of a folder that it has left. `skipped` has the real
-    paths of files and folders to leave out.
+    Unlike a `Tree`, this keeps no listing of a folder that it has left. It leaves out the real
+    paths in `skipped`, and any sub-folder that has a hidden file called `marker`.
     """
-    real_path = os.path.realpath(folder)
-    if real_path in skipped:
-        return
-    contents = Tree().contents(folder)
-    folders = set(contents.folders)
-    for name in heapq.merge(contents.folders, contents.files):
-        path = f"{folder.rstrip('/')}/{name}"
-        if name in folders:
-            yield from files_in_order(path, {*skipped, real_path})  # A link may lead back here.
-        elif f"{real_path}/{name}" not in skipped:
-            yield path
+
+    def walk(folder: str, ancestors: Collection[str]) -> Iterator[str]:
+        real_path = os.path.realpath(folder)
+        if real_path in skipped or real_path in ancestors:
+            return
+        contents = Tree().contents(folder)
+        if ancestors and marker in contents.hidden:
+            return
+        folders = set(contents.folders)
+        for name in heapq.merge(contents.folders, contents.files):
+            path = f"{folder.rstrip('/')}/{name}"
+            if name in folders:
+                yield from walk(path, {*ancestors, real_path})
+            elif f"{real_path}/{name}" not in skipped:
+                yield path
+
+    return walk(folder, ())
 
 
 def is_visible(name: str) -> bool:

@@ -1,9 +1,13 @@
 """Recognises the tables that `predict` and `compare` write, by their columns."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
+from classifier.data.sources.tables import formats
 from classifier.data.sources.tables.grid import Grid
+from classifier.errors import UserError
+from classifier.runtime.files import files_at
 
 _PREDICT_COLUMN = re.compile(
     r"path|id|decision|class_(name|id)(_\d+)?|class_names|probability(_.+)?|top_k"
@@ -12,6 +16,19 @@ _PREDICT_COLUMN = re.compile(
 
 def header_of(grid: Grid) -> Sequence[str]:
     return grid.header or (grid.rows[0][1] if grid.rows else ())
+
+
+def header_at(path: str) -> Sequence[str]:
+    """Returns the header of the table at `path`, or () if there is no table that can be read."""
+    if formats.is_table_name(path) and files_at(path).exists(path):
+        with contextlib.suppress(UserError):  # The usual reader explains what is wrong.
+            return header_of(formats.read(path, None, only_start=True)[0])
+    return ()
+
+
+def is_output(header: Sequence[str]) -> bool:
+    """Tells whether a table is a file that `predict` or `compare` has written."""
+    return is_destination(header) or is_disagreements(header)
 
 
 def is_destination(header: Sequence[str]) -> bool:

@@ -12,14 +12,14 @@ import numpy as np
 from classifier.config.dataset import TrainDataset
 from classifier.data.examples import Examples
 from classifier.data.holdout import lowest_in_component
+from classifier.evaluation.audit import duplicates
+from classifier.evaluation.audit.thumbnails import Thumbnails, make_thumbnails, quality_problems
 from classifier.inference import neighbours
 from classifier.inference.heads import linear
 from classifier.inference.unfamiliar import NEIGHBOUR
 from classifier.tasks.base import make_task
 from classifier.tasks.records import Outputs
 from classifier.tasks.scoring import SUSPICION_THRESHOLD
-from classifier.workflows.audit import duplicates
-from classifier.workflows.audit.thumbnails import Thumbnails, make_thumbnails, quality_problems
 
 log = logging.getLogger(__name__)
 KINDS = {

@@ -15,13 +15,13 @@ from classifier.data.account import UNREADABLE
 from classifier.data.prepared import PreparedData
 from classifier.errors import UserError, argument
 from classifier.evaluation import pictures
+from classifier.evaluation.audit.findings import KINDS, Audit, Finding
 from classifier.reports import page
 from classifier.reports.audit_page import AuditedImage, AuditPage, Card, Section
 from classifier.runtime import ownership
 from classifier.runtime.console import show_logs
 from classifier.runtime.files import absolute, files_at
 from classifier.text import escape_cell
-from classifier.workflows.audit.findings import KINDS, Audit, Finding
 from classifier.workflows.auto.request import Request
 from classifier.workflows.backbone import feature_config, features_of
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from classifier.evaluation.audit.thumbnails import Thumbnails
 from classifier.runtime.hardware import usable_cpus
-from classifier.workflows.audit.thumbnails import Thumbnails
 
 COMPARED_NEIGHBOURS = 3  # Each image is compared with this many of its nearest neighbours.
 _SCALES = 1.09 ** np.arange(-5, 1)  # the sizes of a crop that are tried, relative to the whole

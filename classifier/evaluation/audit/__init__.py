@@ -1,0 +1,1 @@
+"""Finds what is wrong with labelled images: wrong labels, copies, outliers and poor quality."""

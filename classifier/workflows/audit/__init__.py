@@ -1,1 +1,0 @@
-"""Implements `classifier audit`, which finds wrong labels, duplicates and poor images."""
