@@ -90,7 +90,7 @@ class Sorter:
 def _file_names(item: Input) -> Iterator[str]:
     """Yields the image's own name, and then names for when other images have taken that."""
     stem, ending = os.path.splitext(os.path.basename(str(item.path)))
-    if not isinstance(item.source, str):  # A row of a Parquet shard has no file name.
+    if "#" in ending and not isinstance(item.source, str):  # A shard's row has no file name.
         stem, ending = f"{stem}-{ending.rpartition('#')[2]}", formats.ending_of(item.read()[0])
     stem = _shortened(stem)
     yield stem + ending
