@@ -40,8 +40,8 @@ def main() -> None:
     parser.add_argument("others", type=Path, nargs="+")
     flags = parser.parse_args()
     draws, fifth = random.Random(0), PHOTOS // 5
-    held_out = sorted(flags.held_out.rglob("*.jpg"))
-    others = {x.name: draws.sample(sorted(x.rglob("*.jpg")), PHOTOS) for x in flags.others}
+    held_out = sorted(flags.held_out.rglob("*.[jJ][pP][gG]"))
+    others = {x.name: draws.sample(sorted(x.rglob("*.[jJ][pP][gG]")), PHOTOS) for x in flags.others}
     counts = dict.fromkeys(["held out", "blurred", *others], 0)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
