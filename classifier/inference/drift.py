@@ -78,9 +78,10 @@ def measures_of_answers(task: Task, decided: Decided, distances: np.ndarray | No
 
 def measures_of_pixels(images: np.ndarray) -> Measures:
     """Returns the measures of resized images [N, H, W, C]."""
-    greys = [image[..., image.shape[2] // 2].astype(np.float32) for image in images]
-    means = np.array([grey.mean() for grey in greys])
-    sharpness = np.array([min(_sharpness(grey), _sharpness(grey.T)) for grey in greys])
+    means, sharpness = np.zeros((2, len(images)))
+    for row, image in enumerate(images):  # One image at a time stays in the CPU's cache.
+        grey = image[..., image.shape[2] // 2].astype(np.float32)
+        means[row], sharpness[row] = grey.mean(), min(_sharpness(grey), _sharpness(grey.T))
     return {"blur": -sharpness, "darkness": -means, "brightness": means}
 
 

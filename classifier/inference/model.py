@@ -145,9 +145,11 @@ class Model:
     def answer_and_measure(self, files: list[bytes]) -> tuple[Answers, drift.Measures]:
         """Returns the result of `answer`, and the measures by which drift is detected."""
         images = self._resize(files)
-        answers, distances = self._answer_resized(images)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # This leaves no core idle.
+            of_pixels = pool.submit(drift.measures_of_pixels, images)
+            answers, distances = self._answer_resized(images)
         measures = drift.measures_of_answers(self.task, answers, distances)
-        return answers, measures | drift.measures_of_pixels(images)
+        return answers, measures | of_pixels.result()
 
     def embed(self, files: list[bytes]) -> np.ndarray:
         """Returns the features [N, width] of encoded images."""
