@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-SECONDS_PER_TASK = 1.5  # This is long enough to hide Ray's overhead, and a stop loses little.
+# Ray Data leaves a CPU idle for about 0.25 s between tasks, and a stop loses the running tasks.
+SECONDS_PER_TASK = 5
 # Ray Data wants all of a dataset's tasks at its start, so a long job is a series of datasets.
 _MAX_TASKS_PER_CPU = 200
 _MAX_DATASET_BYTES = 128 * 2**20

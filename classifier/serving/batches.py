@@ -25,6 +25,7 @@ Result = dict[str, Any]
 BatchFunction = Callable[[list[bytes]], list[Result]]  # gives a result for each encoded image
 MEASURES = "measures"  # the key of a result's `drift.Measures`
 _MAX_BATCH_BYTES = 256 * 2**20
+_MAX_TASK_BATCHES = 32  # Large photos may take far longer to decode than the model takes.
 
 
 class Outcome(NamedTuple):
@@ -178,7 +179,9 @@ def _batches_per_task(process: BatchFunction) -> int:
     began = time.monotonic()
     process(blanks)
     cpu_seconds = (time.monotonic() - began) / 2 * min(hardware.usable_cpus(), 2)
-    return int(np.clip(ray_cluster.SECONDS_PER_TASK / (cpu_seconds * BATCH_SIZE), 1, 16))
+    return int(
+        np.clip(ray_cluster.SECONDS_PER_TASK / (cpu_seconds * BATCH_SIZE), 1, _MAX_TASK_BATCHES)
+    )
 
 
 def _outcomes_of_task(
