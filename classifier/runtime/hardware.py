@@ -17,24 +17,17 @@ from pathlib import Path
 
 import numpy as np
 
+from classifier.runtime import cgroups
 from classifier.runtime.startup import LazyModule, tf
 
 private = LazyModule("classifier.runtime.private")
+_WSL_CUDA = Path("/usr/lib/wsl/lib/libcuda.so.1")
 
 
-def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_cpus() -> int:
     """Returns the number of CPUs that the process may use, limited by its container's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(
-                int, " ".join((cgroup / file).read_text() for file in files).split()
-            )
-        except (OSError, ValueError):  # There is no such cgroup, or its quota is `max`.
-            continue
-        if quota > 0:
-            return min(cpus, math.ceil(quota / period))
-    return cpus
+    return min([cpus, *map(math.ceil, cgroups.cpu_quotas())])
 
 
 def allotted_cpus() -> int:
@@ -58,7 +51,8 @@ def cpu_flags() -> set[str]:
 
 
 def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """Returns the machine's memory, or its container's limit if that is lower."""
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroups.memory_limits()])
 
 
 def return_free_memory() -> None:
@@ -102,7 +96,9 @@ def driver_offers_gpu(environment: Mapping[str, str], devices: Path = Path("/dev
     This does not ask TensorFlow, so it also finds a GPU that TensorFlow cannot use.
     """
     is_hidden = environment.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
-    return not is_hidden and any(devices.glob("nvidia[0-9]*"))
+    # WSL2 has one device for GPUs of any make, and NVIDIA's driver adds a library beside it.
+    has_gpu_in_wsl = (devices / "dxg").exists() and _WSL_CUDA.exists()
+    return not is_hidden and (has_gpu_in_wsl or any(devices.glob("nvidia[0-9]*")))
 
 
 def choose_precision(requested: str, device_type: str) -> str:

@@ -12,7 +12,7 @@ import classifier
 import support
 from classifier.config.runtime import Runtime
 from classifier.errors import UserError
-from classifier.runtime import hardware, private
+from classifier.runtime import cgroups, hardware, private
 from classifier.runtime.console import show_logs
 from classifier.runtime.devices import strategy, tpu
 from classifier.runtime.devices.cluster import expand_hosts, find_cluster
@@ -41,7 +41,52 @@ def test_auto_precision_follows_the_instructions(device, flags, capability, expe
 def test_threads_follow_a_containers_quota(quota, cpus, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     Path("cpu.max").write_text(quota)
-    assert hardware.usable_cpus(Path()) == cpus
+    monkeypatch.setattr(cgroups, "ROOT", Path().absolute())
+    assert hardware.usable_cpus() == cpus
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/pod/job",
+            {
+                "pod/cpu.max": "150000 100000",
+                "pod/memory.max": "max",
+                "pod/job/cpu.max": "400000 100000",
+                "pod/job/memory.max": "1000",
+                "other/cpu.max": "100000 100000",
+            },
+        ),
+        (
+            "4:memory:/job\n1:cpu,cpuacct:/job\n0::/",
+            {
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100000",
+                "cpu/job/cpu.cfs_quota_us": "200000",
+                "cpu/job/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "1000",
+                "memory/job/memory.limit_in_bytes": str(2**63),
+            },
+        ),
+    ],
+)
+def test_the_tightest_of_nested_limits_counts(membership, files, monkeypatch):
+    for name, text in {"membership": membership, **files}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{text}\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(cgroups, "ROOT", Path().absolute())
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", Path("membership"))
+    assert (hardware.usable_cpus(), hardware.memory_bytes()) == (2, 1000)
+
+
+def test_wsl2_has_a_gpu_only_with_nvidias_library(monkeypatch):
+    monkeypatch.setattr(hardware, "_WSL_CUDA", Path("libcuda.so.1"))
+    Path("dxg").touch()
+    assert not hardware.driver_offers_gpu({}, Path())
+    Path("libcuda.so.1").touch()
+    assert hardware.driver_offers_gpu({}, Path())
 
 
 @pytest.mark.parametrize(
