@@ -3,6 +3,7 @@
 #   ./run.sh                    trains the digits recipe
 #   ./run.sh test [ARGS]        runs the tests
 #   ./run.sh install-gpu        adds the CUDA libraries
+#   ./run.sh install-mlflow     adds MLflow, for tracking.mlflow
 #   ./run.sh install-ray        adds Ray, for --ray
 #   ./run.sh install-tpu        swaps TensorFlow for its TPU build
 #   ./run.sh install-tpu-check  adds the TPU compiler, for `check --tpu_topology`
@@ -89,7 +90,7 @@ case "${1:-}" in
   "") exec "$venv/bin/classifier" train --config digits ;;
   test) shift && cd "$root" && exec "$venv/bin/python" -m pytest -n 2 --dist worksteal "$@" ;;
   install-gpu) pip_install -e "$root[dev,gpu]" ;;
-  install-ray) pip_install -e "$root[ray]" ;;
+  install-mlflow | install-ray) pip_install -e "$root[${1#install-}]" ;;
   install-tpu) install_tpu ;;
   install-tpu-check) install_tpu_check ;;
   *) exec "$venv/bin/classifier" "$@" ;;

@@ -103,6 +103,7 @@ def measure_ray(model: Path, photos: Path, count: int) -> None:
     local = usage_of(job(model, folder, "local.jsonl")).seconds
     with ray_nodes.Nodes() as cluster:
         cluster.add()
+        cluster.add()
         for name in ("ray.jsonl", "one node killed.jsonl"):
             began = time.monotonic()
             process = cluster.start(

@@ -15,6 +15,7 @@ from classifier.config.section import (
     unknown_value_message,
 )
 from classifier.config.tasks import TASKS, Decision
+from classifier.config.tracking import Tracking
 from classifier.config.train import Evaluation, Export, Train
 
 
@@ -63,6 +64,7 @@ class ExperimentConfig(Section):
     evaluation: Evaluation = subsection(Evaluation)
     decision: Decision = subsection(Decision, free=True)
     export: Export = subsection(Export, free=True)
+    tracking: Tracking = subsection(Tracking, free=True)
 
     @property
     def run_path(self) -> str:

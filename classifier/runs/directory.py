@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 SPEC = "run.json"
 AUTO = "auto"  # the folder of `auto`'s search; without RECORD in it, the folder is the user's
 RECORD = f"{AUTO}/record.json"
+TRACKING_ID = "data/tracking_id"  # by which a tracker finds its record of the run
 _RUN_FILES = (
     "summary.json",
     "metrics.jsonl",

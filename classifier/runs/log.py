@@ -12,6 +12,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from classifier.runs.sink import Sink
 from classifier.runtime.files import Files
 
 _UPLOAD_SECONDS = 30
@@ -46,7 +47,7 @@ class _AppendOnlyFile:
         self.written_at = time.monotonic()
 
 
-class MetricsLog:
+class MetricsLog(Sink):
     """Writes `metrics.jsonl`, starting from the lines that the checkpoint carries."""
 
     def __init__(self, files: Files, path: str, lines: list[dict[str, Any]]) -> None:
@@ -65,14 +66,17 @@ def _encode(line: Mapping[str, Any]) -> bytes:
     return json.dumps(line, allow_nan=False).encode() + b"\n"
 
 
-class TensorBoardLog:
+class TensorBoardLog(Sink):
     """Writes TensorBoard events, starting a new file after each checkpoint.
 
     `closed_files` is the number of files that were complete at the checkpoint being resumed. All
     later files are deleted.
     """
 
-    def __init__(self, files: Files, folder: str, closed_files: int) -> None:
+    def __init__(
+        self, files: Files, folder: str, closed_files: int, plots_rate: bool = True
+    ) -> None:
+        self._not_plotted = _NOT_PLOTTED if plots_rate else (*_NOT_PLOTTED, "learning_rate")
         self.files = files
         self.folder = folder
         self.closed_files = closed_files
@@ -87,7 +91,9 @@ class TensorBoardLog:
         values = [
             summary_pb2.Summary.Value(tag=f"{line['split']}/{name}", simple_value=value)
             for name, value in line.items()
-            if name not in _NOT_PLOTTED and not name.startswith("baseline_") and np.isscalar(value)
+            if name not in self._not_plotted
+            and not name.startswith("baseline_")
+            and np.isscalar(value)
         ]
         self._add(line["step"], values)
 

@@ -28,6 +28,7 @@ from classifier.models.kernels.choice import speed_up
 from classifier.planning.notices import give_notices
 from classifier.planning.plan import Plan, network_of
 from classifier.planning.pretrained import Pretrained
+from classifier.runs import mlflow_sink
 from classifier.runs.metadata import HostState
 from classifier.runs.tensors import inference_weights
 from classifier.runtime import hardware
@@ -71,6 +72,7 @@ def train_and_eval(
     `train.max_minutes` the run is saved, and SystemExit is raised with the command's exit status.
     """
     config = as_config(config, has_data=data is not None)
+    mlflow_sink.require_installed(config.tracking)
     with start_job(config, strategy, restart, _for_auto) as job:
         prepared = _prepared or PreparedData()
         workers = job.workers
@@ -79,6 +81,8 @@ def train_and_eval(
         is_resumed = isinstance(start, Resume)
         if summary := workers.from_chief(functools.partial(summary_if_done, job, plan, start)):
             log.info(f"{job.run.shown} has already finished: there is nothing to train.")
+            if workers.is_chief and isinstance(start, Resume):
+                mlflow_sink.catch_up(job.run, plan.config, start.checkpoint.metadata.progress.lines)
             _log_final_warnings(plan, summary)
             return with_stats(summary, plan.spec.first_step, ())
 
@@ -110,7 +114,7 @@ def train_and_eval(
 
         writer = RunWriter(job, plan, learner.state, host)
         with workers.together():
-            writer.begin(splits, is_resumed, job.is_restart, evaluator.out_of_fold)
+            writer.begin(splits, is_resumed, job.is_restart, evaluator.out_of_fold, _finishes)
         del start, fetched  # Each may hold as many bytes as the whole training state.
         with writer.recording_interruptions():
             display = Display(plan)

@@ -23,6 +23,8 @@ from classifier.inference.out_of_fold import OutOfFold
 from classifier.planning.plan import Plan
 from classifier.runs.log import MetricsLog, TensorBoardLog
 from classifier.runs.metadata import HostState, Metadata
+from classifier.runs.mlflow_sink import MlflowSink
+from classifier.runs.sink import Sink
 from classifier.runs.tensors import encode
 from classifier.runtime import hardware
 from classifier.training.job import Job
@@ -72,7 +74,7 @@ class RunWriter:
         self._save_thread = ThreadPoolExecutor(1, "saving")
         self._pending_save: Future[None] | None = None
         self._last_saved: _SavePoint | None = None
-        self._metrics: MetricsLog | None = None
+        self._sinks: list[Sink] = []
         self._tensorboard: TensorBoardLog | None = None
         self._is_profiling = False
 
@@ -83,6 +85,7 @@ class RunWriter:
         is_resumed: bool,
         is_restart: bool,
         out_of_fold: OutOfFold | None,
+        is_tracked: bool,
     ) -> None:
         """Writes the run's spec and manifests, and rewinds the logs to the job's first step."""
         run = self.run
@@ -100,27 +103,28 @@ class RunWriter:
         if out_of_fold and not is_resumed:
             out_of_fold.store(run)
         if self.callback_options.enable_metrics_log:
-            self._metrics = MetricsLog(run.files, run / "metrics.jsonl", host.lines)
+            self._sinks.append(MetricsLog(run.files, run / "metrics.jsonl", host.lines))
         if self.callback_options.enable_tensorboard:
+            plots_rate = self.plan.config.train.tensorboard.track_lr
             self._tensorboard = TensorBoardLog(
-                run.files, run / "tensorboard", host.tensorboard_files
+                run.files, run / "tensorboard", host.tensorboard_files, plots_rate
             )
+            self._sinks.append(self._tensorboard)
+        if is_tracked and self.plan.config.tracking.mlflow:
+            self._sinks.append(MlflowSink(run, self.plan.config, host.lines))
         if is_resumed:
             # The previous job may have died after a save, before it deleted older checkpoints.
             run.checkpoints.prune(self.plan.config.train.checkpoint.keep, self._protected_steps())
 
     @_on_chief
     def log(self, line: dict[str, Any]) -> None:
-        """Adds a line of metrics to the host state, `metrics.jsonl` and TensorBoard."""
+        """Adds a line of metrics to the host state and to every sink."""
         self.run.lock.verify()
         self.host.lines.append(line)
-        if self._metrics:
-            self._metrics.add(line)
-        if self._tensorboard:
-            plotted = dict(line)
-            if not self.plan.config.train.tensorboard.track_lr:
-                plotted.pop("learning_rate", None)
-            self._tensorboard.add(plotted)
+        for sink in self._sinks:
+            sink.add(line)
+        if not self.callback_options.enable_checkpoint_and_export:  # No job will resume this one.
+            self._commit(self.host.lines)
 
     @_on_chief
     def plot_best(self, best: dict[str, Any]) -> None:
@@ -167,6 +171,7 @@ class RunWriter:
             run.checkpoints.save(contents, metadata)
             self.spec = dataclasses.replace(self.spec, saved_step=metadata.step)
             run.write_spec(self.spec)
+            self._commit(metadata.progress.lines)
             run.checkpoints.prune(self.plan.config.train.checkpoint.keep, protected_steps)
             self._last_saved = point
             self.saved_at = time.monotonic()
@@ -219,6 +224,10 @@ class RunWriter:
         self.run.lock.verify()
         self._flush()
         self.run.write_summary(summary)
+        if summary["status"] == "finished":
+            self._commit(self.host.lines)
+        for sink in self._sinks:
+            sink.close(summary["status"])
 
     @contextlib.contextmanager
     def recording_interruptions(self) -> Iterator[None]:
@@ -250,11 +259,14 @@ class RunWriter:
             self.set_profiling(False)
             self.write_summary(summary)
 
+    def _commit(self, lines: list[dict[str, Any]]) -> None:
+        for sink in self._sinks:
+            sink.commit(lines)
+
     def _flush(self) -> None:
-        if self._metrics:
-            self._metrics.flush()
+        for sink in self._sinks:
+            sink.flush()
         if self._tensorboard:
-            self._tensorboard.flush()
             self.host.tensorboard_files = self._tensorboard.closed_files
 
     def _protected_steps(self) -> set[int | None]:

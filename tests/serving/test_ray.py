@@ -12,6 +12,7 @@ import published
 import pytest
 from PIL import Image
 
+import isolation
 import ray_nodes
 import support
 from classifier import cli
@@ -53,7 +54,7 @@ def test_an_address_at_which_nothing_listens_is_refused_at_once(trained, capsys)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not ray_nodes.can_isolate(), reason="Ray is run only without a network")
+@pytest.mark.skipif(not isolation.can_isolate(), reason="Ray is run only without a network")
 def test_a_cluster_that_loses_a_node_gives_the_local_results(decided, monkeypatch):
     model = str(decided[1] / "run")
     published.write_vit()
@@ -62,6 +63,7 @@ def test_a_cluster_that_loses_a_node_gives_the_local_results(decided, monkeypatc
     Image.open("new/red/1.png").save("new/red/needs_tensorflow.webp")
     Path("new/red/cut.jpg").write_bytes(b"\xff\xd8")
     with ray_nodes.Nodes() as cluster:
+        cluster.add()
         cluster.add()
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         job = cluster.start([sys.executable, "-c", DRIVER, model, ray_nodes.ADDRESS], **pipes)

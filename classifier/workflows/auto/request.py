@@ -21,6 +21,7 @@ from classifier.data.prepared import PreparedData
 from classifier.data.splits import Splits
 from classifier.errors import UserError, argument
 from classifier.loading import as_config, load
+from classifier.runs.mlflow_sink import require_installed
 from classifier.workflows.auto.recipes import merged
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,7 @@ class Request:
         has_tags = self.states("train_dataset.label_separator")
         self.add_defaults({"task": "multilabel"} if has_tags else {})
         self.model_dir = model_dir or self.base.model_dir or f"{self.base.run_path}-auto"
+        require_installed(self.base.tracking)
         self.training_keys = [key for key in _TRAINING_KEYS if self.states(key)]
 
     def _drop_validation_fraction_of_zero(self) -> None:
