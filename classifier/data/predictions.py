@@ -20,7 +20,7 @@ from classifier.data.sources.tables.outputs import (
     is_disagreements,
     is_predictions,
 )
-from classifier.errors import UserError, argument
+from classifier.errors import UserError, argument, listing
 from classifier.runtime.files import absolute, files_at, is_remote
 from classifier.text import escape_cell, unescape_cell
 
@@ -120,16 +120,32 @@ def _start_of_paths(
     sample = cells[:: max(len(cells) // _SAMPLED_PATHS, 1)]
     around_table = [] if is_remote(table) else list(map(str, Path(table).parents))
     roots = [absolute(image_dir)] if image_dir else [os.getcwd(), *around_table]
+    fix = (
+        f"add {argument('set', 'train_dataset.image_dir=DIR')} with the folder that the paths "
+        "start from."
+    )
+    found: dict[str, tuple[str, str | None]] = {}  # by where the first path leads
     for root in roots:
         paths = [path_on_disk(cell, root) for cell in sample]
-        if 2 * sum(files_at(path).exists(path) for path in paths) > len(paths):
-            return root, None
-        for parent in () if is_remote(paths[0]) else Path(paths[0]).parents:
-            is_shared = all(path_on_disk(cell, root).startswith(f"{parent}/") for cell in cells)
-            if is_shared and parent.is_file():
-                return root, str(parent)
-    raise UserError(
-        f"{table}: cannot find its images, such as {cells[0]}. They have to be files, or lie in "
-        f"one archive. If they are, add {argument('set', 'train_dataset.image_dir=DIR')} with the "
-        "folder that the paths start from."
-    )
+        are_files = 2 * sum(files_at(path).exists(path) for path in paths) > len(paths)
+        archive = None if are_files else _archive_around(cells, root)
+        if are_files or archive:
+            found.setdefault(os.path.realpath(paths[0]), (root, archive))
+    if len(found) > 1:
+        starts = listing(root for root, _ in found.values())
+        raise UserError(f"{table}: its images may be under any of {starts}. To choose, {fix}")
+    if not found:
+        raise UserError(
+            f"{table}: cannot find its images, such as {cells[0]}. They have to be files, or lie "
+            f"in one archive. If they are, {fix}"
+        )
+    return next(iter(found.values()))
+
+
+def _archive_around(cells: Sequence[str], root: str) -> str | None:
+    """Returns the local file that all the paths lead into, if there is one."""
+    first = path_on_disk(cells[0], root)
+    archive = None if is_remote(first) else next(filter(Path.is_file, Path(first).parents), None)
+    if archive and all(path_on_disk(cell, root).startswith(f"{archive}/") for cell in cells):
+        return str(archive)
+    return None

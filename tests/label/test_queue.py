@@ -81,3 +81,13 @@ def test_results_that_lie_with_the_photos_never_label_them(labelling):
     support.write_pile(count=5)
     RESULTS.to_csv("r.csv", index=False)
     assert len(labelling.open("photos").pile) == 5 and not labelling.labels()
+
+
+def test_paths_that_lead_to_two_piles_are_not_guessed(labelling):
+    support.write_pile(count=5)
+    support.write_pile("out/photos", count=5, seed=1)
+    RESULTS.to_csv("out/r.csv", index=False)
+    with pytest.raises(ValueError, match="may be under any of"):
+        labelling.open("out/r.csv")
+    pile = labelling.open("out/r.csv", None, "train_dataset.image_dir=out").pile
+    assert all("/out/photos/" in path for path in pile.paths)
