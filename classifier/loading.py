@@ -21,7 +21,6 @@ def load_config(
     A `path` of None gives the default config. Each override is a string `dotted.key=value`, and is
     applied after the file. An invalid config raises a `ValueError` that names the key.
     """
-    overrides = [overrides] if isinstance(overrides, str) else overrides
     return load(path, reading.override_layer(overrides))
 
 

@@ -8,7 +8,7 @@ import argparse
 import json
 
 from classifier.cli import closing
-from classifier.cli.flags import add_set_flag
+from classifier.cli.flags import add_image_dir_flag, add_set_flag
 from classifier.runtime.startup import prepare_environment
 
 
@@ -33,11 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default="text",
         help="print sentences, or one JSON object (default: text)",
     )
-    parser.add_argument(
-        "--image_dir",
-        metavar="DIR",
-        help="the folder that the image paths in a table are relative to",
-    )
+    add_image_dir_flag(parser)
     add_set_flag(parser, example="train_dataset.group_column=patient")
 
 

@@ -7,7 +7,12 @@ import argparse
 import json
 
 import classifier
-from classifier.cli.flags import add_checkpoint_flag, add_model_argument, add_set_flag
+from classifier.cli.flags import (
+    add_checkpoint_flag,
+    add_image_dir_flag,
+    add_model_argument,
+    add_set_flag,
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="evaluate on this labelled folder, archive or table instead of the run's validation "
         "data",
     )
-    parser.add_argument(
-        "--image_dir",
-        metavar="DIR",
-        help="the folder that the image paths in a table are relative to",
-    )
+    add_image_dir_flag(parser)
     add_set_flag(parser, example="train_dataset.label_column=species")
 
 

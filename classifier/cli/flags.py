@@ -81,6 +81,14 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_image_dir_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--image_dir",
+        metavar="DIR",
+        help="the folder that the image paths in a table are relative to",
+    )
+
+
 def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",

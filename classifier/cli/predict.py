@@ -147,7 +147,7 @@ def _score_in_bulk(flags: argparse.Namespace, predictor: "Predictor") -> None:
     if scoring.has_results:
         text = "\n".join([*summary.lines(), *_closing_lines(flags, model.task)])
         print(printable(text), file=sys.stdout if flags.destination else sys.stderr, flush=True)
-        if warning := summary.drift_warning():
+        if warning := summary.drift_warning:
             log.warning(warning)
     scoring.require_all_read()
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from classifier.cli.flags import add_model_argument, add_ray_flag
+from classifier.cli.flags import add_image_dir_flag, add_model_argument, add_ray_flag
 from classifier.errors import UserError, listing
 from classifier.runtime.console import printable
 from classifier.runtime.startup import IMPORTING
@@ -29,11 +29,7 @@ def add_image_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         help="the images: a file, a folder, a glob pattern, an archive or a table",
     )
-    parser.add_argument(
-        "--image_dir",
-        metavar="DIR",
-        help="the folder that the image paths in a table are relative to",
-    )
+    add_image_dir_flag(parser)
     parser.add_argument(
         "--restart",
         action="store_true",

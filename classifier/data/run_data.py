@@ -27,7 +27,7 @@ from classifier.data.sources import evidence
 from classifier.data.sources.context import BadImages, ReadContext
 from classifier.data.sources.layouts.finding import NoLabels, answers_are_not_labels
 from classifier.data.sources.layouts.layout import OTHER_SPLIT
-from classifier.data.sources.locating import Location, locate
+from classifier.data.sources.locating import NAME_THE_FOLDER, Location, locate
 from classifier.data.sources.tables import outputs
 from classifier.data.sources.tables.table import NoSuchColumn
 from classifier.data.stored import Stored
@@ -72,7 +72,7 @@ def read_held_out_split(run: RunDirectory, spec: RunSpec) -> tuple[str, Examples
         if spec.config.train_dataset.builder == "python":
             raise
         raise UserError(
-            f"{str(error).removesuffix(' Name the folder that holds the data.')}\nIf the data has "
+            f"{str(error).removesuffix(NAME_THE_FOLDER)}\nIf the data has "
             f"moved, give `evaluate` its location with {argument('data_dir')}, and the location "
             f"of a table's images with {argument('image_dir')}."
         ) from None

@@ -35,9 +35,11 @@ def files_of(examples: Examples, ids: np.ndarray) -> list[bytes]:
     return [files_at(path).read(path) for path in map(os.fsdecode, stored)]
 
 
-def unchanged_files_of(examples: Examples, ids: np.ndarray) -> list[bytes]:
-    """Returns `files_of`, and raises a UserError if a file has changed since it was indexed."""
-    files = files_of(examples, ids)
+def unchanged_files_of(
+    examples: Examples, ids: np.ndarray, fetched: list[bytes] | None = None
+) -> list[bytes]:
+    """Returns `fetched` or `files_of`. Raises a UserError if a file has changed since indexing."""
+    files = fetched or files_of(examples, ids)
     for index, data in zip(ids, files, strict=True):
         _require_unchanged(examples, index, data)
     return files
@@ -60,9 +62,7 @@ def resized_batches(
     def resize(ids: np.ndarray, files: list[bytes] | None) -> np.ndarray:
         if not examples.is_encoded:
             return np.stack([resizer.from_pixels(pixels) for pixels in examples.images[ids]])
-        files = files or files_of(examples, ids)
-        for index, data in zip(ids, files, strict=True):
-            _require_unchanged(examples, index, data)
+        files = unchanged_files_of(examples, ids, files)
         return np.stack([resizer.from_bytes(data) for data in files])
 
     def tasks() -> Iterator[Callable[[], np.ndarray]]:

@@ -19,7 +19,7 @@ from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
 from classifier.runs.spec import RunSpec
 from classifier.runtime.console import show_logs
-from classifier.runtime.files import absolute
+from classifier.runtime.files import absolute_if_given
 from classifier.tasks.records import Scores
 
 log = logging.getLogger(__name__)
@@ -61,9 +61,8 @@ def evaluate_model(
     model.require_classes()
     run = run_around(model)
     spec = run.spec() if run and not model.source.run else model.spec
-    data_path = _absolute(data_dir)
-    image_path = _absolute(image_dir)
-    overrides = [overrides] if isinstance(overrides, str) else overrides
+    data_path = absolute_if_given(data_dir)
+    image_path = absolute_if_given(image_dir)
     keys = run_data.reading_keys(overrides, spec, "evaluate")
     if data_path is not None or data is not None:
         split, examples = run_data.read_data_to_score(run, spec, data_path, image_path, data, keys)
@@ -187,7 +186,3 @@ def _first_at_step(entries: Iterable[Scores | None], step: int) -> Scores | None
         if entry and entry.get("checkpoint_step", entry["step"]) == step:
             return entry
     return None
-
-
-def _absolute(path: PathLike | None) -> str | None:
-    return None if path is None else absolute(os.path.expanduser(path))

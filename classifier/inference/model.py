@@ -29,10 +29,8 @@ from classifier.inference.rounding import recorded_precision
 from classifier.models.records import POOLED, NetworkOutputs, WeightsSource
 from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import RunDirectory
-from classifier.runs.export_folder import VARIABLES
 from classifier.runs.spec import RunSpec
 from classifier.runtime.console import progress_bar
-from classifier.runtime.files import files_at
 from classifier.runtime.hardware import allotted_cpus, usable_cpus
 from classifier.tasks.base import Task, task_of
 from classifier.tasks.records import Outputs
@@ -245,103 +243,6 @@ class Model:
             return examples
         batch_size = config.validation_dataset.batch_size or self.spec.global_batch
         return examples.subset(np.arange(min(config.evaluation.steps * batch_size, len(examples))))
-
-
-class ZeroShotModel(Model):
-    """Answers with a head that was made from class names.
-
-    The head is applied outside the graph, so the backbone is converted and cached only once,
-    whatever the classes.
-    """
-
-    def __init__(
-        self,
-        spec: RunSpec,
-        network: LazyNetwork,
-        backbone: LazyNetwork,
-        head: LinearHead,
-        source: ModelSource,
-    ) -> None:
-        """`network` includes the head, and is built only for heatmaps."""
-        super().__init__(spec, network, Decisions(task_of(spec)), source)
-        self.backbone, self.head = backbone, head
-
-    def _portable_networks(self) -> dict[str, LazyNetwork | None]:
-        backbone = self.backbone.portable()
-        weights = {**backbone.read_weights(), **self.head.weights()}
-        whole = self._network.with_weights(weights, self.backbone.facts)
-        return {"backbone": backbone, "_network": whole}
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.backbone.read_weights().values())
-
-    @functools.cached_property
-    def engine(self) -> Engine:
-        return choose_engine(self.backbone)
-
-    def _run(self, images: np.ndarray) -> NetworkOutputs:
-        features = np.asarray(self.engine.outputs(images).features)
-        return NetworkOutputs(np.stack([self.head.logits(row) for row in features]), features)
-
-
-class ExportedModel(Model):
-    """Answers through an export's own runtime: ONNX, LiteRT, or a SavedModel without a graph."""
-
-    def __init__(
-        self,
-        spec: RunSpec,
-        network: LazyNetwork | None,
-        decisions: Decisions,
-        source: ModelSource,
-        preprocessing: Preprocessing,
-        runner: Callable[[list[bytes], int], Answers],
-    ) -> None:
-        """`network` is None if it cannot be rebuilt. `runner` takes files and a thread count."""
-        self.spec, self._rebuilt, self.decisions, self.source = spec, network, decisions, source
-        self.preprocessing, self._runner = preprocessing, runner
-
-    def _portable_networks(self) -> dict[str, LazyNetwork | None]:
-        return {"_rebuilt": self._rebuilt and self._rebuilt.portable()}
-
-    @property
-    def weight_bytes(self) -> int:
-        if self.source.file_bytes:
-            return self.source.file_bytes
-        variables = f"{self.source.path}/{VARIABLES}"
-        entry = files_at(variables).entry(variables)
-        return entry.size if entry else 0
-
-    @property
-    def network(self) -> LazyNetwork:
-        if self._rebuilt is None:
-            reason = "an older export, or one of your own model function"
-            if self.source.file_bytes:
-                reason = "an ONNX or LiteRT file"
-            raise UserError(
-                f"{self.source.path}: has no features or heatmaps, since it is {reason}. Name its "
-                "run."
-            )
-        return self._rebuilt
-
-    def answer(self, files: list[bytes]) -> Answers:
-        return self._runner(files, self._cpus)
-
-    def answer_and_measure(self, files: list[bytes]) -> tuple[Answers, drift.Measures]:
-        answers = self.answer(files)
-        measures = drift.measures_of_answers(self.task, answers, distances=None)
-        return answers, measures | drift.measures_of_pixels(self._resize(files))
-
-    def answer_split(self, split: str, examples: Examples) -> AnsweredSplit:
-        starts = range(BATCH_SIZE, len(examples), BATCH_SIZE)
-        batches = []
-        with progress_bar("Scoring", len(examples), "images", 0) as show:
-            for ids in np.split(np.arange(len(examples)), starts):
-                batches.append(self.answer(samples.files_of(examples, ids)))
-                show(int(ids[-1]) + 1)
-        decided = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
-        logits = self.task.logits_of(decided[self.task.answer_name])
-        return AnsweredSplit(split, examples, Outputs(examples.labels, logits), decided)
 
 
 def fit_decisions(

@@ -19,10 +19,12 @@ from classifier.inference.best_so_far import open_best_so_far
 from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.exported_files import LiteRtRunner, OnnxRunner, SavedModelRunner
 from classifier.inference.exported_graph import GRAPH, ExportedGraph
+from classifier.inference.exported_model import ExportedModel
 from classifier.inference.heads.linear import LinearHead
-from classifier.inference.model import ExportedModel, Model, ModelSource, ZeroShotModel
+from classifier.inference.model import Model, ModelSource
 from classifier.inference.network import LazyNetwork
 from classifier.inference.out_of_fold import OutOfFold
+from classifier.inference.zero_shot_model import ZeroShotModel
 from classifier.models import hub
 from classifier.models.records import WeightsSource
 from classifier.planning import pretrained

@@ -18,7 +18,7 @@ from classifier.runs import garden
 from classifier.runs.checkpoints import METADATA, Checkpoint, Checkpoints, read_checkpoint
 from classifier.runs.lock import Lock
 from classifier.runs.spec import UNCHECKED_INT8, RunSpec
-from classifier.runtime.files import Files, absolute, files_at, is_remote
+from classifier.runtime.files import Files, absolute, files_at, is_remote, remove_if_empty
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class RunDirectory:
         is_new = not is_remote(self.path) and not os.path.exists(self.path)
         with contextlib.ExitStack() as stack:
             if is_new:
-                stack.callback(_remove_if_empty, self.path)
+                stack.callback(remove_if_empty, self.path)
             try:
                 if not (for_auto and self.files.exists(self / RECORD)):
                     self._check_can_be_used()
@@ -368,8 +368,3 @@ def find_checkpoint(path: str, of_a_run: str = "latest") -> Checkpoint:
             "folder such as checkpoints/step-00000100."
         )
     return read_checkpoint(directory.files, directory.path)
-
-
-def _remove_if_empty(folder: str) -> None:
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)

@@ -41,6 +41,16 @@ def absolute(path: str) -> str:
     return path.rstrip("/") if is_remote(path) else os.path.abspath(path)
 
 
+def absolute_if_given(path: str | os.PathLike[str] | None) -> str | None:
+    """Returns the absolute form of an optional argument, in which `~` is the home folder."""
+    return None if path is None else absolute(os.path.expanduser(path))
+
+
+def remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
+
+
 def files_at(path: str) -> "Files":
     """Returns the `Files` implementation for this path: a local disk, or an object store."""
     if not is_remote(path):

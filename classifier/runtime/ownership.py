@@ -32,3 +32,10 @@ def require_replaceable(path: str, signature: Signature, flag: str) -> None:
             f"{path}: was not written by classifier, so it is left alone. Move it, or choose "
             f"another {flag}."
         )
+
+
+def require_folder(path: str, flag: str) -> None:
+    """Raises an error unless the path is free, or is a folder."""
+    files = files_at(path)
+    if files.is_taken(path) and not files.is_folder(path):
+        raise UserError(f"{flag}: {path} is a file. Name a folder.")

@@ -13,7 +13,7 @@ from classifier.config.suggesting import check_reading_keys
 from classifier.config.tasks import TASKS
 from classifier.data.account import UNREADABLE
 from classifier.data.prepared import PreparedData
-from classifier.errors import UserError, argument
+from classifier.errors import argument
 from classifier.evaluation import pictures
 from classifier.evaluation.audit.findings import KINDS, Audit, Finding
 from classifier.reports import page
@@ -95,9 +95,7 @@ def _training_command(data: str, overrides: list[str], model_dir: str) -> str:
 
 def _check_destination(folder: str, csv_path: str) -> None:
     """Raises a UserError if writing the findings would overwrite one of the user's own files."""
-    files = files_at(folder)
-    if files.is_taken(folder) and not files.is_folder(folder):
-        raise UserError(f"{argument('destination')}: {folder} is a file. Name a folder.")
+    ownership.require_folder(folder, argument("destination"))
     header = ownership.starts_with(",".join(_CsvRow._fields) + "\n")
     ownership.require_replaceable(csv_path, header, argument("destination"))
 

@@ -20,7 +20,7 @@ READ_RUNS = """
 import json, sys, mlflow
 client = mlflow.MlflowClient(sys.argv[1])
 runs = []
-for run in client.search_runs([client.get_experiment_by_name("classifier").experiment_id]):
+for run in client.search_runs([client.get_experiment_by_name(sys.argv[2]).experiment_id]):
     id = run.info.run_id
     history = [point for key in run.data.metrics for point in client.get_metric_history(id, key)]
     files = [file.path for folder in (None, "export") for file in client.list_artifacts(id, folder)]
@@ -47,9 +47,9 @@ def start_server(namespace):
     return server
 
 
-def runs_at(namespace, uri):
+def runs_at(namespace, uri, experiment="classifier"):
     status, out, err = support.finish(
-        namespace.start([sys.executable, "-c", READ_RUNS, uri], **PIPES)
+        namespace.start([sys.executable, "-c", READ_RUNS, uri, experiment], **PIPES)
     )
     assert status == 0, err
     return json.loads(out)
@@ -106,13 +106,15 @@ def test_killed_twice_and_with_the_server_down_it_has_exactly_the_logged_points(
 @pytest.mark.slow
 @needs_mlflow
 def test_a_folder_gets_each_run_of_a_sweep():
-    config = support.command("train.epochs=1", support.UNSAVED, "tracking.mlflow=tracked")[-1]
+    config = support.command(
+        "train.epochs=1", support.UNSAVED, "tracking={mlflow: tracked, experiment: seeds}"
+    )[-1]
     script = Path(sys.executable).with_name("classifier")
     command = [sys.executable, script, "sweep", f"--config={config}", "--vary=seed=1,2"]
     with isolation.Namespace(MLFLOW_DISABLE_TELEMETRY="true") as namespace:
         status, _, err = support.finish(Forked(command, namespace.network))
         assert status == 0 and "mlflow" not in err.lower(), err
-        runs = runs_at(namespace, "sqlite:///tracked/mlflow.db")
+        runs = runs_at(namespace, "sqlite:///tracked/mlflow.db", "seeds")
     assert {run["params"]["seed"]: run["points"] for run in runs} == {
         seed: logged_points(next(Path("run-sweep").glob(f"seed-{seed}*"))) for seed in "12"
     }

@@ -47,9 +47,12 @@ def find(name: str, folder: Path) -> Path:
 
 
 def override_layer(overrides: Iterable[str], flag: str = "--set") -> Layer:
-    """Parses `KEY=VALUE` overrides into a layer. Errors name `flag` as their source."""
+    """Parses `KEY=VALUE` overrides into a layer. Errors name `flag` as their source.
+
+    A Python caller may give one override as a string.
+    """
     layer = Layer()
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         dotted, equals, text = override.partition("=")
         key = tuple(dotted.strip().split("."))
         if not equals or not all(key) or len(key) > yaml_text.MAX_DEPTH:

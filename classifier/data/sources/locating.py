@@ -14,6 +14,9 @@ from classifier.data.split_names import standard_split
 from classifier.errors import UserError, listing
 from classifier.runtime.files import absolute, files_at
 
+# A command that has no flag for the data's place replaces this advice with its own.
+NAME_THE_FOLDER = " Name the folder that holds the data."
+
 
 @dataclasses.dataclass(frozen=True)
 class Location:
@@ -145,9 +148,7 @@ def _builder_for_path(
 ) -> Builder:
     """Resolves "auto" from the files at the path, and checks that the builder can read the path."""
     if not files_at(path).exists(path):
-        raise UserError(
-            f"{key}.data_dir: {path} does not exist. Name the folder that holds the data."
-        )
+        raise UserError(f"{key}.data_dir: {path} does not exist.{NAME_THE_FOLDER}")
     unpacked = _unpacked(section, path, context)
     if builder == "auto":
         builder = _recognise_builder(section, path, unpacked, context)

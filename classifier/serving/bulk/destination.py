@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from classifier.errors import StorageError, UserError, argument, listing
 from classifier.runs.lock import Busy, Lock
-from classifier.runtime.files import absolute, files_at, is_remote
+from classifier.runtime.files import absolute, files_at, is_remote, remove_if_empty
 
 log = logging.getLogger(__name__)
 _RECORD = "record"  # JSON. With that ending, it might be taken for a table of labels.
@@ -40,7 +40,7 @@ class Destination:
         """Locks the destination, after checking that nothing of the user's would be replaced."""
         with contextlib.ExitStack() as stack:
             if not (is_remote(self.folder) or os.path.exists(self.folder)):
-                stack.callback(_remove_if_empty, self.folder)
+                stack.callback(remove_if_empty, self.folder)
             try:
                 stack.enter_context(self._lock)
             except Busy:
@@ -134,8 +134,3 @@ class Destination:
 def _sha256_of(path: str) -> str:
     with files_at(path).open(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-
-
-def _remove_if_empty(folder: str) -> None:
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)

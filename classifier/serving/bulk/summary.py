@@ -1,6 +1,7 @@
 """Sums up a job's answers: the classes, the refusals, and any drift from the training data."""
 
 import collections
+import functools
 from collections.abc import Iterator
 
 from classifier.inference import drift
@@ -48,10 +49,12 @@ class Summary:
             yield f"The model refused {refused / total:.1%} of the images: {counts}."
         if not self._monitor.reference:
             yield f"Drift was not checked, since {self._why_unchecked()}"
-        elif not self.drift_warning():
+        elif not self.drift_warning:
             yield "No drift from the model's held-out images was found."
 
+    @functools.cached_property
     def drift_warning(self) -> str | None:
+        """Returns the warning, if any. Read it only after the last result was added."""
         findings = "; ".join(self._monitor.findings())
         if not findings:
             return None

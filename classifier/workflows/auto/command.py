@@ -83,7 +83,7 @@ def auto(
         data,
         minutes,
         os.fspath(model_dir) if model_dir else None,
-        [overrides] if isinstance(overrides, str) else overrides,
+        overrides,
         calibrates=classes is None,
         max_megabytes=max_megabytes,
         callbacks=callbacks,

@@ -15,7 +15,7 @@ from classifier.evaluation.cost import measure_costs
 from classifier.reports import comparison_text, page
 from classifier.runtime import ownership
 from classifier.runtime.console import deduplicated_logs, show_logs
-from classifier.runtime.files import absolute, files_at
+from classifier.runtime.files import absolute_if_given, files_at
 from classifier.workflows.compare import images
 from classifier.workflows.compare.contestant import Contestant
 
@@ -40,7 +40,6 @@ def compare(
     the table of disagreements are written to that folder. `image_dir` and `overrides` say how to
     read `data`, as in `evaluate`.
     """
-    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     folder = None if destination is None else os.fspath(destination)
     return run_comparison(old, new, data, folder, image_dir, overrides).record()
 
@@ -56,7 +55,7 @@ def run_comparison(
 ) -> Comparison:
     """Carries out one comparison. `own_data` is the `data=` that the new run was trained on."""
     show_logs()
-    folder = None if destination is None else absolute(os.path.expanduser(destination))
+    folder = absolute_if_given(destination)
     if folder:
         _check_destination(folder)
     old, new = Contestant(old_path), Contestant(new_path, own_data)
@@ -68,7 +67,7 @@ def run_comparison(
     with deduplicated_logs():
         if data is not None:
             path, given = (data, None) if isinstance(data, str | os.PathLike) else (None, data)
-            source = images.Data(_absolute(path), given, _absolute(image_dir), keys)
+            source = images.Data(absolute_if_given(path), given, absolute_if_given(image_dir), keys)
             selection = images.from_data(old, new, source, names)
         elif keys or image_dir:
             name = f"train_dataset.{min(keys)}" if keys else argument("image_dir")
@@ -133,9 +132,7 @@ def _compare_on(selection: images.Selection, old: Contestant, new: Contestant) -
 
 
 def _check_destination(folder: str) -> None:
-    files = files_at(folder)
-    if files.is_taken(folder) and not files.is_folder(folder):
-        raise UserError(f"{argument('destination')}: {folder} is a file. Name a folder.")
+    ownership.require_folder(folder, argument("destination"))
     page.check_page_path(f"{folder}/{_PAGE}")
     ownership.require_replaceable(
         f"{folder}/{_TABLE}", predictions.is_as_compare_writes, argument("destination")
@@ -150,7 +147,3 @@ def _write(comparison: Comparison, folder: str, bit_depth: int | None) -> None:
     table = predictions.encode_disagreements(examples.kind, rows)
     files_at(folder).write(f"{folder}/{_TABLE}", table)
     page.write(page.two_models(comparison, bit_depth), f"{folder}/{_PAGE}")
-
-
-def _absolute(path: PathLike | None) -> str | None:
-    return None if path is None else absolute(os.path.expanduser(path))

@@ -12,12 +12,12 @@ from classifier.data import run_data
 from classifier.data.examples import Examples
 from classifier.data.labels import NUMBERS
 from classifier.data.sources.layouts.finding import NoLabels
+from classifier.data.sources.locating import NAME_THE_FOLDER
 from classifier.errors import UserError
 from classifier.evaluation.copies import NotSearched, find_copies
 from classifier.workflows.compare.contestant import HELD_OUT_SPLITS, Contestant
 
 log = logging.getLogger(__name__)
-_NAME_THE_FOLDER = " Name the folder that holds the data."  # which `compare` has no flag for
 _GROUP_KEYS = ("group_column", "group_pattern")
 
 
@@ -65,7 +65,7 @@ def held_out_by_both(old: Contestant, new: Contestant, names: Sequence[str]) -> 
         examples = reader.read_held_out()
         by_other = other.read_held_out() if _reads_other_pixels(old, new) else None
     except UserError as error:
-        raise UserError(f"{str(error).removesuffix(_NAME_THE_FOLDER)} {advice}") from None
+        raise UserError(f"{str(error).removesuffix(NAME_THE_FOLDER)} {advice}") from None
     examples = examples.labelled_as(names) if examples.kind is not NUMBERS else examples
     digests = examples.facts["digest"]
     is_wanted = np.isin(digests, reader.digests_of(*HELD_OUT_SPLITS))
