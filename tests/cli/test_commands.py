@@ -189,7 +189,7 @@ def test_run_sh_names_a_wrong_python():
     Path("old").write_text('#!/bin/sh\n[ "$1" = --version ] && echo Python 3.8.1\n')
     Path("old").chmod(0o755)
     status, _, err = finish(start(["./run.sh"], PYTHON="./old"))
-    assert status == 2 and "needs Python 3.11 or 3.12, but ./old is Python 3.8.1" in err
+    assert status == 2 and "needs Python 3.11, 3.12 or 3.13, but ./old is Python 3.8.1" in err
 
 
 @pytest.mark.slow
