@@ -38,6 +38,8 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "siglip": ["model.name=siglip", f"{_MODEL}={{depth: 2, width: 12, patch_size: 4}}"],
         "vit": ["model.name=vit", f"{_MODEL}={{depth: 2, width: 12, patch_size: 4, dropout: 0.1}}"],
         "convnext": ["model.name=convnext", f"{_MODEL}={{depths: [1, 1], widths: [4, 8]}}"],
+        "keras3": ["model.name=keras3_models:small"],
+        "keras3-application": ["model.name=keras3_models:mobilenet"],
     },
     "optimizer": {name: [f"{_OPTIMIZER}.name={name}"] for name in _OPTIMIZERS},
     "average": {"off": [], "on": [f"{_OPTIMIZER}.moving_average_decay=0.9"]},
@@ -161,6 +163,11 @@ _CLASHES = [
     {"validation": "by content", "source": "archive"},
     {"head": "attentive", "model": "mlp"},
     {"head": "mean", "model": "mlp"},
+    *(
+        {"head": head, "model": model}
+        for head in ("attentive", "mean")
+        for model in ("keras3", "keras3-application")
+    ),
     {"length": "cut short", "self-training": "on"},
     {"schedule": "out-of-fold head", "pruning": "on"},
     {"schedule": "out-of-fold head", "batch": "synchronised"},

@@ -18,7 +18,13 @@ class RunError(RuntimeError):
 
 
 class StorageError(RunError):
-    """Reports that a file could not be written, moved or deleted."""
+    """Reports that a file could not be written, moved or deleted, or that a store has failed."""
+
+
+class AccessDenied(StorageError, ValueError):
+    """Reports that a store refuses this user. Like any `StorageError`, it never means "missing"."""
+
+    exit_status = 2
 
 
 class Stopped(SystemExit):

@@ -73,3 +73,19 @@ def store(monkeypatch, tmp_path_factory):
         monkeypatch.setattr(lock, "LEASE_SECONDS", 3)
         yield fake
         fake.shutdown()
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from s3_server import S3Server
+
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch):
+    """Serves a new, empty S3 bucket, to this process and to those that it starts."""
+    for name, value in _s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return _s3_server.new_bucket()

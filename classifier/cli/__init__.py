@@ -32,10 +32,11 @@ from classifier.cli import (
 )
 from classifier.errors import RunError, UserError, spell_arguments_as_flags
 from classifier.garden import flags as garden_flags
-from classifier.runtime import signals
+from classifier.runtime import packages, signals
 from classifier.runtime.console import discard_stdout, printable, show_logs, take_over_streams
 from classifier.runtime.startup import limit_heaps
 
+_STATUS_OF_SIGPIPE = 128 + 13
 _COMMANDS = {
     "auto": auto,
     "label": label,
@@ -114,7 +115,11 @@ def _exit_status_of(work: Callable[[], None]) -> int:
         return _fail(str(error), error.exit_status)
     except BrokenPipeError:  # The reader has closed the pipe, as `| head` does.
         discard_stdout()
-        return 128 + signal.SIGPIPE
+        return _STATUS_OF_SIGPIPE
+    except ModuleNotFoundError as error:
+        if not packages.is_left_out(error):
+            raise
+        return _fail(f"this {packages.advice(error.name)}.", UserError.exit_status)
     except OSError as error:
         if error.filename is not None:
             return _fail(f"{error.filename}: {error.strerror}.")
@@ -170,6 +175,7 @@ def _run_process(parse_flags: Callable[[Sequence[str]], argparse.Namespace]) -> 
     def work() -> None:
         flags = parse_flags(sys.argv[1:])
         if flags.command in (train.run, auto.run, sweep.run):
+            packages.require_tensorflow()
             limit_heaps()
             # This must happen before NumPy is imported, because NumPy starts threads.
             signals.take_over_process()

@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
+from pydantic import BeforeValidator
+
 from classifier.config import values as v
 from classifier.config.optimizer import OPTIMIZERS, SCHEDULES, Optimizer, Schedule
 from classifier.config.section import (
@@ -13,6 +15,7 @@ from classifier.config.section import (
     subsection,
     unknown_value_message,
 )
+from classifier.config.user_code import name_of_function
 
 # This maps each built-in model to its module in `models/families`, which is imported on first use.
 FAMILIES = {
@@ -130,11 +133,12 @@ class Distill(Section):
 class ModelSection(Section):
     """Chooses the model, and how it is optimised."""
 
-    name: str | None = option(
+    name: Annotated[str | None, BeforeValidator(name_of_function)] = option(
         None,
         "The architecture: "
         + ", ".join(f"`{name}`" for name in FAMILIES)
-        + ", or your own model as `package.module:function`. Default: the architecture of "
+        + ", or your own model as `package.module:function`. In Python, this may be the function "
+        "itself. Default: the architecture of "
         f"`pretrained`, or else `{DEFAULT_MODEL}`.",
     )
     model_params: dict[str, Any] | None = option(
@@ -195,7 +199,7 @@ class ModelSection(Section):
                 "needs a built-in model, since your own has its own head. Remove it.",
                 "name",
             )
-        if self.finetune.fit_head and not self.pretrained:
+        if self.finetune.fit_head and not (self.pretrained or self.import_path):
             raise ConfigError(
                 "finetune.fit_head",
                 "needs model.pretrained. Set that key, or remove this one.",

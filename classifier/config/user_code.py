@@ -55,6 +55,23 @@ def import_root_of(path: str) -> str | None:
     return os.path.dirname(os.path.abspath(location)) if isinstance(location, str) else None
 
 
+def name_of_function(value: Any) -> Any:
+    """Returns a function's or a class's `package.module:name`, and any other value as it is."""
+    if not callable(value):
+        return value
+    module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
+    try:
+        found = functools.reduce(getattr, name.split("."), sys.modules[module])
+    except (KeyError, AttributeError):
+        found = None
+    if found is not value:
+        raise ValueError(
+            "should be a function that builds a model, and is defined at the top level of a "
+            "module, so that a later job can import it. Pass its arguments in model.model_params"
+        )
+    return f"{module}:{name}"
+
+
 def import_named(path: str, key: str) -> Any:
     """Imports the function or class `package.module:name`.
 
@@ -73,6 +90,11 @@ def import_named(path: str, key: str) -> Any:
         imported = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
         imported = None
+    if not callable(imported) and module_name == "__main__":
+        raise UserError(
+            f"{key}: {attribute} was defined in a script or a notebook, and only that program can "
+            "build it. Run this there, or name the run's export/ folder."
+        )
     if not callable(imported):
         raise UserError(
             f"{key}: {module_name} has no function or class {attribute}. Check the name after the "

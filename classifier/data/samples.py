@@ -14,7 +14,7 @@ from classifier.data.images.resizer import Resizer
 from classifier.errors import UserError
 from classifier.runtime.files import files_at
 from classifier.runtime.hardware import usable_cpus
-from classifier.runtime.object_store import PARALLEL_REQUESTS
+from classifier.runtime.stores.base import PARALLEL_REQUESTS
 from classifier.runtime.threads import ahead
 
 _SHARD_WINDOW = 512  # This many examples are fetched together, because a seek in a shard is slow.

@@ -5,7 +5,6 @@ deletes images that it is still training on, and a kill leaves no lock behind.
 """
 
 import contextlib
-import fcntl
 import glob
 import os
 import shutil
@@ -13,6 +12,7 @@ import uuid
 from collections.abc import Iterator
 
 from classifier.data import cache
+from classifier.runtime import file_locks
 
 MAX_UNUSED_BYTES = 20 * 2**30  # the total size of the archives that no job is using
 ENDING = ".unpacked"
@@ -28,7 +28,8 @@ def hold(entry: str) -> None:
         os.makedirs(entry, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # Another job may have just deleted the entry.
             _locks[entry] = os.open(marker, os.O_RDONLY | os.O_CREAT, 0o666)
-            fcntl.flock(_locks[entry], fcntl.LOCK_SH)
+            if file_locks.ARE_SUPPORTED:  # Without locks, `delete` never deletes.
+                file_locks.lock(_locks[entry], shared=True, wait=True)
     with contextlib.suppress(OSError):  # The cache may be read-only.
         os.utime(entry)
 
@@ -51,7 +52,7 @@ def delete(entry: str) -> bool:
     """Deletes an entry and returns True, or returns False if a job is using the entry."""
     try:
         with open(f"{entry}/{_IN_USE}", "ab") as marker:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file_locks.lock(marker.fileno())
             if not os.path.samestat(os.fstat(marker.fileno()), os.stat(marker.name)):
                 return False  # The entry was deleted meanwhile, and another job has recreated it.
             # The files are moved aside first, so that a kill never leaves a partial archive in

@@ -1,5 +1,7 @@
 """Searches images for copies of a run's training images, which a comparison of hashes misses."""
 
+import importlib.util
+
 import numpy as np
 
 from classifier.data import manifest, run_data
@@ -21,6 +23,8 @@ def find_copies(run: RunDirectory, spec: RunSpec, examples: Examples) -> np.ndar
 
     A copy may be re-saved, resized, mirrored or slightly cropped.
     """
+    if not importlib.util.find_spec("cv2"):
+        raise NotSearched("opencv-python-headless is not installed")
     from classifier.evaluation.audit.findings import Audit  # slow to import
 
     trained = manifest.known_facts([run.manifest("train")])["digest"]

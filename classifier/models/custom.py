@@ -1,16 +1,23 @@
-"""Wraps a user's own model, named as `package.module:function`, in a `Network`."""
+"""Wraps a user's own model, named as `package.module:function`, in a `Network`.
 
+The model may be from Keras 3 or from `tf_keras`.
+"""
+
+import dataclasses
 import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import tf_keras
 
 from classifier.config.user_code import import_named
 from classifier.errors import UserError
 from classifier.models.family import Shape
+from classifier.models.keras3 import parts, wrapping
 from classifier.models.network import Network, named_weights
+from classifier.runtime import private
 
 # Matches the built-in families' block names, for a user's model that copies them. Group 1 matches
 # the layers that never start a block.
@@ -38,12 +45,27 @@ def custom_network(path: str, shape: Shape, classes: int, params: Mapping[str, A
             f"model.model_params: does not match the parameters of {path}: {error}. The function "
             "gets them as keyword arguments, with input_shape and num_classes if it accepts those."
         ) from None
-    model = function(**arguments | dict(params))
+    with private.fresh_keras3_state():
+        keras.config.set_dtype_policy(tf_keras.mixed_precision.global_policy().name)
+        model = function(**arguments | dict(params))
+        if isinstance(model, keras.Model):
+            return _keras3_network(model, shape, classes, f"model.name: {path}")
     if not isinstance(model, tf_keras.Model):
         type_name = f"{type(model).__module__}.{type(model).__name__}"
         raise UserError(
-            f"model.name: {path} returned a {type_name}. Build the model with tf_keras."
+            f"model.name: {path} returned a {type_name}. Return a Model of keras or tf_keras."
         )
+    _check(model, shape, classes, path)
+    return _infer_network(model, _find_features(model))
+
+
+def _keras3_network(model: keras.Model, shape: Shape, classes: int, source: str) -> Network:
+    parts.check(model, shape, classes, source)
+    network = _infer_network(*wrapping.wrap(model, shape, source))
+    return dataclasses.replace(network, takes_raw_pixels=parts.takes_raw_pixels(model))
+
+
+def _check(model: tf_keras.Model, shape: Shape, classes: int, path: str) -> None:
     try:
         logits = model(tf_keras.Input(shape), training=False)
     except ValueError as error:
@@ -61,10 +83,9 @@ def custom_network(path: str, shape: Shape, classes: int, params: Mapping[str, A
         getattr(last_layer, "activation", None) is tf_keras.activations.softmax
     ):
         raise UserError(f"model.name: {path} ends in a softmax. Remove it, and return logits.")
-    return _infer_network(model)
 
 
-def _infer_network(model: tf_keras.Model) -> Network:
+def _infer_network(model: tf_keras.Model, features: Any) -> Network:
     """Infers the structure that a built-in family would declare, from weight names and shapes.
 
     This is the only place that guesses. The head is the last layer that has a kernel.
@@ -76,7 +97,7 @@ def _infer_network(model: tf_keras.Model) -> Network:
     no_decay = {name for name in weights if name not in kernels or "/position" in name}
     position_grids = {"tokens/position"} & set(weights)
     blocks = _infer_blocks(weights)
-    return Network(model, blocks, head, no_decay, position_grids, _find_features(model))
+    return Network(model, blocks, head, no_decay, position_grids, features)
 
 
 def _infer_blocks(weights: Mapping[str, Any]) -> list[list[str]]:

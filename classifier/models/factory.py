@@ -8,9 +8,9 @@ import tf_keras
 
 from classifier.config.model import ModelSection
 from classifier.config.tasks import TASKS
-from classifier.models.custom import custom_network
 from classifier.models.family import Shape, family_of
 from classifier.models.heads import with_heads
+from classifier.models.layers import has_kernel_wider_than_input
 from classifier.models.network import Network
 from classifier.runtime import private
 from classifier.runtime.settings import layer_precision, seeded
@@ -38,8 +38,10 @@ def build_network(
                 graph = with_heads(graph, config.head, TASKS[task].link)
             network = Network.of(config.name, graph)
         else:
+            from classifier.models.custom import custom_network  # Keras 3 is slow to import.
+
             network = custom_network(config.name, shape, outputs, params)
-    for layer in filter(_has_kernel_wider_than_input, private.all_layers(network.model)):
+    for layer in filter(_needs_float32, private.all_layers(network.model)):
         private.compute_in_float32(layer)
     if config.sync_batch_norm:
         for layer in network.batch_norms:
@@ -48,18 +50,11 @@ def build_network(
     return network
 
 
-def _has_kernel_wider_than_input(layer: tf_keras.layers.Layer) -> bool:
-    """Tells whether the layer is a convolution with kernel taps that only ever see padding.
-
-    In 16-bit precision, oneDNN leaves garbage in the gradient of such taps.
-    """
+def _needs_float32(layer: tf_keras.layers.Layer) -> bool:
     if not isinstance(layer, tf_keras.layers.Conv2D | tf_keras.layers.DepthwiseConv2D):
         return False
     input_shape = private.input_shape_of(layer)
-    if not input_shape:
-        return False
-    axes = zip(input_shape[1:3], layer.kernel_size, layer.dilation_rate, strict=True)
-    return any(side and side <= size // 2 * dilation for side, size, dilation in axes)
+    return bool(input_shape) and has_kernel_wider_than_input(layer, input_shape)
 
 
 def _read_first_replica(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:

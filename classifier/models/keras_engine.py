@@ -25,6 +25,7 @@ from classifier.models.weights import load_pretrained, load_weights
 from classifier.runtime import hardware, private, settings
 from classifier.runtime.devices.strategy import one_device
 from classifier.runtime.failures import explained_errors
+from classifier.runtime.files import files_at
 
 
 def load_network(config: ExperimentConfig, outputs: int, weights: WeightsSource) -> Network:
@@ -158,10 +159,11 @@ class LoadedExport(NamedTuple):
 def load_export(folder: str) -> LoadedExport | None:
     """Returns None if the SavedModel cannot be loaded."""
     _start_devices()
-    try:
-        model = tf.saved_model.load(folder)
-    except Exception:  # each damaged file raises another kind of error
-        return None
+    with files_at(folder).read_by_tensorflow(folder) as readable:
+        try:
+            model = tf.saved_model.load(readable)
+        except Exception:  # each damaged file raises another kind of error
+            return None
 
     @settings.exact_float32()
     def signature(files: list[bytes]) -> dict[str, np.ndarray]:

@@ -147,3 +147,12 @@ class LayerScale(layers.Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x * self.gamma
+
+
+def has_kernel_wider_than_input(convolution: Any, input_shape: Any) -> bool:
+    """Tells whether a convolution has kernel taps that only ever see padding.
+
+    In 16-bit precision, oneDNN leaves garbage in the gradient of such taps.
+    """
+    axes = zip(input_shape[1:3], convolution.kernel_size, convolution.dilation_rate, strict=True)
+    return any(side and side <= size // 2 * dilation for side, size, dilation in axes)

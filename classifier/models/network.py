@@ -14,6 +14,18 @@ from classifier.models.records import POOLED
 from classifier.runtime import private
 
 
+class StandIn(tf_keras.layers.Layer):
+    """Holds the weights of a layer that is not from `tf_keras`, and says what kind it is.
+
+    For batch norm it also has `momentum` and `synchronized`, and the layer obeys its `trainable`.
+    """
+
+    def __init__(self, *, name: str, trainable: bool, is_batch_norm: bool, is_dense: bool) -> None:
+        super().__init__(name=name, trainable=trainable)
+        self.is_batch_norm, self.is_dense = is_batch_norm, is_dense
+        self.built = True
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
     """Holds a model that maps normalised images to logits, and describes the model's parts.
@@ -31,6 +43,7 @@ class Network:
     token_maps: Sequence[Any] = ()  # as in `Graph`
     is_built_in: bool = False
     head_inputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as in `Graph`
+    takes_raw_pixels: bool = False  # True if the model itself scales pixels from 0 to 255
 
     @classmethod
     def of(cls, name: str, graph: Graph) -> "Network":
@@ -83,8 +96,12 @@ class Network:
 
     @property
     def batch_norms(self) -> list[tf_keras.layers.BatchNormalization]:
-        layers = private.all_layers(self.model)
-        return [layer for layer in layers if isinstance(layer, tf_keras.layers.BatchNormalization)]
+        return [
+            layer
+            for layer in private.all_layers(self.model)
+            if isinstance(layer, tf_keras.layers.BatchNormalization)
+            or (isinstance(layer, StandIn) and layer.is_batch_norm)
+        ]
 
     @property
     def statistics(self) -> list[tf.Variable]:

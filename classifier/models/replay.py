@@ -48,6 +48,20 @@ def keyed(example_keys: tf.Tensor, step_key: tf.Tensor) -> Iterator[None]:
         _tracing.keys = None
 
 
+def draw_seed(layer: tf_keras.layers.Layer) -> tf.Tensor:
+    """Returns a new seed of two integers, for code that can't draw from the examples' own keys.
+
+    The seed depends on the step and on the microbatch, so a resumed run draws it again.
+    """
+    keys: _MicrobatchKeys | None = getattr(_tracing, "keys", None)
+    if not keys:
+        return tf.random.uniform([2], maxval=2**24, dtype=tf.int32)
+    layer_index = private.generator_of(layer).layer_index
+    keys.draws[layer_index] += 1
+    seed = fold(keys.examples[0], layer_index, "seed", keys.draws[layer_index], tf.range(2))
+    return tf.cast(uniform(seed) * 2**24, tf.int32)
+
+
 def unreplayable_layers(model: tf_keras.Model, graph: tf.Graph) -> list[str]:
     """Returns the names of the layers that have a stateful random operation in the traced step."""
     layer_names = {layer.name for layer in private.all_layers(model)}

@@ -8,7 +8,7 @@ import tf_keras
 from PIL import Image
 
 from classifier.errors import UserError
-from classifier.models.network import Network
+from classifier.models.network import Network, StandIn
 from classifier.runtime import private
 
 # The pretrained weights may have heads that this network has no layers for.
@@ -67,7 +67,7 @@ def zero_head(network: Network) -> None:
     """
     head_ids = {id(network.weights[name]) for name in network.head}
     for layer in private.all_layers(network.model):
-        if type(layer) is tf_keras.layers.Dense:
+        if type(layer) is tf_keras.layers.Dense or (isinstance(layer, StandIn) and layer.is_dense):
             for weight in layer.weights:
                 if id(weight) in head_ids:
                     weight.assign(tf.zeros(weight.shape))

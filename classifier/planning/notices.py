@@ -77,7 +77,8 @@ def give_notices(plan: Plan, splits: Splits, is_first_start: bool) -> None:
 def _suggest_pretrained_weights(plan: Plan, splits: Splits) -> None:
     config = plan.config
     train = splits["train"]
-    is_from_scratch = not (config.model.pretrained or config.train.init_checkpoint)
+    model = config.model
+    is_from_scratch = not (model.pretrained or model.import_path or config.train.init_checkpoint)
     is_small_folder = (
         train.is_encoded
         and not (train.shards or train.environment_names)

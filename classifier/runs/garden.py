@@ -109,10 +109,13 @@ def newest(files: Files, folder: str) -> Checkpoint | None:
 
 def read(files: Files, prefix: str) -> Checkpoint:
     """Reads a Model Garden checkpoint, and converts its weights and optimizer state."""
-    try:
-        weights, slots, updates = _read_variables(prefix)
-    except (tf.errors.OpError, IndexError, ValueError, RuntimeError):
-        raise DamagedCheckpoint(prefix, "it is cut off or altered") from None
+    folder, stem = os.path.split(prefix)
+    names = [name for name in files.names(folder) if name.startswith(f"{stem}.")]
+    with files.read_by_tensorflow(prefix, names) as readable:
+        try:
+            weights, slots, updates = _read_variables(readable)
+        except (tf.errors.OpError, IndexError, ValueError, RuntimeError):
+            raise DamagedCheckpoint(prefix, "it is cut off or altered") from None
     architecture = next(
         (name for layer, name in _ARCHITECTURE_BY_LAYER.items() if f"{layer}/kernel" in weights),
         None,

@@ -7,7 +7,6 @@ watches whether that lease changes. The clocks of two hosts are therefore never 
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import logging
@@ -22,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from classifier.errors import RunError, StorageError, UserError
+from classifier.runtime import file_locks
 from classifier.runtime.files import Files, is_remote
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,8 @@ class Lock:
         self._lock_path = f"{folder}/{prefix}.lock"
         if is_remote(folder):
             name = hashlib.sha256(f"{folder}{prefix}".encode()).hexdigest()[:16]
-            self._lock_path = f"{tempfile.gettempdir()}/classifier-{os.getuid()}-{name}.lock"
+            user = os.getuid() if hasattr(os, "getuid") else 0  # Windows has a folder for each.
+            self._lock_path = f"{tempfile.gettempdir()}/classifier-{user}-{name}.lock"
         self._lease = {"host": socket.gethostname(), "pid": os.getpid(), "beat": 0, "holds": False}
         self._evicted: set[str] = set()
         self._mutex = threading.RLock()
@@ -102,7 +103,7 @@ class Lock:
         os.makedirs(os.path.dirname(self._lock_path), exist_ok=True)
         lock_file = undo.enter_context(open(self._lock_path, "ab"))  # noqa: SIM115
         try:
-            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file_locks.lock(lock_file.fileno())
         except BlockingIOError:
             raise self._busy_error(next(iter(self._other_leases().values()), b"")) from None
         except OSError:  # The file system does not support locks.

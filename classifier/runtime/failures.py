@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from classifier.errors import RunError, UserError
-from classifier.runtime import object_store
+from classifier.runtime.stores import gfile, in_graph
 
 CHANGED = "an image has changed"  # the message of the input pipeline's assertion
 
@@ -37,7 +37,9 @@ def explained_errors(workers: int = 1) -> Iterator[None]:
                 f"{name}: has changed while it was in use. Run the same command again."
             ) from None
         if path := re.search(r"when reading (?:metadata of )?(gs://\S+)", error.message):
-            raise object_store.explained(error, "read", path[1]) from error
+            raise gfile.explained(error, "read", path[1]) from error
+        if failure := in_graph.failure_in(error):
+            raise failure from None
         connection_errors = ("Unavailable", "Aborted", "Cancelled", "DeadlineExceeded")
         is_connection_error = type(error).__name__.startswith(connection_errors)
         is_collective_error = "ollective" in error.message  # matches either case of the C

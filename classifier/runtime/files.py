@@ -1,8 +1,8 @@
 """Reads and writes files on a disk or an object store. Readers never see a partial write.
 
 A missing file, or a failure to read a disk, raises `OSError`. A failure to write, or any failure of
-an object store, raises `StorageError`. A store that denies access raises `UserError`. Neither of
-the last two can be mistaken for a missing file.
+an object store, raises `StorageError`. So a store's failure, even denied access, can never be
+mistaken for a missing file.
 """
 
 import abc
@@ -18,11 +18,15 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
-from classifier.errors import StorageError
-from classifier.runtime.startup import import_tensorflow
+from classifier.errors import StorageError, UserError
+from classifier.runtime.packages import has_tensorflow
+from classifier.runtime.startup import import_tensorflow, tf
 
 _STAGING_NAME = "classifier-files"
 _PARTIAL_NAME = re.compile(r"\.(.+?)(\.[0-9a-f]{12}|\.old)?\.partial")
+_TENSORFLOW_SCHEMES = ("gs", "file", "ram")
+_PASSWORD_IN_URL = re.compile(r"[^/]*//[^/]*:[^@]*@")
+_SIGNATURE_IN_URL = re.compile(r"[?&][\w-]*(sig|signature|token|key|credential)=", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -37,8 +41,33 @@ def is_remote(path: str) -> bool:
     return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", path) is not None
 
 
+def scheme_of(path: str) -> str:
+    return path.partition("://")[0] if is_remote(path) else ""
+
+
+def is_read_by_tensorflow(path: str) -> bool:
+    """Tells whether TensorFlow's own operations can open the path. `fsspec` opens any other."""
+    scheme = scheme_of(path)
+    if not scheme or scheme in _TENSORFLOW_SCHEMES:
+        return has_tensorflow()
+    # A program may have added a plug-in. Without one, TensorFlow can silently lose writes.
+    return "tensorflow_io" in sys.modules and scheme in tf.io.gfile.get_registered_schemes()
+
+
 def absolute(path: str) -> str:
-    return path.rstrip("/") if is_remote(path) else os.path.abspath(path)
+    if not is_remote(path):
+        return os.path.abspath(path)
+    _refuse_credentials(path)
+    return path.rstrip("/")
+
+
+def _refuse_credentials(url: str) -> None:
+    """Refuses a password or a signature in a URL, since runs record and show their paths."""
+    if _PASSWORD_IN_URL.match(url) or _SIGNATURE_IN_URL.search(url):
+        raise UserError(
+            f"{scheme_of(url)}://...: has credentials in it, which the run would record. Remove "
+            "them, and put them in the environment or in fsspec's configuration."
+        )
 
 
 def absolute_if_given(path: str | os.PathLike[str] | None) -> str | None:
@@ -55,19 +84,24 @@ def files_at(path: str) -> "Files":
     """Returns the `Files` implementation for this path: a local disk, or an object store."""
     if not is_remote(path):
         return LocalFiles()
-    import_tensorflow()
-    from classifier.runtime.object_store import ObjectFiles
+    _refuse_credentials(path)
+    if is_read_by_tensorflow(path):
+        import_tensorflow()
+        from classifier.runtime.stores.gfile import GfileFiles
 
-    return ObjectFiles(path)
+        return GfileFiles(path)
+    from classifier.runtime.stores.fsspec_files import FsspecFiles
+
+    return FsspecFiles(path)
 
 
 def read_before_tensorflow(path: str) -> bytes:
     """Reads a file without importing TensorFlow into this process.
 
-    A config in a bucket needs TensorFlow to be read, yet decides how TensorFlow must be imported
+    A config on `gs://` needs TensorFlow to be read, yet decides how TensorFlow must be imported
     for a TPU. So a subprocess reads it.
     """
-    if "tensorflow" in sys.modules or not is_remote(path):
+    if "tensorflow" in sys.modules or not (is_remote(path) and is_read_by_tensorflow(path)):
         return files_at(path).read(path)
     code = (
         "import sys; from classifier.runtime.files import files_at\n"
@@ -135,6 +169,19 @@ class Files(abc.ABC):
     @abc.abstractmethod
     def move_in(self, local_file: str, path: str) -> None:
         """Does what `write` does, for contents that are in a local file and may be very large."""
+
+    @contextlib.contextmanager
+    def read_by_tensorflow(self, path: str, beside: Sequence[str] = ()) -> Iterator[str]:
+        """Yields a path at which TensorFlow can open the file or folder, which may be a copy.
+
+        If `path` is only a prefix, as a checkpoint's is, `beside` names the files that it means.
+        """
+        yield path
+
+    @contextlib.contextmanager
+    def written_by_tensorflow(self, folder: str) -> Iterator[str]:
+        """Yields a folder that TensorFlow can write to. Its files end up in `folder`."""
+        yield folder
 
     def entries(self, paths: Sequence[str]) -> list[Entry | None]:
         return [self.entry(path) for path in paths]
@@ -386,6 +433,8 @@ class LocalFiles(Files):
 
 
 def _sync_folder(folder: str) -> None:
+    if os.name == "nt":  # Windows cannot open a folder.
+        return
     descriptor = os.open(folder or ".", os.O_RDONLY)
     try:
         os.fsync(descriptor)

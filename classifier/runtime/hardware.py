@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from classifier.runtime import cgroups
+from classifier.runtime.packages import has_tensorflow
 from classifier.runtime.startup import LazyModule, tf
 
 private = LazyModule("classifier.runtime.private")
@@ -61,8 +62,8 @@ def return_free_memory() -> None:
     glibc keeps the memory that a thread frees for that thread, even if another thread allocates
     next.
     """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def local_cpu() -> str:
@@ -82,7 +83,8 @@ def local_gpus() -> list[str]:
 def has_gpu() -> bool:
     """Tells whether TensorFlow can use a GPU, without importing it if the driver offers none."""
     is_imported = sys.modules.get("tensorflow") is not None
-    return (is_imported or driver_offers_gpu(os.environ)) and bool(local_gpus())
+    may_have_one = is_imported or (has_tensorflow() and driver_offers_gpu(os.environ))
+    return may_have_one and bool(local_gpus())
 
 
 def gpu_details() -> list[dict]:

@@ -34,6 +34,43 @@ def all_layers(model: tf_keras.Model) -> list[tf_keras.layers.Layer]:
     return list(model._flatten_layers())
 
 
+@contextlib.contextmanager
+def keras3_default_seeds(generator: Any) -> Iterator[None]:
+    """Makes Keras 3 draw from `generator` in this thread, wherever a call names no seed."""
+    from keras.src.backend.common import global_state
+
+    previous = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute("global_seed_generator", generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("global_seed_generator", previous)
+
+
+@contextlib.contextmanager
+def fresh_keras3_state() -> Iterator[None]:
+    """Gives this thread new layer names, seeds and settings in Keras 3, inside the context."""
+    from keras.src.backend.common import global_state
+
+    state = vars(global_state.GLOBAL_STATE_TRACKER)
+    previous = dict(state)
+    state.clear()
+    try:
+        yield
+    finally:
+        state.clear()
+        state.update(previous)
+
+
+def keras3_children(layer: Any) -> list[Any]:
+    """Returns the layers directly inside a Keras 3 layer. Its own recursion reverses them."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def generator_of(layer: tf_keras.layers.Layer) -> RandomGenerator:
+    return layer._random_generator
+
+
 def has_generator(layer: tf_keras.layers.Layer) -> bool:
     return isinstance(getattr(layer, "_random_generator", None), RandomGenerator)
 

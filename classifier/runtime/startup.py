@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from classifier.runtime.console import ErrorIgnoringStream
+from classifier.runtime.packages import require_tensorflow
 
 _M_ARENA_MAX = -8  # glibc's `mallopt` parameter for the maximum number of arenas
 IMPORTING = threading.RLock()  # While this is held, output to stderr may be hidden.
@@ -64,6 +65,7 @@ def import_tensorflow() -> None:
     If `TF_CPP_MIN_LOG_LEVEL` is already set, this only prepares the environment, and TensorFlow's
     messages are shown.
     """
+    require_tensorflow()
     prepare_environment()
     if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
         return

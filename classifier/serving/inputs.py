@@ -23,8 +23,9 @@ from classifier.data.sources.layouts.tree import Tree, files_in_order
 from classifier.data.sources.tables import formats as tables
 from classifier.data.sources.tables.formats import is_table_name
 from classifier.data.sources.tables.grid import Grid
-from classifier.errors import UserError
+from classifier.errors import StorageError, UserError
 from classifier.runtime.files import absolute, files_at, is_remote
+from classifier.runtime.packages import reason_of
 
 # This file marks a folder of `--sort_into`, and holds the identity of the model.
 SORTED_MARKER = ".sorted-by"
@@ -95,7 +96,8 @@ def expand(
 def load(item: Input, options: PixelOptions) -> Loaded:
     """Reads and checks one image, and converts it if the model cannot decode its format.
 
-    A failure is returned as `error`, not raised. Call this inside `formats.decoders_prepared`.
+    A fault of the image is returned as `error`, but a store's failure is raised. Call this inside
+    `formats.decoders_prepared`.
     """
     stamp = content = 0
     try:
@@ -104,11 +106,12 @@ def load(item: Input, options: PixelOptions) -> Loaded:
         options = PixelOptions() if item.is_decoded else options
         converted = formats.check(data, options, item.is_optional).converted
         return Loaded(converted or data, None, stamp, content)
+    except StorageError:
+        raise
     except Exception as error:  # Pillow's readers raise errors of many kinds
         if item.is_optional and isinstance(error, formats.NoImage | FileNotFoundError):
             return Loaded(None, None, stamp, content)
-        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        return Loaded(None, reason)
+        return Loaded(None, reason_of(error))
 
 
 def stamps_of(items: Sequence[Input]) -> Iterator[int]:

@@ -19,6 +19,7 @@ def check_model(learner: Learner) -> None:
             f"model.name: {config.model.name} has no trainable weights. Make at least one layer "
             "trainable."
         )
+    _check_pixel_scale(learner)
     batch_norms = [layer for layer in learner.network.batch_norms if layer.trainable]
     if config.model.sync_batch_norm and not batch_norms:
         raise UserError(
@@ -71,6 +72,18 @@ def check_model(learner: Learner) -> None:
             f"the moving statistics of the batch norm in {listing(slow_layers, 3)} cannot converge "
             f"in {steps:,} steps, so evaluation scores will be poor. Give batch norm a momentum "
             "of 0.9. For a built-in model, set model.model_params.bn_momentum."
+        )
+
+
+def _check_pixel_scale(learner: Learner) -> None:
+    """Refuses to give normalised images to a model that expects pixels from 0 to 255."""
+    preprocessing = learner.plan.preprocessing
+    gets_raw_pixels = max(preprocessing.std) < 1.1 / 255 and not any(preprocessing.mean)
+    if learner.network.takes_raw_pixels and not gets_raw_pixels:
+        raise UserError(
+            f"model.name: {learner.plan.config.model.name} rescales its own input, so it expects "
+            "pixels from 0 to 255. Set train_dataset.mean to 0 and train_dataset.std to 0.00392157 "
+            "(1/255), or remove that layer."
         )
 
 

@@ -19,6 +19,7 @@ from classifier.runs.checkpoints import Checkpoint
 from classifier.runs.directory import find_checkpoint
 from classifier.runs.metadata import HostState
 from classifier.runs.recovery import recover
+from classifier.runs.spec import Origin
 from classifier.runs.tensors import decode, inference_weights
 from classifier.runtime import hardware
 from classifier.training.job import Job
@@ -102,10 +103,16 @@ class FittedStart(NamedTuple):
 
 
 def with_fitted_head(
-    start: Pretrained, plan: Plan, evaluator: Evaluator, remembered: dict[str, FittedHead]
+    start: Pretrained | RandomInit,
+    plan: Plan,
+    evaluator: Evaluator,
+    remembered: dict[str, FittedHead],
 ) -> FittedStart:
     """Fits `model.head` to the backbone's training features, for `model.finetune.fit_head`."""
     network = evaluator.local_network
+    if isinstance(start, RandomInit):  # A user's function may have loaded weights of its own.
+        own_weights = {name: weight.numpy() for name, weight in network.weights.items()}
+        start = Pretrained(str(plan.config.model.name), Origin("", {}, {}), own_weights)
     source = f"model.pretrained: {start.path}"
     weights.load_pretrained(network, start.weights, source, may_keep_head=False)
     backbone = LazyNetwork.of_keras(plan.config, network)

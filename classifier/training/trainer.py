@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-import tf_keras
 
 from classifier.config.experiment import ExperimentConfig
 from classifier.data.batching.order import DataStage
@@ -46,7 +45,7 @@ from classifier.training.finish import (
 from classifier.training.job import start_job
 from classifier.training.loop import Loop
 from classifier.training.model_checks import check_model
-from classifier.training.start import Resume, find_start, restore, with_fitted_head
+from classifier.training.start import RandomInit, Resume, find_start, restore, with_fitted_head
 from classifier.training.step import Learner
 from classifier.training.writer import RunWriter
 
@@ -56,7 +55,7 @@ log = logging.getLogger(__name__)
 def train_and_eval(
     config: ExperimentConfig | Mapping[str, Any],
     strategy: tf.distribute.Strategy | None = None,
-    callbacks: Sequence[tf_keras.callbacks.Callback] = (),
+    callbacks: Sequence[Any] = (),  # of Keras 3 or of tf_keras
     *,
     restart: bool = False,
     data: Any = None,
@@ -96,7 +95,7 @@ def train_and_eval(
         pipelines = make_pipelines(plan.config.datasets, splits, prepared.decoded)
         evaluator = Evaluator(job.strategy, plan.spec, pipelines)
 
-        if isinstance(start, Pretrained) and plan.config.model.finetune.fit_head:
+        if isinstance(start, Pretrained | RandomInit) and plan.config.model.finetune.fit_head:
             fit = functools.partial(with_fitted_head, start, plan, evaluator, prepared.fitted_heads)
             start, feature_precision, evaluator.out_of_fold = workers.from_chief(fit)
             evaluator.spec = dataclasses.replace(plan.spec, feature_precision=feature_precision)

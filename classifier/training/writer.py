@@ -71,6 +71,7 @@ class RunWriter:
         self.callback_options = plan.config.train.callbacks
         self.kept_steps = {*(plan.config.train.checkpoint.at_steps or ()), *state.milestones}
         self.saved_at = time.monotonic()
+        self._profiling = contextlib.ExitStack()
         self._save_thread = ThreadPoolExecutor(1, "saving")
         self._pending_save: Future[None] | None = None
         self._last_saved: _SavePoint | None = None
@@ -143,9 +144,11 @@ class RunWriter:
     def set_profiling(self, enabled: bool) -> None:
         """Starts or stops TensorFlow's profiler, unless it is already in that state."""
         if enabled and not self._is_profiling:
-            tf.profiler.experimental.start(self.run / "tensorboard")
-        elif self._is_profiling and not enabled:
-            tf.profiler.experimental.stop()
+            folder = self.run.files.written_by_tensorflow(self.run / "tensorboard")
+            tf.profiler.experimental.start(self._profiling.enter_context(folder))
+            self._profiling.callback(tf.profiler.experimental.stop)
+        elif not enabled:
+            self._profiling.close()
         self._is_profiling = enabled
 
     @_on_chief

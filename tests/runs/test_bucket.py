@@ -15,7 +15,7 @@ from classifier.data import manifest
 from classifier.data.batching.order import Order
 from classifier.data.sources.shards import BLOCK
 from classifier.data.stored import Stored
-from classifier.errors import StorageError, UserError
+from classifier.errors import AccessDenied, StorageError
 from datasets import example, write_shards
 from fake_store import BUCKET
 from support import load, outcome, train, train_until, write_photos
@@ -62,7 +62,8 @@ def test_images_are_looked_up_many_at_a_time_and_read_once(store):
 
 
 @pytest.mark.parametrize(
-    ("status", "kind", "words"), [(403, UserError, "access is denied"), (503, StorageError, "503")]
+    ("status", "kind", "words"),
+    [(403, AccessDenied, "access is denied"), (503, StorageError, "503")],
 )
 @pytest.mark.parametrize(
     ("method", "key"), [("STAT", "photos"), ("LIST", "photos/red/"), ("READ", "photos/red/1.png")]

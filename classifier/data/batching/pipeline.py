@@ -19,13 +19,18 @@ from classifier.data.batching.order import DataStage, Order, staged_windows
 from classifier.data.examples import CHECKSUM_BUCKETS, Examples, digest
 from classifier.data.images.preprocessing import Preprocessing
 from classifier.data.images.tf_preprocessing import RandomCrop, as_bytes, in_tensorflow
+from classifier.data.samples import unchanged_files_of
 from classifier.data.sources.shards import BLOCK
 from classifier.runtime.failures import CHANGED
+from classifier.runtime.files import is_read_by_tensorflow
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.randomness import fold, step_key
+from classifier.runtime.stores import in_graph
+from classifier.runtime.stores.base import in_parallel
 
 CACHE_BYTES = 2 * 2**30
 _EVALUATION_WINDOW = 512
+_PARALLEL_SHARES = 2  # how many are fetched from a store at a time
 Batch = dict[str, tf.Tensor]
 Decoded = dict[tuple[int, Preprocessing], tf.Tensor]  # resized images, by their content
 # AutoGraph would rewrite every function that a `map` reaches, which takes seconds at each start.
@@ -248,6 +253,8 @@ class Pipeline:
         shards = self.examples.shards
         if not (shards and stored.dtype == tf.int64):
             shares = windows.unbatch().unbatch()
+            if self._reads_in_python and stored is self._stored:
+                return shares.map(self._with_files, _PARALLEL_SHARES)
             return shares.map(lambda share: share | {"images": tf.gather(stored, share["ids"])})
 
         def read(window: Batch) -> tuple[tf.Tensor, Batch]:
@@ -262,8 +269,25 @@ class Pipeline:
 
         return windows.map(read).prefetch(1).flat_map(shares_of)
 
+    @functools.cached_property
+    def _reads_in_python(self) -> bool:
+        """Tells whether the examples are files on a store that TensorFlow has no client for."""
+        if self.examples.shards or not self.examples.is_encoded:
+            return False
+        return not all(is_read_by_tensorflow(os.fsdecode(path)) for path in self.examples.images)
+
+    def _with_files(self, share: Batch) -> Batch:
+        """Adds the share's encoded files, which are fetched many at a time, and checked."""
+
+        def read(ids: np.ndarray) -> list[bytes]:
+            return in_parallel(lambda one: unchanged_files_of(self.examples, one)[0], ids[:, None])
+
+        return share | {"images": in_graph.fetch(read, [share["ids"]])}
+
     def _encoded(self, item: tf.Tensor, expected: tf.Tensor) -> tf.Tensor:
         """Returns an image's bytes, and fails if they no longer have the `expected` checksum."""
+        if self._reads_in_python:
+            return item
         data = item if self.examples.shards else tf.io.read_file(item)
         name = os.fsencode(self.examples.origin) if self.examples.shards else item
         checksum = tf.raw_ops.StringToHashBucketFast(input=data, num_buckets=CHECKSUM_BUCKETS)

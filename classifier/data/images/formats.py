@@ -18,6 +18,7 @@ from classifier.config.dataset import AS_SHOWN
 from classifier.data.examples import Trait, checksum, digest
 from classifier.data.images import dicom, rasters, tiff
 from classifier.data.images.rasters import PixelOptions, Raster, TooLarge
+from classifier.runtime.packages import has_tensorflow
 from classifier.runtime.startup import LazyModule, tf
 from classifier.runtime.threads import shared
 
@@ -212,7 +213,9 @@ def _check_picture(
         if is_tiff and alpha.max() < 255:
             image.putalpha(255)
     is_huge = not is_jpeg and width * height > (2 * _MAX_CONVERTED_SIDE) ** 2
-    if image.format == "PNG":
+    if not has_tensorflow():  # Only what `numpy_preprocessing` decodes can stay as it is.
+        is_native = image.format == "PNG" and data[24] == 8 and _is_intact_png(data)
+    elif image.format == "PNG":
         is_native = _is_intact_png(data)
     else:
         is_native = image.format in _TENSORFLOW_FORMATS and _decodes_correctly(data)

@@ -1,7 +1,6 @@
 """Unpacks zip and tar archives into the cache, once each."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import shutil
@@ -12,6 +11,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple, cast
+
+import filelock
 
 from classifier.data import cache
 from classifier.data import unpacked as entries
@@ -78,9 +79,9 @@ def _unpack_once(path: str, size: int, folder: str, cache_dir: str, encoding: st
     partial = f"{entry_dir}/.partial"
     with cache.writing(entry_dir):
         entries.hold(entry_dir)
-        lock = os.open(entry_dir, os.O_RDONLY)
+        lock = filelock.FileLock(f"{entry_dir}/.unpacking")
+        lock.acquire()  # If several jobs start together, only one unpacks.
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # If several jobs start together, only one unpacks.
         if not os.path.isdir(folder):
             log.info(f"Unpacking {path} into {entry_dir}.")
             shutil.rmtree(partial, ignore_errors=True)
@@ -94,11 +95,12 @@ def _unpack_once(path: str, size: int, folder: str, cache_dir: str, encoding: st
                     else _tar_members(file, limits)
                 )
                 _unpack(path, members, partial)
-            os.sync()
+            if hasattr(os, "sync"):
+                os.sync()
             os.rename(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-        os.close(lock)
+        lock.release()
         if not os.path.isdir(folder):
             entries.release(entry_dir)
             entries.delete(entry_dir)

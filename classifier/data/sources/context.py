@@ -18,6 +18,7 @@ from classifier.data.rules import Rules
 from classifier.data.sources.layouts.tree import Tree
 from classifier.data.stored import Stored
 from classifier.errors import UserError
+from classifier.runtime.packages import reason_of
 
 log = logging.getLogger(__name__)
 _MAX_LISTED_PROBLEMS = 200
@@ -98,7 +99,7 @@ def problem_of(error: Exception) -> str | NeedsPixelOptions:
     """Returns what to report about an unreadable image, without keeping its values in memory."""
     if isinstance(error, NeedsPixelOptions):
         return error.with_traceback(None)
-    return str(getattr(error, "strerror", None) or error)
+    return reason_of(error)
 
 
 def _as_lines(problems: list[str]) -> str:

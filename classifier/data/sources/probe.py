@@ -16,7 +16,7 @@ from classifier.errors import RunError, UserError
 from classifier.runtime.console import progress
 from classifier.runtime.files import Entry, files_at, is_remote
 from classifier.runtime.hardware import usable_cpus
-from classifier.runtime.object_store import PARALLEL_REQUESTS
+from classifier.runtime.stores.base import PARALLEL_REQUESTS
 
 _FILES_PER_CHUNK = 256
 _SMALL_FILE_BYTES = 16_000
@@ -78,8 +78,8 @@ def _inspect_all(
             may_be_other_file = may_be_non_image[index] and not formats.is_image_name(path)
             try:
                 facts[index] = _inspect(path, facts["stamp"][index], may_be_other_file, context)
-            # These errors come from the cache or the store, not from this image.
-            except (UserError, RunError):
+            # These errors come from the cache, the store or the installation, not from this image.
+            except (UserError, RunError, ImportError):
                 raise
             except Exception as error:
                 if not (

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
-from tensorboard.summary.writer.record_writer import masked_crc32c
 
 from classifier.config.dataset import AS_SHOWN
 from classifier.data import cache
@@ -26,9 +25,11 @@ from classifier.data.sources.context import ReadContext
 from classifier.data.sources.labels import hints
 from classifier.errors import UserError, listing
 from classifier.runtime.console import progress
-from classifier.runtime.files import files_at, is_remote
-from classifier.runtime.object_store import store_errors
+from classifier.runtime.files import files_at, is_read_by_tensorflow, is_remote
 from classifier.runtime.startup import LazyModule, tf
+from classifier.runtime.stores import in_graph
+from classifier.runtime.stores.base import in_parallel
+from classifier.runtime.stores.gfile import store_errors
 
 private = LazyModule("classifier.runtime.private")
 BLOCK = 32  # how many consecutive examples are read with one seek
@@ -72,29 +73,60 @@ class RecordShards:
         )
         lengths = tf.math.segment_max(number, run) - first + 1
         sizes = tf.math.segment_max(end, run) - start
-        # A run is fetched in reads of equal size, so that none goes far past its end.
-        reads = -(-sizes // _MAX_READ_BYTES)
-
-        def read_run(
-            path: tf.Tensor, start: tf.Tensor, length: tf.Tensor, buffer: tf.Tensor
-        ) -> tf.Tensor:
-            variant = tf.raw_ops.TFRecordDatasetV2(
-                filenames=[path], compression_type="", buffer_size=buffer, byte_offsets=[start]
-            )
-            records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
-            return records.take(length).batch(length, drop_remainder=True).get_single_element()
-
-        columns = (tf.gather(self.paths, file), start, lengths, -(-sizes // reads))
-        runs = tf.data.Dataset.from_tensor_slices(columns)
-        records = runs.map(read_run, _PARALLEL_READS).unbatch().batch(tf.reduce_sum(lengths))
+        runs = (tf.gather(self.paths, file), start, sizes, lengths)
+        if all(map(is_read_by_tensorflow, map(os.fsdecode, self.paths))):
+            records = _read_runs_in_tensorflow(*runs)
+        else:
+            records = in_graph.fetch(_read_runs_in_python, runs)
         rows = tf.gather(tf.cumsum(lengths, exclusive=True) - first, run) + number
         positions = tf.searchsorted(unique_ids, tf.reshape(tf.cast(ids, tf.int64), [-1]))
-        return records.get_single_element(), tf.reshape(tf.gather(rows, positions), tf.shape(ids))
+        return records, tf.reshape(tf.gather(rows, positions), tf.shape(ids))
 
     def images(self, records: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         features = {self.image_key: tf.io.FixedLenFeature([], tf.string)}
         parsed = tf.io.parse_example(tf.gather(records, tf.reshape(rows, [-1])), features)
         return tf.reshape(parsed[self.image_key], tf.shape(rows))
+
+
+def _read_runs_in_tensorflow(
+    paths: tf.Tensor, starts: tf.Tensor, sizes: tf.Tensor, lengths: tf.Tensor
+) -> tf.Tensor:
+    """Returns the records of all runs. A run has `lengths` records, in `sizes` bytes."""
+
+    def read_run(
+        path: tf.Tensor, start: tf.Tensor, length: tf.Tensor, buffer: tf.Tensor
+    ) -> tf.Tensor:
+        variant = tf.raw_ops.TFRecordDatasetV2(
+            filenames=[path], compression_type="", buffer_size=buffer, byte_offsets=[start]
+        )
+        records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+        return records.take(length).batch(length, drop_remainder=True).get_single_element()
+
+    # A run is fetched in reads of equal size, so that none goes far past its end.
+    reads = -(-sizes // _MAX_READ_BYTES)
+    runs = tf.data.Dataset.from_tensor_slices((paths, starts, lengths, -(-sizes // reads)))
+    records = runs.map(read_run, _PARALLEL_READS).unbatch().batch(tf.reduce_sum(lengths))
+    return records.get_single_element()
+
+
+def _read_runs_in_python(
+    paths: np.ndarray, starts: np.ndarray, sizes: np.ndarray, lengths: np.ndarray
+) -> list[bytes]:
+    """Does the same for a store that TensorFlow cannot read. Images have their own checksums."""
+
+    def read_run(run: int) -> list[bytes]:
+        path = os.fsdecode(paths[run])
+        data = files_at(path).read_range(path, int(starts[run]), int(sizes[run]))
+        records, offset = [], 0
+        while offset + _FRAME_BYTES <= len(data):
+            (length,) = struct.unpack_from("<Q", data, offset)
+            records.append(data[offset + 12 : offset + 12 + length])
+            offset += length + _FRAME_BYTES
+        if len(records) != lengths[run] or offset != len(data):
+            raise UserError(f"{path}: has changed while it was in use. Run the same command again.")
+        return records
+
+    return [record for records in in_parallel(read_run, range(len(paths))) for record in records]
 
 
 class KnownShards:
@@ -157,6 +189,8 @@ def size_of(path: str) -> int:
 
 def _seekable(path: str, stamp: int, cache_dir: str) -> str:
     """Returns the shard's path, or that of an unpacked copy in the cache if it is compressed."""
+    from tensorboard.summary.writer.record_writer import masked_crc32c
+
     header = files_at(path).read_range(path, 0, 12)
     if not header or header[8:] == struct.pack("<I", masked_crc32c(header[:8])):
         return path
@@ -165,7 +199,7 @@ def _seekable(path: str, stamp: int, cache_dir: str) -> str:
     target = cache.entry_path(cache_dir, stamp, ".tfrecord")
     if not files_at(target).exists(target):
         try:
-            with store_errors("read", path), tf.io.gfile.GFile(os.fsencode(path), "rb") as file:
+            with files_at(path).open(path) as file:
                 cache.put(target, _inflated(file, is_gzip=header[0] == 0x1F))
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise UserError(f"{path}: is cut off or damaged. Copy it again.") from None
@@ -196,8 +230,8 @@ def _records(path: str, seekable: str) -> Iterator[tuple[int, bytes]]:
     # A remote file is not checked in advance, because that would take one request for each record.
     if not is_remote(seekable) and _longest_record(seekable, size) > formats.MAX_FILE_BYTES:
         raise too_long
-    records = tf.data.TFRecordDataset(seekable, buffer_size=min(size + 1, _MAX_READ_BYTES))
-    with store_errors("read", path):
+    with files_at(seekable).read_by_tensorflow(seekable) as readable, store_errors("read", path):
+        records = tf.data.TFRecordDataset(readable, buffer_size=min(size + 1, _MAX_READ_BYTES))
         try:
             for batch in records.batch(16).as_numpy_iterator():
                 for record in batch:

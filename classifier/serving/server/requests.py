@@ -15,6 +15,7 @@ from starlette.types import Message
 
 from classifier.data.images import formats
 from classifier.data.images.rasters import PixelOptions, TooLarge
+from classifier.runtime.packages import reason_of
 from classifier.serving import inputs
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -142,7 +143,7 @@ def checked(uploads: list[Upload], options: PixelOptions) -> list[bytes]:
             converted = formats.check(data, upload_options, max_pixels=MAX_PIXELS).converted
         except Exception as error:  # the decoders raise errors of many kinds
             status = 413 if isinstance(error, TooLarge) else 400
-            raise HTTPException(status, f"{name or 'the body'}: {error}") from None
+            raise HTTPException(status, f"{name or 'the body'}: {reason_of(error)}") from None
         files.append(converted or data)
     return files
 

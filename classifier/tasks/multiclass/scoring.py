@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -192,14 +191,13 @@ class MulticlassScoring(Scoring):
         return ByExample(losses, ranks, predictions, confidences, log_totals)
 
     def _by_class(self, labels: np.ndarray, predictions: np.ndarray) -> ByClass:
-        from sklearn.metrics import precision_recall_fscore_support  # slow to import
-
-        # scikit-learn warns when there are nearly as many classes as examples.
-        with warnings.catch_warnings(action="ignore"):
-            columns = precision_recall_fscore_support(
-                labels, predictions, labels=range(self.task.width), zero_division=np.nan
-            )
-        return ByClass(*columns)
+        actual, predicted, correct = (
+            np.bincount(classes, minlength=self.task.width)
+            for classes in (labels, predictions, labels[labels == predictions])
+        )
+        with np.errstate(invalid="ignore"):  # 0 / 0 is an undefined value.
+            f1 = 2 * correct / (actual + predicted)
+            return ByClass(correct / predicted, correct / actual, f1, actual)
 
 
 def confusions(labels: np.ndarray, predictions: np.ndarray) -> list[list[int]]:

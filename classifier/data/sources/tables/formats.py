@@ -66,7 +66,7 @@ def library_errors(path: str) -> Iterator[None]:
     """Turns any error that a library raises for a damaged file into a `UserError` naming it."""
     try:
         yield
-    except (UserError, RunError):
+    except (UserError, RunError, ImportError):
         raise
     except KeyError as error:
         raise UserError(f"{path}: lacks the field {str(error)[:80]}. Save it again.") from None

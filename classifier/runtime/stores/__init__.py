@@ -1,0 +1,1 @@
+"""Implements `Files` for paths with a scheme, such as `gs://` and `s3://`."""
