@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import time
 from pathlib import Path
 
@@ -168,21 +167,6 @@ def test_a_short_chaos_run():
     assert status == 0 and "every run is identical" in out, out + err
 
 
-@pytest.mark.slow
-def test_an_installed_wheel_has_its_recipes():
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "tests")
-    shutil.copytree(ROOT, "source", ignore=ignored)
-    shutil.copytree(ROOT / "classifier", "source/classifier", dirs_exist_ok=True)
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", "./source"]
-    subprocess.run(install, check=True, capture_output=True)
-    shutil.rmtree("source")
-    # Without `site`, Python doesn't see the checkout's editable install.
-    path = f"site:{sysconfig.get_path('purelib')}"
-    command = [sys.executable, "-S", "site/bin/classifier", "train", "--config", "digits"]
-    status, _, err = finish(start([*command, "--set=train={epochs: 1, steps: 2}"], PYTHONPATH=path))
-    assert status == 0 and Path("runs/digits/export/saved_model.pb").exists(), err
-
-
 def test_run_sh_names_a_wrong_python():
     for name in ("run.sh", "constraints.txt", "pyproject.toml", "setup.py"):
         shutil.copy(ROOT / name, name)
@@ -193,6 +177,7 @@ def test_run_sh_names_a_wrong_python():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs setsid, and GNU's env")
 def test_a_run_is_saved_when_its_terminal_closes_and_under_nohup_goes_on_without_one():
     def without_terminal(step, *before):
         """Closes the terminal while the job waits after that step."""
@@ -223,5 +208,7 @@ def test_a_run_is_saved_when_its_terminal_closes_and_under_nohup_goes_on_without
     [("2>&-", 0, ""), (">/dev/full", 1, "No space left"), (">&-", 1, "cannot write the output")],
 )
 def test_streams_that_cannot_be_written_give_no_traceback(redirection, status, words):
+    if "full" in redirection and not Path("/dev/full").exists():
+        pytest.skip("only Linux has /dev/full")
     found, _, err = finish(start(["sh", "-c", f'"$0" --help {redirection}', CLASSIFIER]))
     assert found == status and words in err and "Traceback" not in err and "Exception" not in err

@@ -14,7 +14,7 @@ from classifier.config.runtime import Runtime
 from classifier.errors import UserError
 from classifier.runtime import cgroups, hardware, private
 from classifier.runtime.console import show_logs
-from classifier.runtime.devices import strategy, tpu
+from classifier.runtime.devices import cards, strategy, tpu
 from classifier.runtime.devices.cluster import expand_hosts, find_cluster
 from classifier.runtime.hardware import choose_precision
 from classifier.training.job import start_job
@@ -248,3 +248,24 @@ def test_a_pod_is_given_nothing_on_this_machines_disk(override, key):
     check()
     with pytest.raises(UserError, match=f"^{key}: the TPU pod cannot reach"):
         check(override)
+
+
+@pytest.mark.parametrize(
+    ("capability", "failure", "words"),
+    [
+        ((3, 7), None, "needs a P100"),
+        ((12, 0), "{{function_node Cast}} CUDA_ERROR_INVALID_PTX", r"\(CUDA_ERROR_INV.*is newer"),
+        ((7, 0), "CUDNN_STATUS_EXECUTION_FAILED", "install-gpu"),
+        ((8, 0), "CUDA_ERROR_OUT_OF_MEMORY", "nvidia-smi"),
+    ],
+)
+def test_a_card_that_cannot_compute_is_refused_by_name(capability, failure, words, monkeypatch):
+    def fail(*_):
+        raise tf.errors.InternalError(None, None, failure)
+
+    cards.require_usable({"/device:CPU:0": {"compute_capability": (7, 5)}})
+    if failure:
+        monkeypatch.setattr(tf.nn, "conv2d", fail)
+    with pytest.raises(UserError, match=f"cannot use the Card .*{words}"):
+        details = {"device_name": "Card", "compute_capability": capability}
+        cards.require_usable({"/device:CPU:0": details})

@@ -8,7 +8,7 @@ import tensorflow as tf
 from classifier.config.runtime import Runtime
 from classifier.errors import RunError, UserError
 from classifier.runtime import hardware, private, signals
-from classifier.runtime.devices import tpu
+from classifier.runtime.devices import cards, tpu
 from classifier.runtime.devices.cluster import Cluster, find_cluster
 from classifier.runtime.devices.rendezvous import rendezvous
 from classifier.runtime.startup import native_stderr_hidden
@@ -32,7 +32,16 @@ def make_strategy(runtime: Runtime) -> tf.distribute.Strategy:
         )
     devices = _configure_devices(runtime, cluster)
     if cluster and len(cluster.addresses) > 1:
-        return _multi_worker(runtime, cluster, devices)
+        strategy = _multi_worker(runtime, cluster, devices)
+    else:
+        strategy = _on_this_machine(runtime, devices)
+    gpus = zip(hardware.local_gpus(), hardware.gpu_details(), strict=True)
+    cards.require_usable({device: details for device, details in gpus if device in devices})
+    return strategy
+
+
+def _on_this_machine(runtime: Runtime, devices: list[str]) -> tf.distribute.Strategy:
+    name = runtime.distribution_strategy
     with native_stderr_hidden():
         tf.config.list_logical_devices()  # This starts TensorFlow, which prints to stderr.
     if name == "off" or (name == "auto" and len(devices) == 1 and runtime.num_gpus is None):
