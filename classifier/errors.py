@@ -21,7 +21,7 @@ class StorageError(RunError):
     """Reports that a file could not be written, moved or deleted, or that a store has failed."""
 
 
-class AccessDenied(StorageError, ValueError):
+class AccessDenied(StorageError):
     """Reports that a store refuses this user. Like any `StorageError`, it never means "missing"."""
 
     exit_status = 2

@@ -11,6 +11,7 @@ from classifier.config.files.layers import Layer
 from classifier.config.user_code import add_import_folder
 from classifier.errors import UserError
 from classifier.garden.translate import translate
+from classifier.runtime.files import is_remote, read_before_tensorflow
 
 
 def load_config(
@@ -38,7 +39,9 @@ def load(
     """
     layer = Layer()
     file = None
-    if path is not None:
+    if path is not None and is_remote(os.fspath(path)):
+        layer = _layer_in_bucket(os.fspath(path))
+    elif path is not None:
         file = reading.find(os.fspath(path), Path())
         layer = reading.file_layer(file)
         if file.name == "params.yaml" and file.with_name("run.json").exists():
@@ -52,6 +55,23 @@ def load(
     if file and (config.model.import_path or config.train.callbacks.custom):
         add_import_folder(os.path.abspath(file.parent))
     return config
+
+
+def _layer_in_bucket(path: str) -> Layer:
+    """Reads a config on a store. Its only `base` can be a recipe."""
+    try:
+        layer = reading.text_layer(read_before_tensorflow(path), path)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
+    if layer.values.get("model_dir") is None:
+        layer.values["model_dir"] = os.path.join("runs", Path(path).stem)
+    base = layer.values.pop("base", None)
+    if base is not None and base not in reading.recipe_names():
+        raise UserError(
+            f"{path}: base: a config in a bucket can build only on a recipe. Copy the keys of "
+            f"{base} into it."
+        )
+    return layer.over(reading.file_layer(reading.RECIPES / f"{base}.yaml") if base else Layer())
 
 
 def as_config(config: ExperimentConfig | Mapping[str, Any], has_data: bool) -> ExperimentConfig:

@@ -14,7 +14,7 @@ from classifier.config.tasks import Decision
 from classifier.data import run_data
 from classifier.data.examples import Examples
 from classifier.data.images.preprocessing import Preprocessing
-from classifier.errors import RunError, UserError, argument
+from classifier.errors import AccessDenied, UserError, argument
 from classifier.inference.best_so_far import open_best_so_far
 from classifier.inference.decisions import Decisions, is_fitted
 from classifier.inference.exported_files import LiteRtRunner, OnnxRunner, SavedModelRunner
@@ -120,7 +120,8 @@ def run_around(model: Model) -> RunDirectory | None:
         export = os.path.dirname(export)
     is_own_folder = os.path.basename(export) in ("export", "onnx", "tflite")
     run = RunDirectory(os.path.dirname(export))
-    with contextlib.suppress(UserError, RunError, OSError):
+    # Someone may be allowed to read an export, and not the run around it.
+    with contextlib.suppress(UserError, AccessDenied, OSError):
         if is_own_folder and run.spec().class_names == model.spec.class_names:
             return run
     return None

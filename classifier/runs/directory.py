@@ -96,6 +96,8 @@ class RunDirectory:
                     self._check_can_be_used()
                 stack.enter_context(self.lock)
             except (OSError, StorageError) as error:
+                if isinstance(error, StorageError) and is_remote(self.path):
+                    raise  # A store's error already has its cause and its fix.
                 reason = getattr(error.__cause__ or error, "strerror", error)
                 raise UserError(
                     f"model_dir: cannot write to {self.shown}: {reason}. Choose another folder."

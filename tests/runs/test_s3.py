@@ -204,3 +204,10 @@ def test_credentials_in_a_path_are_refused_and_not_repeated(url, flag, capsys):
     message = capsys.readouterr().err
     assert "has credentials in it" in message and "hidden" not in message
     assert not any(b"hidden" in data for data in support.snapshot(".").values())
+
+
+def test_a_config_is_read_from_a_store():
+    fsspec.filesystem("memory").pipe("/set/mine.yaml", b"base: digits\ntrain: {epochs: 3}")
+    config = classifier.load_config("memory://set/mine.yaml")
+    found = (config.train.epochs, config.train_dataset.builder, config.model_dir)
+    assert found == (3, "digits", "runs/mine")

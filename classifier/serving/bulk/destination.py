@@ -49,6 +49,8 @@ class Destination:
                     f"{argument('destination')}."
                 ) from None
             except (OSError, StorageError) as error:
+                if isinstance(error, StorageError) and is_remote(self.path):
+                    raise  # A store's error already has its cause and its fix.
                 reason = getattr(error.__cause__ or error, "strerror", error)
                 raise UserError(
                     f"{argument('destination')}: cannot write {self.shown}.parts: {reason}. Choose "

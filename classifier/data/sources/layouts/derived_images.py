@@ -19,6 +19,7 @@ from PIL import Image, ImageOps
 from classifier.data.images import formats
 from classifier.data.sources.layouts.tree import within
 from classifier.data.split_names import words
+from classifier.errors import StorageError
 from classifier.runtime.files import files_at
 
 T = TypeVar("T")
@@ -195,6 +196,8 @@ def _is_thumbnail(pair: ImagePair) -> bool:
             photo_file.draft(None, (512, 512))
             copy = ImageOps.exif_transpose(copy_file).convert("L")
             photo = ImageOps.exif_transpose(photo_file).convert("L")
+    except StorageError:
+        raise
     except Exception:  # Pillow's readers raise errors of many kinds.
         return False
     small, *candidates = (
@@ -216,6 +219,8 @@ def _flatness(path: str) -> float:
             if image.width * image.height > _MAX_PIXELS:
                 return 0
             pixels = np.asarray(image.resize((64, 64), Image.Resampling.NEAREST))
+    except StorageError:
+        raise
     except Exception:  # Pillow's readers raise errors of many kinds.
         return 0
     counts = np.unique(pixels.reshape(64 * 64, -1), axis=0, return_counts=True)[1]
