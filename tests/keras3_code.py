@@ -9,6 +9,7 @@ def sequence(input_shape, num_classes, noise=0.0):
     return keras.Sequential(
         [
             keras.Input(input_shape),
+            layers.Normalization(mean=0.1, variance=2.0),  # which keeps tensors, and not weights
             layers.GaussianNoise(noise),
             layers.Conv2D(4, 3, kernel_regularizer=keras.regularizers.L2(0.1), name="conv"),
             layers.BatchNormalization(momentum=0.5, name="norm"),

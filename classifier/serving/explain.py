@@ -44,7 +44,8 @@ class Explainer:
         if not Heatmaps.can_explain(network):
             raise UserError(
                 f"model.name: {model.spec.config.model.name} has no feature map, so heatmaps "
-                "cannot be computed. Use a convolutional network or a transformer."
+                "cannot be computed. Use a convolutional network or a transformer. In your own "
+                "model, pool the map with a layer of the outermost model."
             )
         self.model = model
         self.preprocessing = in_tensorflow(model.preprocessing)

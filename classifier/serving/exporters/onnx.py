@@ -142,6 +142,7 @@ def _to_onnx(served: ServedModel) -> onnx.ModelProto:
             "model.name: ONNX cannot express this model. Change the model, or choose another "
             f"{argument('format')}. The converter reported: {reason}"
         ) from None
+    _embed_captured_tensors(model, function.get_concrete_function(*spec).graph)
     unsupported = dict.fromkeys(
         f"{node.op_type} in {node.name}"
         for node in _all_nodes(model.graph)
@@ -153,6 +154,15 @@ def _to_onnx(served: ServedModel) -> onnx.ModelProto:
             f"layers, or choose another {argument('format')}."
         )
     return model
+
+
+def _embed_captured_tensors(model: onnx.ModelProto, graph: tf.Graph) -> None:
+    """Makes constants of the tensors that a layer keeps, which `tf2onnx` turns into inputs."""
+    captured = {placeholder.name: value for value, placeholder in graph.captures}
+    for each in [each for each in model.graph.input if each.name in captured]:
+        model.graph.input.remove(each)
+        value = np.asarray(captured[each.name])
+        model.graph.initializer.append(numpy_helper.from_array(value, each.name))
 
 
 def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
