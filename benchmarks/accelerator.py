@@ -138,7 +138,7 @@ class Bench:
         keys += [f"train.time_history.log_steps={steps // 5}", f"train.steps_per_loop={steps // 5}"]
         keys += ["train_dataset={builder: synthetic, num_examples: 1024, augmenter: none}"]
         keys += [f"train_dataset={{image_size: {side}, batch_size: {batch}, num_channels: 3}}"]
-        keys += ["train_dataset={num_classes: 10, validation_fraction: null}"]
+        keys += ["train_dataset.num_classes=10"]
         keys += ["train.callbacks={enable_checkpoint_and_export: false, enable_report: false}"]
         self.run("train", "--model_dir=speed", *(f"--set={key}" for key in keys))
         lines = map(json.loads, (self.folder / "speed/metrics.jsonl").read_text().splitlines())

@@ -93,6 +93,7 @@ def test_without_tensorflow_an_export_predicts_evaluates_and_serves():
     photo = Image.open("new/red/1.png")
     for ending, mode in {"webp": "RGB", "gif": "P", "bmp": "RGB", "tif": "RGB", "png": "1"}.items():
         photo.convert(mode).save(f"new/red/other.{ending}")
+    photo.resize((2100, 30)).save("new/red/wide.webp")
     expected = classifier.Predictor("run").predict("new")
     accuracy = classifier.evaluate("run", data_dir="new")["accuracy"]
 

@@ -80,8 +80,8 @@ class Finetune(Section):
     )
     fit_head: bool = option(
         False,
-        "Initialize `model.head` by fitting it to the pretrained features. A linear model's "
-        "regularization strength is chosen by cross-validation.",
+        "Initialize `model.head` by fitting it to the features of `pretrained`, or of your own "
+        "model. A linear model's regularization strength is chosen by cross-validation.",
     )
     freeze_epochs: v.Index = option(
         0, "Train only the last layer for this many epochs, and then unfreeze the backbone."

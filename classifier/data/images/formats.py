@@ -213,17 +213,18 @@ def _check_picture(
         if is_tiff and alpha.max() < 255:
             image.putalpha(255)
     is_huge = not is_jpeg and width * height > (2 * _MAX_CONVERTED_SIDE) ** 2
-    if not has_tensorflow():  # Only what `numpy_preprocessing` decodes can stay as it is.
-        is_native = image.format == "PNG" and data[24] == 8 and _is_intact_png(data)
-    elif image.format == "PNG":
+    if image.format == "PNG":
         is_native = _is_intact_png(data)
     else:
         is_native = image.format in _TENSORFLOW_FORMATS and _decodes_correctly(data)
+    is_kept = is_native and not is_huge
     bits = _bits_used(image) if is_16_bit else 0
-    if is_native and not is_huge:
+    is_8_bit_png = image.format == "PNG" and data[24] == 8  # which needs no TensorFlow
+    if is_kept and (is_8_bit_png or has_tensorflow()):
         return Checked(height, width, channels, None, bits, is_turned, traits)
     full_size = Image.open(io.BytesIO(data)) if is_jpeg else image
-    converted = as_png(full_size, options.bit_depth if is_16_bit else None)
+    # A file that TensorFlow would have decoded keeps its size, so that it gets the same answer.
+    converted = as_png(full_size, options.bit_depth if is_16_bit else None, keeps_size=is_kept)
     return Checked(height, width, channels, converted, bits, is_turned, traits)
 
 
@@ -308,7 +309,7 @@ def _decodes_correctly(data: bytes) -> bool:
     """Tells whether TensorFlow decodes the file correctly. It reads fewer variants than Pillow."""
     if data.startswith(b"BM") and data[28:30] not in (b"\x08\0", b"\x18\0"):
         return False  # TensorFlow would take the spare byte of a 32-bit BMP for alpha.
-    return tensorflow_decodes(data)
+    return not has_tensorflow() or tensorflow_decodes(data)
 
 
 def tensorflow_decodes(data: bytes) -> bool:
@@ -319,7 +320,7 @@ def tensorflow_decodes(data: bytes) -> bool:
     return True
 
 
-def as_png(image: Image.Image, bit_depth: int | None = None) -> bytes:
+def as_png(image: Image.Image, bit_depth: int | None = None, keeps_size: bool = False) -> bytes:
     """Encodes an image as an upright 8-bit PNG, downscaled if it is very large.
 
     `bit_depth` says how many bits the values of a 16-bit image use.
@@ -331,7 +332,8 @@ def as_png(image: Image.Image, bit_depth: int | None = None) -> bytes:
     elif unused_bits:
         image = image.convert("RGB").point(lambda value: min(value << unused_bits, 255))
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image.thumbnail((_MAX_CONVERTED_SIDE, _MAX_CONVERTED_SIDE), Image.Resampling.BILINEAR)
+    if not keeps_size:
+        image.thumbnail((_MAX_CONVERTED_SIDE, _MAX_CONVERTED_SIDE), Image.Resampling.BILINEAR)
     image.info.clear()  # Otherwise the orientation would be applied twice.
     png = io.BytesIO()
     image.save(png, "PNG", compress_level=1)
