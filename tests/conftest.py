@@ -27,6 +27,23 @@ pytest.register_assert_rewrite("support")
 import_tensorflow()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the thorough tests, except for the cases whose ids have one of `usual_cases`."""
+
+    def is_usual(item):
+        mark = item.get_closest_marker("thorough")
+        case = item.name.removeprefix(item.originalname)
+        return not mark or any(word in case for word in mark.kwargs.get("usual_cases", ()))
+
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+        items[:] = filter(is_usual, items)
+
+
 def pytest_sessionstart():
     """Devices can be made only once in a process, before its first tensor."""
     from classifier.config.runtime import Runtime

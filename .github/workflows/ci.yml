@@ -16,14 +16,14 @@ jobs:
   everything:
     name: Linters and all tests
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
       # The tests of Ray and MLflow make network namespaces, which takes root.
-      - run: sudo --preserve-env env "PATH=$PATH" .ci/run
+      - run: sudo --preserve-env env "PATH=$PATH" .ci/run --thorough
 
   platforms:
     name: ${{ matrix.os }}, Python ${{ matrix.python }}

@@ -158,6 +158,7 @@ def test_a_second_job_is_refused_and_a_second_ctrl_c_leaves_at_once():
     assert (finish(first)[0], saved_steps()) == (130, [])
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_short_chaos_run():
     command = [sys.executable, ROOT / "benchmarks/chaos.py", "work", "--stops=1", "--configs=1"]
@@ -176,6 +177,7 @@ def test_run_sh_names_a_wrong_python():
     assert status == 2 and "needs Python 3.11, 3.12 or 3.13, but ./old is Python 3.8.1" in err
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs setsid, and GNU's env")
 def test_a_run_is_saved_when_its_terminal_closes_and_under_nohup_goes_on_without_one():

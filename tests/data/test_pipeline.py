@@ -36,6 +36,7 @@ def test_a_pass_has_no_example_twice_and_a_resume_is_a_seek(seed, batch, more, f
     assert steps_of(order, first, steps) == whole[first : first + steps]
 
 
+@pytest.mark.thorough
 @given(replicas=st.integers(1, 4), size=st.integers(1, 4), more=st.integers(0, 30))
 @pytest.mark.slow
 def test_replicas_share_an_epoch_without_overlap(replicas, size, more):
@@ -78,6 +79,7 @@ def test_balanced_sampling_evens_the_classes_and_uses_every_example(block):
     assert set(drawn.ravel()) == set(range(90))
 
 
+@pytest.mark.thorough(usual_cases=["augmenter2"])
 @pytest.mark.parametrize(
     ("source", "augmenter"),
     [

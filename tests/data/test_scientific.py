@@ -238,6 +238,7 @@ CASES = {
 }
 
 
+@pytest.mark.thorough(usual_cases=["dcm"])
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", CASES)
 def test_a_new_file_is_treated_as_in_training_and_no_tag_is_written(ending, monkeypatch, capfd):

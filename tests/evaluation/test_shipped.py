@@ -191,6 +191,7 @@ def assert_says(text, figures, is_validation):
             assert f"false-positive rate of {target['false_positive_rate']:.2%}" in text
 
 
+@pytest.mark.thorough(usual_cases=["multiclass", "regression"])
 @pytest.mark.parametrize("task", COLUMNS)
 def test_every_figure_follows_from_the_answers_of_predict(task):
     rows = write_data()

@@ -97,6 +97,7 @@ def test_gardens_directory_is_scored_as_it_was_and_continued(garden, capsys):
     assert before.items() <= after.items()
 
 
+@pytest.mark.thorough
 def test_the_forks_flags_switch_the_batch_from_gardens_checkpoint(garden):
     flags, _, source = garden
     flags = [*flags, f"--init_chkpt={source}/model.ckpt-0001", "--SWITCH_TO=4", "--freeze_lr"]
@@ -125,6 +126,7 @@ def test_export_only_and_pretrained_take_gardens_newest_whole_checkpoint(garden,
     np.testing.assert_array_equal(exported, found.weights["logits/kernel"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model", "optimizer", "size"), [("resnet", "adamw", 224), ("efficientnet", "rmsprop", 64)]
 )

@@ -204,6 +204,7 @@ def test_the_page_by_keyboard_through_a_reload_two_tabs_and_a_killed_server(star
         assert table()[unsent] == "green"
 
 
+@pytest.mark.thorough
 def test_a_wrong_label_and_a_copy_are_reviewed_and_an_image_has_one_state(start):
     for name, colour in support.write_pile("pile", count=45).items():
         Path("photos", colour).mkdir(parents=True, exist_ok=True)

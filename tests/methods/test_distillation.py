@@ -87,6 +87,7 @@ def test_the_loss_blends_both_terms_and_unlabelled_images_have_one(teacher, augm
     assert support.lines()[0]["loss"] == pytest.approx((0.3 * hard + 0.7 * soft) / 10, rel=1e-4)
 
 
+@pytest.mark.thorough(usual_cases=["augmenter={"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "view",

@@ -32,6 +32,7 @@ def batches(examples, first_step=0):
     return [batch["labels"].tolist() for batch in dataset.take(5).as_numpy_iterator()]
 
 
+@pytest.mark.thorough(usual_cases=["folders"])
 @pytest.mark.parametrize(
     "source",
     [

@@ -43,6 +43,7 @@ def test_stops_inside_a_stage_and_on_its_boundaries_change_nothing(unbroken):
     assert support.outcome() == support.outcome(unbroken)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "devices", ["runtime.num_cpu_devices=2", "train={accumulation_steps: 2, steps_per_loop: 7}"]
 )

@@ -57,6 +57,7 @@ def test_timms_families_have_their_published_sizes(name, published):
     assert trainable(build(name, (32, 32, 3), 1000)) == published
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_options_of_the_large_models_reach_their_layers():
     def rates(network):

@@ -254,6 +254,7 @@ def test_a_published_model_answers_as_its_problem_type_says(problem_type, output
         np.testing.assert_allclose(found["value"], logits.squeeze(), atol=1e-5)
 
 
+@pytest.mark.thorough(usual_cases=["multiclass"])
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["multiclass", "multilabel", "regression"])
 def test_a_fitted_head_ships_whatever_task_the_published_one_had(task):

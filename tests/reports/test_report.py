@@ -80,6 +80,7 @@ def check_scrolls_on_a_phone(tab, scroller):
     tab.set_viewport_size(size)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_seventeen_classes_have_a_whole_matrix_and_a_thousand_fit_on_the_page():
     hostile = ['<img src=x onerror=alert(1)>"', "W" * 120]

@@ -33,6 +33,7 @@ def fingerprint(data_dir, **keys):
     return manifest.fingerprint(load(data_dir=data_dir, validation_fraction=0, **keys)["train"])
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_run_that_is_killed_five_times_and_cut_off_ends_like_a_local_one(bucket):
     photos = bucket.upload(write_photos("photos", count=18), "photos")

@@ -62,6 +62,7 @@ def fail_on_disk(patch, before_change):
         patch.setattr(LocalFiles, name, failing)
 
 
+@pytest.mark.thorough(usual_cases=["[run]"])
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["run", REMOTE])
 def test_each_write_rename_and_delete_of_a_save_may_fail(place, store):

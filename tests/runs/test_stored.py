@@ -71,6 +71,7 @@ def test_a_finished_run_is_scored_predicts_and_goes_on():
     assert_state_is(support.tensors("unbroken"))
 
 
+@pytest.mark.thorough(usual_cases=["vit"])
 @pytest.mark.parametrize("name", ["vit", "resnet", "pruned", "self-training"])
 def test_a_stopped_run_ends_as_its_release_would_have_ended_it(name, monkeypatch):
     for family in set(model.FAMILIES.values()):  # A later release may add an option.
@@ -114,6 +115,7 @@ def released_as(archive, name):
     return json.loads(Path("released.json").read_text())[name]
 
 
+@pytest.mark.thorough(usual_cases=["head"])
 @pytest.mark.parametrize("name", ["head", "finetune", "scratch", "student", "chosen"])
 def test_an_auto_that_was_stopped_in_any_stage_finishes_with_its_releases_model(
     name, capsys, monkeypatch
@@ -145,6 +147,7 @@ def test_a_head_on_unchecked_int8_features_opens_and_asks_to_be_trained_again(ca
         assert "Train it again" in Path(page).read_text()
 
 
+@pytest.mark.thorough(usual_cases=["tags"])
 @pytest.mark.parametrize("name", ["tags", "numbers", "corrected", "upright"])
 def test_a_stopped_run_of_any_task_goes_on_under_its_own_command(name):
     released = released_as("format1-tasks", name)
@@ -171,6 +174,7 @@ def test_stored_decisions_answer_as_they_did_and_are_now_scored_so(name):
 MISREAD = "masks sites no_label sub_folders copies hidden_sheet two_columns infrared zip_names auto"
 
 
+@pytest.mark.thorough(usual_cases=["masks", "two_columns"])
 @pytest.mark.parametrize("name", MISREAD.split())
 def test_a_run_keeps_the_examples_and_pixels_that_its_release_read(name, monkeypatch):
     released = released_as("format1-readings", name)

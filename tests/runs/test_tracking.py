@@ -64,6 +64,7 @@ def logged_points(run="run"):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @needs_mlflow
 def test_killed_twice_and_with_the_server_down_it_has_exactly_the_logged_points():

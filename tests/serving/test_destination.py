@@ -62,6 +62,7 @@ def whole_version(folder):
     return about["step"]
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_two_processes_export_at_once_into_folders_that_hold_anything(trained):
     def export(exporter, which, folder):

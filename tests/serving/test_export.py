@@ -81,6 +81,7 @@ def test_a_missing_run_or_checkpoint_is_named(run):
         classifier.export(run, "step-7")
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_averaged_flips_are_scored_and_exported():
     for path in sorted(support.write_photos("photos").glob("*/*")):

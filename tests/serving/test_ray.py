@@ -53,6 +53,7 @@ def test_an_address_at_which_nothing_listens_is_refused_at_once(trained, capsys)
             assert f"--ray: cannot reach {address}" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.skipif(not isolation.can_isolate(), reason="Ray is run only without a network")
 def test_a_cluster_that_loses_a_node_gives_the_local_results(decided, monkeypatch):

@@ -173,6 +173,7 @@ MIXED = (
 )
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_tags_go_all_the_way_on_two_replicas(capsys):
     names = ["<b>red", "green", "=blue"]
@@ -210,6 +211,7 @@ def test_tags_go_all_the_way_on_two_replicas(capsys):
     assert "top_k: has no meaning" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_numbers_of_any_size_train_alike_and_are_answered_in_their_units(capsys):
     def job(scale):

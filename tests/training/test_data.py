@@ -63,6 +63,7 @@ def test_the_same_images_get_the_same_scores_from_every_source():
         assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
+@pytest.mark.thorough(usual_cases=["hub"])
 @pytest.mark.slow
 @pytest.mark.usefixtures("_sources")
 @pytest.mark.parametrize(

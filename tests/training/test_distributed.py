@@ -48,6 +48,7 @@ def one_replica(tmp_path_factory):
     return run
 
 
+@pytest.mark.thorough(usual_cases=["steps_per_loop=7", "num_cpu_devices=4"])
 @pytest.mark.parametrize(
     "override",
     [
@@ -72,6 +73,7 @@ def test_accumulation_agrees_with_the_whole_batch():
     assert_agree("run", "whole")
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_run_saved_on_four_replicas_ends_the_same_on_one(capsys):
     per_replica = (*SMOOTH, "train_dataset={batch_size: 4, use_per_replica_batch_size: true}")
@@ -176,6 +178,7 @@ def test_two_workers_agree_with_one_replica(workers, one_replica):
     assert_agree("run", one_replica)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_two_workers_survive_sigterm_to_one_and_sigkill_to_either(workers):
     job = (

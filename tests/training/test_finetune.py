@@ -72,6 +72,7 @@ def test_features_that_are_computed_once_train_the_same_head(monkeypatch, capsys
         np.testing.assert_allclose(support.tensors()[name], value, atol=1e-5)
 
 
+@pytest.mark.thorough(usual_cases=["thawing"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",

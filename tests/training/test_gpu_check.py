@@ -22,6 +22,7 @@ def check(*overrides):
     return "\n".join(device_checks.check_on_gpu(support.config(*overrides)))
 
 
+@pytest.mark.thorough(usual_cases=["[convnet", "Subclassed"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "optimizer", "more"),

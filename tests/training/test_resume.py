@@ -76,6 +76,7 @@ def test_max_minutes_saves_and_exits_with_75(stopped, unbroken):
     assert outcome() == unbroken
 
 
+@pytest.mark.thorough(usual_cases=["own model"])
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -184,6 +185,7 @@ def test_moved_data_is_the_same_data_but_changed_data_is_not():
     )
 
 
+@pytest.mark.thorough(usual_cases=["lambda"])
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("junk")])
 @pytest.mark.slow
 def test_a_photo_that_goes_bad_is_named_after_a_save(spoil):
@@ -244,6 +246,7 @@ SWITCH = (
 )
 
 
+@pytest.mark.thorough(usual_cases=["True"])
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.slow
 def test_a_batch_switch_keeps_the_epoch_and_follows_or_freezes_the_rate(freeze):
@@ -308,6 +311,7 @@ def test_a_moved_run_is_evaluated_and_exported_from_its_own_folder(runs):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model",

@@ -60,6 +60,7 @@ def assert_static(program):
     assert "ENTRY" in program and not re.search(r"\[[\d,]*<=\d|\brng\b", program)
 
 
+@pytest.mark.thorough(usual_cases=["adamw"])
 @pytest.mark.parametrize(
     ("optimizer", "schedule"), list(zip(DEFAULT_LEARNING_RATES, itertools.cycle(SCHEDULES)))
 )
@@ -83,6 +84,7 @@ def test_the_methods_compile():
         assert_static(program)
 
 
+@pytest.mark.thorough(usual_cases=["convnet"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model",

@@ -242,6 +242,7 @@ def test_a_table_of_numbers_is_recognised_and_learnt(head_only, no_saved_model):
     assert errors.mean() < targets.std() / 3
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_max_megabytes_ends_with_an_int8_export_whose_size_is_checked(
     head_only, no_saved_model, capsys
@@ -265,6 +266,7 @@ def test_max_megabytes_ends_with_an_int8_export_whose_size_is_checked(
     assert f"--max_megabytes: the int8 export of {recorded_titles()[0]} is 0.60 MB" in message
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_folder_and_a_shuffled_dataframe_give_the_same_model(head_only, no_saved_model):
     write_vit()
@@ -325,6 +327,7 @@ def test_more_minutes_continue_the_search_and_new_photos_start_a_round(
         classifier.auto("photos", 1, "run", [*TOY_KEYS, "seed=1"])
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_run_whose_fold_is_too_small_for_the_targets_is_skipped(no_saved_model, capsys):
     write_vit()
@@ -341,6 +344,7 @@ def test_a_run_whose_fold_is_too_small_for_the_targets_is_skipped(no_saved_model
     assert "exported with decision.precision, which this command" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_late_run_is_cut_short_and_its_config_trains_the_same_model(no_saved_model, monkeypatch):
     def late_after_five_steps(pace, units_left):
