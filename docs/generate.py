@@ -197,6 +197,7 @@ def _row(field: dataclasses.Field[Any], free: bool) -> str:
     default = json.dumps(default_of(field)).strip('"') or '""'
     mark = " †" if free or field.metadata["free"] else ""
     meaning = field.metadata["doc"] + (f" Values: {choices}." if choices else "")
+    meaning = meaning.replace("|", r"\|")
     return f"| `{field.name}`{mark} | `{default}` | {meaning} |"
 
 

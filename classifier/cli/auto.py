@@ -1,6 +1,6 @@
 """Train the best model that fits in a time budget, without a config.
 
-The command has a first model within seconds. It then tries more images, stronger backbones and
+The command has a first model within a minute. It then tries more images, stronger backbones and
 fine-tuning, and exports the best model. Run it again to continue, with more minutes if you like.
 With --classes, the images need no labels.
 """

@@ -202,7 +202,7 @@ class ModelSection(Section):
         if self.finetune.fit_head and not (self.pretrained or self.import_path):
             raise ConfigError(
                 "finetune.fit_head",
-                "needs model.pretrained. Set that key, or remove this one.",
+                "needs model.pretrained, or your own model. Set that key, or remove this one.",
                 "pretrained",
             )
         if self.name is None and not self.pretrained:

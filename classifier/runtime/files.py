@@ -174,7 +174,7 @@ class Files(abc.ABC):
     def read_by_tensorflow(self, path: str, beside: Sequence[str] = ()) -> Iterator[str]:
         """Yields a path at which TensorFlow can open the file or folder, which may be a copy.
 
-        If `path` is only a prefix, as a checkpoint's is, `beside` names the files that it means.
+        `beside` names the files of the same folder that are needed instead, as for a prefix.
         """
         yield path
 

@@ -1,6 +1,7 @@
 import struct
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -107,6 +108,11 @@ def test_a_tfds_set_is_read_by_name_or_folder_with_its_slices(monkeypatch):
         (e["photo"], e["kind"]) for e in tfds.as_numpy(theirs)
     }
     assert len(load(data_dir="tfds/photos/1.0.0", validation_fraction=0)["train"]) == 75
+    fsspec.filesystem("memory").put("tfds", "/sets/tfds", recursive=True)
+    in_store = load(name="photos", data_dir="memory://sets/tfds", split="train[:80%]")["train"]
+    local = load(name="photos", data_dir="tfds", split="train[:80%]")["train"]
+    assert manifest.fingerprint(in_store) == manifest.fingerprint(local)
+    assert in_store.class_names == local.class_names
     with pytest.raises(UserError, match="no such split"):
         load(name="photos", data_dir="tfds", split="extra")
     with pytest.raises(UserError, match="Set download: true"):

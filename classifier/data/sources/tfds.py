@@ -27,13 +27,14 @@ def default_folder() -> str:
 
 
 def splits(source: Source, context: ReadContext) -> list[str]:
-    return [str(name) for name in _info(source).splits]
+    return [str(name) for name in _info(_folder(source)).splits]
 
 
 def read(source: Source, split: str | None, context: ReadContext) -> Examples:
     import tensorflow_datasets as tfds
 
-    info = _info(source)
+    folder = _folder(source)
+    info = _info(folder)
     origin = f"{info.full_name} {split}"
     image_keys = _keys(info, lambda feature: isinstance(feature, tfds.features.Image))
     image_key = _choose_key(info, image_keys, source.image_key, "image")
@@ -47,7 +48,11 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
             f"{origin}: no such split. Use {listing(info.splits)}, or a slice like train[:90%]."
         ) from None
     slices = [
-        (i.filename, slice(i.skip, i.skip + i.take if i.take >= 0 else None)) for i in instructions
+        (
+            f"{folder}/{os.path.basename(i.filename)}",
+            slice(i.skip, i.skip + i.take if i.take >= 0 else None),
+        )
+        for i in instructions
     ]
     if not slices:
         raise UserError(f"{origin}: is empty. Take a larger slice.")
@@ -63,11 +68,18 @@ def read(source: Source, split: str | None, context: ReadContext) -> Examples:
     return dataclasses.replace(examples, class_names=tuple(info.features[label_key].names))
 
 
-def _info(source: Source) -> Any:
-    """Returns the data set's `DatasetInfo`, after downloading the data if that is allowed.
+def _info(folder: str) -> Any:
+    """Reads the `DatasetInfo` from its files, since a look-up by name contacts the TFDS bucket."""
+    import tensorflow_datasets as tfds
 
-    The info is read from the files, because a look-up by name would contact the TFDS bucket.
-    """
+    files = files_at(folder)
+    descriptions = [name for name in files.names(folder) if name.endswith((".json", ".txt"))]
+    with files.read_by_tensorflow(f"{folder}/{INFO}", descriptions) as readable:
+        return tfds.builder_from_directory(os.path.dirname(readable)).info
+
+
+def _folder(source: Source) -> str:
+    """Returns the data set's prepared folder, after downloading the data if that is allowed."""
     import tensorflow_datasets as tfds
 
     folder = _prepared(source)
@@ -82,7 +94,7 @@ def _info(source: Source) -> Any:
     if folder is None:
         fix = "Set download: true, or data_dir." if source.name else "Set name."
         raise UserError(f"{source.folder}: holds no prepared {source.name or 'data set'}. {fix}")
-    return tfds.builder_from_directory(folder).info
+    return folder
 
 
 def _prepared(source: Source) -> str | None:
