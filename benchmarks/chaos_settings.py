@@ -119,6 +119,12 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
         "cached": ["train_dataset.data_dir={data}/photos"],
         "streamed": ["train_dataset.data_dir={data}/photos", "train_dataset.cache=false"],
         "records": ["train_dataset.data_dir={data}/records", "train_dataset.cache=false"],
+        # `local://` is fsspec's name for the disk, and is read in the way that `s3://` is.
+        "fsspec": ["train_dataset.data_dir=local://{data}/photos", "train_dataset.cache=false"],
+        "fsspec records": [
+            "train_dataset.data_dir=local://{data}/records",
+            "train_dataset.cache=false",
+        ],
         "webdataset": ["train_dataset.data_dir={data}/shards", "train_dataset.cache=false"],
         "bands of TIFFs": [
             "train_dataset.data_dir={data}/rasters",

@@ -1,7 +1,10 @@
 """Keras 3 models and callbacks as a user would write them."""
 
+import os
+
 import keras
 from keras import layers, ops
+from keras.applications import resnet
 
 
 def sequence(input_shape, num_classes, noise=0.0):
@@ -56,6 +59,8 @@ def faulty(num_classes, fault):
     first, last = {
         "softmax": (layers.Identity(), layers.Dense(num_classes, "softmax")),
         "rescaling": (layers.Rescaling(1 / 255), layers.Dense(num_classes)),
+        "preprocess": (layers.Lambda(resnet.preprocess_input), layers.Dense(num_classes)),
+        "contrast": (layers.RandomContrast(0.1), layers.Dense(num_classes)),
         "constraint": (layers.Dense(2, kernel_constraint="non_neg"), layers.Dense(num_classes)),
         "spectral": (layers.SpectralNormalization(layers.Dense(2)), layers.Dense(num_classes)),
         "size": (keras.Input((5, 5, 3)), layers.Dense(num_classes)),
@@ -64,8 +69,22 @@ def faulty(num_classes, fault):
     return keras.Sequential([first, layers.Flatten(), last])
 
 
+def being_edited(num_classes):
+    hidden = layers.Dense(4, os.environ["ACTIVATION"])
+    return keras.Sequential([layers.Flatten(), hidden, layers.Dense(num_classes)])
+
+
 class CountBatches(keras.callbacks.Callback):
     count = 0
 
     def on_batch_end(self, batch, logs=None):
         self.count += "loss" in logs
+
+
+class Act(keras.callbacks.Callback):
+    def __init__(self, act):
+        super().__init__()
+        self.act = act
+
+    def on_train_begin(self, logs=None):
+        self.act(self.model)

@@ -117,6 +117,8 @@ def test_without_tensorflow_an_export_predicts_evaluates_and_serves():
     np.testing.assert_allclose(
         [row["probability"] for row in found], [row["probability"] for row in expected], atol=1e-6
     )
+    Path("budget.xlsx").write_text("This is beside the data, and needs openpyxl.")
+    assert finish(command("evaluate", "run/export", "--data_dir=new"))[0] == 0
     shutil.make_archive("new", "zip", "new")
     status, out, err = finish(command("evaluate", "run/export", "--data_dir=new.zip"))
     assert status == 0 and json.loads(out)["accuracy"] == accuracy, err

@@ -33,9 +33,12 @@ from classifier.runs.checkpoints import Checkpoint, check_format
 from classifier.runs.directory import RECORD, RunDirectory, open_saved
 from classifier.runs.export_folder import CARD, LITERT, ONNX, SAVED_MODEL, VARIABLES, ExportFolder
 from classifier.runs.spec import RunSpec
+from classifier.runtime.packages import has_tensorflow
+from classifier.runtime.startup import LazyModule
 from classifier.tasks.base import Task, task_of
 
 log = logging.getLogger(__name__)
+probe = LazyModule("classifier.models.probe")
 
 PathLike = str | os.PathLike[str]
 _FILE_FORMATS = {".onnx": (ONNX, OnnxRunner), ".tflite": (LITERT, LiteRtRunner)}
@@ -75,6 +78,8 @@ def open_model(
 
 def open_checkpoint(run: RunDirectory, spec: RunSpec, checkpoint: Checkpoint) -> Model:
     """Returns the checkpoint's model. If the run has not stored its decisions, they are fitted."""
+    if spec.probe_logits:
+        probe.require_same_model(spec, run.shown)
     model = Model.of_checkpoint(spec, checkpoint, run=run)
     task, options = model.task, spec.config.decision
     about = ExportFolder(run / "export", SAVED_MODEL).about()
@@ -226,6 +231,11 @@ def _model_of_export(export: ExportFolder, about: dict[str, Any], shown: str) ->
             source = source._replace(digest=hashlib.sha256(export.read(VARIABLES)).hexdigest())
     if can_rebuild and (graph := _read_graph(export, about, task)):
         return graph.as_model(spec, source)
+    if not has_tensorflow():
+        raise UserError(
+            f"{shown}: this model's SavedModel needs TensorFlow. Where the run is, make an export "
+            "that does not, with `classifier export RUN --format onnx`."
+        )
     runner = SavedModelRunner(export.folder)
     if runner.loaded is None:
         return None

@@ -15,7 +15,7 @@ import tf_keras
 from classifier.config.user_code import import_named
 from classifier.errors import UserError
 from classifier.models.family import Shape
-from classifier.models.keras3 import parts, wrapping
+from classifier.models.keras3 import parts, pixels, wrapping
 from classifier.models.network import Network, named_weights
 from classifier.runtime import private
 
@@ -61,8 +61,9 @@ def custom_network(path: str, shape: Shape, classes: int, params: Mapping[str, A
 
 def _keras3_network(model: keras.Model, shape: Shape, classes: int, source: str) -> Network:
     parts.check(model, shape, classes, source)
+    expected = pixels.expected_pixels(model, shape)
     network = _infer_network(*wrapping.wrap(model, shape, source))
-    return dataclasses.replace(network, takes_raw_pixels=parts.takes_raw_pixels(model))
+    return dataclasses.replace(network, expected_pixels=expected)
 
 
 def _check(model: tf_keras.Model, shape: Shape, classes: int, path: str) -> None:

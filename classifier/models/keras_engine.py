@@ -29,7 +29,7 @@ from classifier.runtime.files import files_at
 
 
 def load_network(config: ExperimentConfig, outputs: int, weights: WeightsSource) -> Network:
-    _start_devices()
+    start_devices()
     shape = Preprocessing.of(config.train_dataset).shape
     network = build_network(config.model, shape, outputs, task=config.task, seed=config.seed)
     if weights.is_pretrained:
@@ -68,7 +68,7 @@ class KerasEngine:
     def __init__(
         self, network: Callable[[], Network], config: ExperimentConfig, precision: str
     ) -> None:
-        _start_devices()
+        start_devices()
         self._network, self._config, self._precision = network, config, precision
         self._preprocessing = in_tensorflow(config.train_dataset)
         self._is_users_model = bool(config.model.import_path)  # its layers may need AutoGraph
@@ -158,7 +158,7 @@ class LoadedExport(NamedTuple):
 
 def load_export(folder: str) -> LoadedExport | None:
     """Returns None if the SavedModel cannot be loaded."""
-    _start_devices()
+    start_devices()
     with files_at(folder).read_by_tensorflow(folder) as readable:
         try:
             model = tf.saved_model.load(readable)
@@ -176,7 +176,7 @@ def load_export(folder: str) -> LoadedExport | None:
     return LoadedExport(signature, read_weights)
 
 
-def _start_devices() -> None:
+def start_devices() -> None:
     """Leaves the devices alone if a training job has already set them up."""
     if not private.devices_are_fixed():
         one_device()

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 import tf_keras
@@ -12,6 +12,14 @@ import tf_keras
 from classifier.models.family import Graph
 from classifier.models.records import POOLED
 from classifier.runtime import private
+
+
+class ExpectedPixels(NamedTuple):
+    """Holds the values that a model expects for black and for white."""
+
+    low: float
+    high: float
+    reason: str  # the rest of a sentence that starts with the model's name
 
 
 class StandIn(tf_keras.layers.Layer):
@@ -43,7 +51,7 @@ class Network:
     token_maps: Sequence[Any] = ()  # as in `Graph`
     is_built_in: bool = False
     head_inputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as in `Graph`
-    takes_raw_pixels: bool = False  # True if the model itself scales pixels from 0 to 255
+    expected_pixels: ExpectedPixels | None = None  # set if the model works only on that range
 
     @classmethod
     def of(cls, name: str, graph: Graph) -> "Network":

@@ -12,6 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.config import optimizer as config
+from classifier.errors import UserError
 
 Slots = dict[str, tf.Variable]
 
@@ -231,3 +232,10 @@ class _KerasOptimizerStub(tf_keras.optimizers.Optimizer):
     @property
     def learning_rate(self) -> tf.Tensor:
         return self.rate()
+
+    @learning_rate.setter
+    def learning_rate(self, _: object) -> None:
+        raise UserError(
+            "a callback sets the learning rate, which a resumed run could not restore. Remove the "
+            "callback, and set a schedule in model.learning_rate."
+        )

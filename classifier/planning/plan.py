@@ -129,6 +129,7 @@ def make_plan(
         rate_batch=earlier.rate_batch if earlier else batch,
         first_step=earlier.first_step if earlier else 0,
         saved_step=earlier.saved_step if earlier else None,
+        probe_logits=earlier.probe_logits if earlier else None,
         pretrained=pretrained,
         resumed_at=earlier.resumed_at if earlier else [],
         found_tables=stored.tables,

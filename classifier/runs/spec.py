@@ -50,6 +50,7 @@ class RunSpec:
     rate_batch: int  # the batch size by which the peak learning rate is scaled
     first_step: int  # 0, unless the run started from an init checkpoint
     import_root: str | None = None  # where a user's own model was imported from
+    probe_logits: list[list[float]] | None = None  # of a user's own model; see `models/probe.py`
     saved_step: int | None = None  # the step of the newest checkpoint ever committed
     pretrained: Origin | None = None
     resumed_at: list[int] = dataclasses.field(default_factory=list)

@@ -5,6 +5,12 @@ import importlib.util
 
 from classifier.errors import UserError
 
+# These modules' packages can be added singly.
+_ENOUGH_ALONE = {
+    "ai_edge_litert": "ai-edge-litert",
+    **{name: name for name in ("imagecodecs", "openpyxl", "pyarrow")},
+}
+
 
 @functools.cache
 def has_tensorflow() -> bool:
@@ -18,9 +24,12 @@ def is_left_out(error: BaseException) -> bool:
 
 def advice(package: str | None) -> str:
     """Returns the end of a sentence that says how to get a package which was left out."""
+    module = (package or "").partition(".")[0]
+    if module in _ENOUGH_ALONE:
+        return f"needs a package that is not installed. Run `pip install {_ENOUGH_ALONE[module]}`"
     return (
-        f"needs {(package or 'a package').partition('.')[0]}, which is not installed. For the full "
-        "installation, run `pip install -c constraints.txt .` in the project's folder"
+        f"needs {'TensorFlow, which comes with ' if module == 'tensorflow' else ''}the full "
+        "installation. Run `pip install -c constraints.txt .` in the project's folder"
     )
 
 
@@ -33,4 +42,4 @@ def reason_of(error: Exception) -> str:
 
 def require_tensorflow() -> None:
     if not has_tensorflow():
-        raise UserError(f"this {advice('TensorFlow')}.")
+        raise UserError(f"this {advice('tensorflow')}.")

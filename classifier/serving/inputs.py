@@ -5,6 +5,7 @@ import functools
 import glob
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -182,6 +183,9 @@ def _expand_pattern(pattern: str, image_dir: str | None, outputs: Sequence[str])
         folder, name = os.path.split(match)  # The match itself may be a link out of an output.
         return bool(written) and f"{os.path.realpath(folder)}/{name}/".startswith(written)
 
+    if is_remote(pattern):
+        yield from _expand_pattern_in_bucket(pattern)
+        return
     matches = sorted(itertools.filterfalse(is_output, glob.iglob(pattern, recursive=True)))
     if not matches:
         yield Input(pattern, _raise_no_match)
@@ -193,6 +197,22 @@ def _expand_pattern(pattern: str, image_dir: str | None, outputs: Sequence[str])
             yield from _expand_path(match, image_dir, outputs)
         else:
             yield _file_input(match, is_discovered=True)
+
+
+def _expand_pattern_in_bucket(pattern: str) -> Iterator[Input]:
+    """Yields the files that match a pattern, or that are in a folder which does."""
+    from fsspec.utils import glob_translate  # slow to import
+
+    folder = os.path.dirname(re.split(r"[*?\[]", pattern)[0])
+    matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}").match
+    paths = list(filter(matches, files_in_order(folder, (), SORTED_MARKER)))
+    if not paths:
+        yield Input(pattern, _raise_no_match)
+    for path in paths:
+        if path.lower().endswith(tables.PARQUET):
+            yield from _expand_path(path, None, ())
+        else:
+            yield _file_input(path, is_discovered=True)
 
 
 def _expand_table(grids: list[Grid], table_dir: str, image_dir: str | None) -> Iterator[Input]:

@@ -5,6 +5,7 @@ real epoch boundaries.
 """
 
 import inspect
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from classifier.errors import UserError
 from classifier.runtime import private
 from classifier.training.step import Learner
 
+log = logging.getLogger(__name__)
 _KEY = "train.callbacks.custom"
 _SETS_RATE = (
     "sets the learning rate in a way that a resumed run could not restore. Remove the callback, "
@@ -54,6 +56,8 @@ def make_user_callbacks(
 
 def _checked(callback: Any, minimised: Sequence[str]) -> tf_keras.callbacks.Callback:
     """Returns the callback as one of `tf_keras`, or refuses it."""
+    if isinstance(callback, type):
+        raise UserError(f"callbacks: {callback.__name__} is a class. Pass {callback.__name__}().")
     name = type(callback).__name__
     keras = sys.modules.get("keras")
     is_keras3 = keras is not None and isinstance(callback, keras.callbacks.Callback)
@@ -64,6 +68,12 @@ def _checked(callback: Any, minimised: Sequence[str]) -> tf_keras.callbacks.Call
     for kind, reason in refused.items():
         if isinstance(callback, getattr(known, kind)):
             raise UserError(f"{_KEY}: {name} {reason}.")
+    if getattr(callback, "restore_best_weights", False):
+        callback.restore_best_weights = False
+        log.warning(
+            f"{name} does not restore any weights. The run itself exports its best checkpoint, by "
+            "evaluation.monitor."
+        )
     return _Keras3Callback(callback, minimised) if is_keras3 else callback
 
 

@@ -2,6 +2,8 @@
 
 import logging
 
+import numpy as np
+
 from classifier.errors import UserError, listing
 from classifier.models import replay
 from classifier.training.step import Learner
@@ -31,6 +33,12 @@ def check_model(learner: Learner) -> None:
         raise UserError(
             f"model.finetune.train_blocks: is {finetune.train_blocks}, but this model has only "
             f"{backbone_blocks} blocks. Lower the value."
+        )
+    is_backbone_fixed = set(learner.state.trainable) <= set(learner.network.head)
+    if is_backbone_fixed and (finetune.train_blocks or finetune.freeze_epochs):
+        log.warning(
+            "only the last layer is trained, whatever model.finetune says, since no other weight "
+            "of those blocks is trainable. Leave `trainable` on in your model's function."
         )
     if finetune.fit_head and not (learner.network.has_linear_head or config.model.states("head")):
         raise UserError(
@@ -76,14 +84,19 @@ def check_model(learner: Learner) -> None:
 
 
 def _check_pixel_scale(learner: Learner) -> None:
-    """Refuses to give normalised images to a model that expects pixels from 0 to 255."""
-    preprocessing = learner.plan.preprocessing
-    gets_raw_pixels = max(preprocessing.std) < 1.1 / 255 and not any(preprocessing.mean)
-    if learner.network.takes_raw_pixels and not gets_raw_pixels:
+    """Refuses to give normalised images to a model that expects pixels in another range."""
+    expected = learner.network.expected_pixels
+    if expected is None:
+        return
+    mean, std = np.array(learner.plan.preprocessing.mean), np.array(learner.plan.preprocessing.std)
+    black, white = (-mean / std).min(), ((1 - mean) / std).max()
+    span = expected.high - expected.low
+    if max(abs(black - expected.low), abs(white - expected.high)) > 0.1 * span:
         raise UserError(
-            f"model.name: {learner.plan.config.model.name} rescales its own input, so it expects "
-            "pixels from 0 to 255. Set train_dataset.mean to 0 and train_dataset.std to 0.00392157 "
-            "(1/255), or remove that layer."
+            f"model.name: {learner.plan.config.model.name} {expected.reason}, so it expects pixels "
+            f"from {expected.low:g} to {expected.high:g}. Set train_dataset.mean to "
+            f"{0 - expected.low / span:g} and train_dataset.std to {1 / span:g}, or leave that "
+            "step out of the model."
         )
 
 

@@ -16,6 +16,7 @@ from classifier.data.sources.packed import PackedShards
 from classifier.data.splits import Splits, load_splits
 from classifier.data.stored import Stored
 from classifier.errors import UserError, argument, listing
+from classifier.models.probe import require_same_model
 from classifier.planning import pretrained
 from classifier.planning.plan import Plan, make_plan
 from classifier.planning.pretrained import Pretrained
@@ -81,6 +82,9 @@ def plan_run(
             _check_tpu_can_read(job.tpu_name, splits)
         if stored_spec and workers.is_chief:
             _check_same_experiment(run, stored_spec, plan.spec, splits)
+            require_same_model(stored_spec, run.shown)
+        if plan.spec.teacher:
+            require_same_model(plan.spec.teacher_spec, "the teacher")
     _check_same_as_chief(job, plan)
     return PlannedRun(plan, splits, fetched)
 

@@ -6,6 +6,7 @@ import tensorflow as tf
 import tf_keras
 
 from classifier.data.batching.pipeline import Batch
+from classifier.errors import UserError
 from classifier.methods.base import Microbatch
 from classifier.models import replay
 from classifier.models.network import Network
@@ -84,6 +85,14 @@ class Learner(tf_keras.Model):
         """Returns float32 logits for images at the training size, with pixels from 0 to 255."""
         logits = self.keras_model(self.plan.preprocessing.normalize(images), training=training)
         return tf.cast(logits, tf.float32)
+
+    def save(self, filepath: Any, *arguments: Any, **options: Any) -> None:
+        if str(filepath).endswith((".keras", ".h5")):
+            raise UserError(
+                f"{filepath}: a callback cannot save this model in a form that Keras could load. "
+                "Remove that call, and use the run's checkpoints or its export."
+            )
+        super().save(filepath, *arguments, **options)
 
     def train_step(self, batch: Batch) -> dict[str, tf.Tensor]:
         # Every operation waits for the batch, so a failure of the input changes no variable.

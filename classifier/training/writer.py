@@ -20,6 +20,7 @@ from classifier.data import manifest
 from classifier.data.examples import Examples
 from classifier.errors import RunError, Stopped
 from classifier.inference.out_of_fold import OutOfFold
+from classifier.models.probe import probe_logits
 from classifier.planning.plan import Plan
 from classifier.runs.log import MetricsLog, TensorBoardLog
 from classifier.runs.metadata import HostState, Metadata
@@ -92,6 +93,9 @@ class RunWriter:
         run = self.run
         host = self.host
         import_path = self.plan.config.model.import_path
+        if import_path and not self.spec.probe_logits:
+            logits = probe_logits(self.plan.config, self.plan.task.width)
+            self.spec = dataclasses.replace(self.spec, probe_logits=logits)
         self.spec = dataclasses.replace(
             self.spec,
             import_root=import_root_of(import_path) if import_path else None,

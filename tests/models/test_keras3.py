@@ -136,15 +136,36 @@ def test_a_head_is_fitted_to_the_functions_own_frozen_backbone():
     [
         ("softmax", "ends in a softmax"),
         ("rescaling", "expects pixels from 0 to 255"),
+        ("preprocess", "rescales its own input"),
+        ("contrast", "has a RandomContrast layer.*mean to 0 and train_dataset.std to 0.00392157"),
         ("constraint", "has a constraint on sequential/dense"),
         ("spectral", "changes .*kernel in its forward pass"),
-        ("size", r"cannot take images of shape \(8, 8, 3\)"),
+        ("size", r"cannot take images of shape \(8, 8, 3\): .*Build the model from"),
         ("width", r"should return logits \[batch, 3\], not \[batch, 99\]"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(fault, words):
     with pytest.raises(UserError, match=f"model.name: keras3_code:faulty .*{words}"):
         train(*own_model("faulty", f"model.model_params={{fault: {fault}}}"))
+
+
+@pytest.mark.slow
+def test_a_run_refuses_its_function_once_that_computes_something_else(monkeypatch):
+    job = own_model("being_edited")
+    monkeypatch.setenv("ACTIVATION", "relu")
+    train_until(3, *job)
+    train_until(3, *job)
+    monkeypatch.setenv("ACTIVATION", "gelu")
+    for use in (
+        classifier.evaluate,
+        classifier.export,
+        classifier.Predictor,
+        lambda _: train(*job),
+    ):
+        with pytest.raises(UserError, match="being_edited has changed since run was trained"):
+            use("run")
+    monkeypatch.setenv("ACTIVATION", "relu")
+    assert train(*job)["status"] == "finished"
 
 
 def test_a_function_that_no_later_job_could_import_is_refused():
@@ -160,5 +181,11 @@ def test_callbacks_get_their_events_and_can_stop_the_run():
     logged = [line["loss"] for line in support.lines(split="validation")]
     assert [float(row["val_loss"]) for row in rows] == pytest.approx(logged)
     assert (len(rows), counter.count) == (2, 12)
+    for act, words in (
+        (lambda model: model.save("mine.keras"), "cannot save this model"),
+        (lambda model: setattr(model.optimizer, "learning_rate", 0), "sets the learning rate"),
+    ):
+        with pytest.raises(UserError, match=words):
+            train("model_dir=other", callbacks=[keras3_code.Act(act)])
     with pytest.raises(UserError, match="ModelCheckpoint cannot save this model"):
         train("model_dir=other", callbacks=[keras.callbacks.ModelCheckpoint("x.keras")])

@@ -113,7 +113,7 @@ def test_the_seed_alone_decides_the_weights_and_their_names():
         ("user_code:linear", {"depth": 1}, "unexpected keyword argument 'depth'"),
         ("user_code:linear", {"activation": "softmax"}, "ends in a softmax"),
         ("user_code:wrong_width", {}, r"logits \[batch, 10\]"),
-        ("user_code:not_a_model", {}, "with tf_keras"),
+        ("user_code:not_a_model", {}, "keras or tf_keras"),
     ],
 )
 def test_a_users_model_that_cannot_work_is_explained(name, params, expected):

@@ -17,10 +17,12 @@ import classifier
 import support
 from classifier import cli
 from classifier.data import manifest, samples
+from classifier.data.images.rasters import PixelOptions
 from classifier.data.stored import Stored
 from classifier.errors import AccessDenied, StorageError, UserError
 from classifier.runtime.files import files_at
 from classifier.runtime.stores import fsspec_files
+from classifier.serving import inputs
 from datasets import example, write_shards
 from processes import Forked
 from s3_server import DROP, KEY, SECRET
@@ -179,6 +181,12 @@ def test_data_is_read_from_any_scheme_but_a_run_is_not_written_there():
     assert fingerprint("memory://set/photos") == fingerprint("photos")
     examples = load(data_dir="memory://set/photos", validation_fraction=0)["train"]
     assert samples.files_of(examples, np.array([0])) == [Path("photos/blue/0.jpg").read_bytes()]
+    for pattern in ("photos/*/1.png", "photos/[rg]*", "photos/**/*.jpg", "photos/x*"):
+        local, stored = (
+            [item.path for item in inputs.expand(start + pattern, None, PixelOptions())]
+            for start in ("", "memory://set/")
+        )
+        assert [f"memory://set/{path}" for path in local] == stored
     with pytest.raises(UserError, match="only for reading data"):
         support.train("model_dir=memory://set/run")
 

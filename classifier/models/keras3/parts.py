@@ -1,5 +1,9 @@
 """Checks a Keras 3 model, and cuts it where the trainer needs to see inside."""
 
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -33,8 +37,13 @@ def check(model: keras.Model, shape: Shape, classes: int, source: str) -> None:
     try:
         output = model(np.zeros((1, *shape), np.float32), training=False)
     except ValueError as error:
-        reason = next(line for line in str(error).splitlines() if line.strip())
-        raise UserError(f"{source} cannot take images of shape {shape}: {reason}") from None
+        # Keras puts the cause in bold, between lines about each layer that it was calling.
+        bold = re.findall(r"\x1b\[1m([^\x1b]+)\x1b\[0m", str(error))
+        reason = " ".join((bold[0] if bold else str(error)).split())[-200:].rstrip(".")
+        raise UserError(
+            f"{source} cannot take images of shape {shape}: {reason}. Build the model from the "
+            "input_shape that the function is given, or set train_dataset.image_size."
+        ) from None
     if tuple(getattr(output, "shape", ())) != (1, classes):
         found = [*output.shape[1:]] if hasattr(output, "shape") else None
         actual = f"[batch, {', '.join(map(str, found))}]" if found else type(output).__name__
@@ -56,16 +65,23 @@ def check(model: keras.Model, shape: Shape, classes: int, source: str) -> None:
             )
 
 
-def takes_raw_pixels(layer: keras.Layer) -> bool:
-    """Tells whether the model scales pixels from 0 to 255 itself, before any trained weight."""
-    for inner in all_layers(layer):
-        if isinstance(inner, keras.layers.Rescaling) and np.max(inner.scale) < 0.1:
-            return True
-        if isinstance(inner, keras.layers.Normalization):
-            return bool(np.max(inner.mean) > 10)
-        if inner.weights and len(all_layers(inner)) == 1:
-            break
-    return False
+@contextlib.contextmanager
+def watching(
+    layers: Sequence[keras.Layer], observe: Callable[[keras.Layer, Any], None]
+) -> Iterator[None]:
+    """Calls `observe` with the layer and its input, whenever one of these layers is called."""
+
+    def call(layer: keras.Layer, *arguments: Any, **options: Any) -> Any:
+        observe(layer, arguments[0] if arguments else None)
+        return type(layer).call(layer, *arguments, **options)
+
+    for layer in layers:
+        layer.call = functools.partial(call, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.call
 
 
 def split(model: keras.Model, shape: Shape) -> list[Part]:

@@ -14,7 +14,7 @@ import tf_keras
 from classifier.errors import UserError
 from classifier.models import replay
 from classifier.models.family import Shape
-from classifier.models.keras3.parts import Part, all_layers, split
+from classifier.models.keras3.parts import Part, all_layers, split, watching
 from classifier.models.layers import has_kernel_wider_than_input
 from classifier.models.network import StandIn
 from classifier.runtime import private
@@ -59,18 +59,14 @@ def _narrow_inputs_in_float32(model: keras.Model) -> Iterator[None]:
     """Moves each convolution that meets an input narrower than its kernel to float32, for good."""
     narrow = []
 
-    def call(layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    def observe(layer: keras.Layer, inputs: tf.Tensor) -> None:
         if has_kernel_wider_than_input(layer, inputs.shape):
             narrow.append(layer)
-        return type(layer).call(layer, inputs)
 
     kinds = (keras.layers.Conv2D, keras.layers.DepthwiseConv2D, keras.layers.SeparableConv2D)
     watched = [x for x in all_layers(model) if type(x) in kinds and x.compute_dtype != "float32"]
-    for layer in watched:
-        layer.call = functools.partial(call, layer)
-    yield
-    for layer in watched:
-        del layer.call
+    with watching(watched, observe):
+        yield
     for layer in narrow:
         layer.dtype_policy = "float32"
 

@@ -231,14 +231,22 @@ def _explained(error: Exception, verb: str, path: str) -> OSError | StorageError
     codes = _codes_of(error)
     is_s3 = scheme_of(path) in _S3_SCHEMES
     if "NoSuchBucket" in codes:
-        return AccessDenied(f"cannot {verb} {path}: there is no such bucket. Check its name.")
+        return AccessDenied(
+            f"{'/'.join(path.split('/')[:3])}: there is no such bucket. Check its name."
+        )
     # Over HTTP, fsspec reports every failure as a missing file. Its cause tells them apart.
     if verb == "read" and (isinstance(root, FileNotFoundError) or 404 in codes):
         return not_found(path)
-    if type(root).__name__ in ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"):
+    if type(root).__name__ in ("NoCredentialsError", "PartialCredentialsError"):
         return AccessDenied(
             f"cannot {verb} {path}: no credentials were found. Set {_S3_CREDENTIALS}. For a public "
             "bucket, set FSSPEC_S3_ANON=true."
+        )
+    if type(root).__name__ == "ProfileNotFound":
+        return AccessDenied(f"cannot {verb} {path}: {root}. Check AWS_PROFILE.")
+    if str(root).startswith("Invalid endpoint"):
+        return AccessDenied(
+            f"cannot {verb} {path}: AWS_ENDPOINT_URL is not valid. Write it as http://HOST:PORT."
         )
     if isinstance(error, PermissionError) or codes & _DENIED_CODES:
         return denied(verb, path, _S3_CREDENTIALS if is_s3 else "in fsspec's configuration")

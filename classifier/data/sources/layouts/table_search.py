@@ -1,6 +1,7 @@
 """Finds the tables that list a folder's images, among the other files that lie with them."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -27,8 +28,10 @@ from classifier.data.split_names import (
 )
 from classifier.errors import UserError
 from classifier.runtime.files import files_at
+from classifier.runtime.packages import advice
 
 # A folder with more tables than this has a file for each image, such as captions or boxes.
+log = logging.getLogger(__name__)
 _MAX_TABLES = 50
 _MAX_JSON_BYTES = 2**28  # A JSON file has to be parsed whole to see what it is.
 _NUMBER = re.compile(r"[-+\d.,eE]+")
@@ -71,6 +74,12 @@ def _read_found_table(
         previews = _preview(path, source)
         sample = [image for grid in previews for image in sample_of_listed_images(grid, finder)]
     except UserError:
+        return None
+    except ModuleNotFoundError as error:
+        problem = f"{path}: may hold labels, but reading it {advice(error.name)}."
+        if not is_beside:
+            raise UserError(problem) from None
+        log.warning(problem)
         return None
     if not sample:
         return None
