@@ -132,7 +132,7 @@ SETTINGS: dict[str, dict[str, list[str]]] = {
             "train_dataset.value_range=[0, 2200]",
         ],
         "parquet": ["train_dataset.data_dir={data}/hub", "train_dataset.cache=false"],
-        "model-labelled": ["train_dataset.data_dir={data}/sources.csv"],
+        "model-labelled": ["train_dataset.data_dir={data}/tables/sources.csv"],
         "archive": [
             "train_dataset.data_dir={data}/train.zip",
             r"train_dataset.group_pattern=\d(?=\.)",
@@ -289,8 +289,9 @@ def write_data(folder: Path, training_images: int) -> None:
     for split in ("train", "test"):
         for index, path in enumerate(sorted(folder.glob(f"photos/{split}/*/*"))):
             source = "person" if index % 3 else "model"
-            lines.append(f"{path.relative_to(folder)},{path.parent.name},{source},{split}")
-    (folder / "sources.csv").write_text("\n".join(lines))
+            lines.append(f"../{path.relative_to(folder)},{path.parent.name},{source},{split}")
+    (folder / "tables").mkdir()  # Beside `photos`, the table would be taken for their labels.
+    (folder / "tables/sources.csv").write_text("\n".join(lines))
 
 
 def write_shard_and_rasters(folder: Path, split: str, photos: list[Path]) -> None:
