@@ -104,8 +104,9 @@ install_tpu_check() {
   local pins
   read -ra pins <<<"$(sed -n 's/^tpu-check = //p' "$root/pyproject.toml" | tr -d '[]",')"
   if [ "$(cat "$venv/tpu-check/stamp" 2>/dev/null)" != "${pins[*]}" ]; then
-    rm -rf "$venv/tpu-check"
-    install_packages --no-deps --target "$venv/tpu-check" "${pins[@]}"
+    rm -rf "$venv/tpu-check" "$venv/tpu-check.partial"
+    install_packages --no-deps --target "$venv/tpu-check.partial" "${pins[@]}"
+    mv "$venv/tpu-check.partial" "$venv/tpu-check"
     echo "${pins[*]}" >"$venv/tpu-check/stamp"
   fi
 }

@@ -23,8 +23,11 @@ _TOLERANCE = 0.01  # of the largest logit, which is far above any difference bet
 _SMALLEST_LOGIT = 1e-28  # Near float32's underflow, machines do differ.
 
 
-def probe_logits(config: ExperimentConfig, outputs: int) -> list[list[float]]:
-    """Returns the logits of two fixed images under fixed weights. Runs store them as they are."""
+def probe_logits(config: ExperimentConfig, outputs: int) -> list[list[float]] | None:
+    """Returns the logits of two fixed images under fixed weights, or None if they are random.
+
+    Runs store these numbers, so the images and the weights must never change.
+    """
     start_devices()
     preprocessing = Preprocessing.of(config.train_dataset)
     random = np.random.RandomState(0)  # NumPy never changes this generator's numbers.
@@ -35,8 +38,8 @@ def probe_logits(config: ExperimentConfig, outputs: int) -> list[list[float]]:
         for name, weight in network.weights.items():
             if weight.dtype.is_floating:
                 weight.assign(_fixed_value(name, weight.shape.as_list(), random))
-        logits = network.infer(tf.constant(images)).numpy()
-    return np.nan_to_num(logits).tolist()
+        first, again = (np.nan_to_num(network.infer(tf.constant(images))) for _ in range(2))
+    return first.tolist() if _agree(first, again) else None
 
 
 def require_same_model(spec: RunSpec, run_name: str) -> None:
@@ -44,13 +47,18 @@ def require_same_model(spec: RunSpec, run_name: str) -> None:
     if not spec.probe_logits:
         return
     recorded = np.array(spec.probe_logits)
-    found = np.array(probe_logits(spec.config, recorded.shape[1]))
-    if np.abs(found - recorded).max() > _TOLERANCE * max(np.abs(recorded).max(), _SMALLEST_LOGIT):
+    found = probe_logits(spec.config, recorded.shape[1])
+    if not (found and _agree(recorded, np.array(found))):
         raise UserError(
             f"model.name: {spec.config.model.name} has changed since {run_name} was trained with "
             "it. Restore the function, and give the new model another name and model_dir. The "
             "run's exports still work."
         )
+
+
+def _agree(expected: np.ndarray, found: np.ndarray) -> bool:
+    scale = max(np.abs(expected).max(), _SMALLEST_LOGIT)
+    return bool(np.abs(found - expected).max() <= _TOLERANCE * scale)
 
 
 def _fixed_value(name: str, shape: list[int], random: np.random.RandomState) -> np.ndarray:

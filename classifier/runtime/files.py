@@ -25,7 +25,8 @@ from classifier.runtime.startup import import_tensorflow, tf
 _STAGING_NAME = "classifier-files"
 _PARTIAL_NAME = re.compile(r"\.(.+?)(\.[0-9a-f]{12}|\.old)?\.partial")
 _TENSORFLOW_SCHEMES = ("gs", "file", "ram")
-_PASSWORD_IN_URL = re.compile(r"[^/]*//[^/]*:[^@]*@")
+# This matches `user:password@`, whose password may have a slash, and `https://token@`.
+_PASSWORD_IN_URL = re.compile(r"[^/]*//[^/]*:(?!\d+/)[^@]*@|https?://[^/]*@")
 _SIGNATURE_IN_URL = re.compile(r"[?&][\w-]*(sig|signature|token|key|credential)=", re.IGNORECASE)
 
 

@@ -72,6 +72,7 @@ def config(*flags):
     return config_from(cli.parse_script(flags))
 
 
+@pytest.mark.thorough
 def test_gardens_directory_is_scored_as_it_was_and_continued(garden, capsys):
     flags, stats, source = garden
     before = support.snapshot(shutil.copytree(source, "run"))
@@ -109,6 +110,7 @@ def test_the_forks_flags_switch_the_batch_from_gardens_checkpoint(garden):
     assert [line["learning_rate"] for line in lines] == pytest.approx([0.008 * 8 / 128 / 2] * 6)
 
 
+@pytest.mark.thorough
 def test_export_only_and_pretrained_take_gardens_newest_whole_checkpoint(garden, capsys):
     from classifier.planning import pretrained
 

@@ -54,6 +54,7 @@ def test_an_error_as_large_as_the_differences_between_images_is_not_close():
     assert not rounding.Agreement.between(one_bad, varied).is_close
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_head_is_fitted_to_float32_where_int8_disagrees_also_after_a_resume(
     monkeypatch,

@@ -16,6 +16,7 @@ from classifier.config.model import ModelSection
 from classifier.errors import UserError
 from classifier.models import replay
 from classifier.models.factory import build_network
+from classifier.models.probe import probe_logits
 from support import outcome, train, train_until
 
 
@@ -166,6 +167,12 @@ def test_a_run_refuses_its_function_once_that_computes_something_else(monkeypatc
             use("run")
     monkeypatch.setenv("ACTIVATION", "relu")
     assert train(*job)["status"] == "finished"
+
+
+def test_a_model_that_answers_at_random_is_never_taken_for_a_changed_one():
+    config = support.config("model={name: 'user_code:unruly', model_params: null}")
+    dataset = config.train_dataset.replace(num_channels=3, mean=0.5, std=0.5)
+    assert probe_logits(config.replace(train_dataset=dataset), 3) is None
 
 
 def test_a_function_that_no_later_job_could_import_is_refused():

@@ -82,6 +82,7 @@ def test_a_denied_run_directory_gets_a_message(store, capsys):
         assert "access is denied" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_whole_run_and_its_data_live_in_a_bucket(store):
     folder = store.upload(write_photos("photos", count=18), "photos")

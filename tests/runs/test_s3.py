@@ -198,7 +198,7 @@ def test_an_archive_is_read_from_a_plain_web_server():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         site = f"http://127.0.0.1:{server.server_port}"
         assert fingerprint(f"{site}/photos.zip") == fingerprint("photos")
-        assert files_at(site).entry(f"{site}/other.zip") is None
+        assert files_at(site).entry(f"{site}/other@2x.zip") is None
         server.shutdown()
     with pytest.raises(StorageError, match="the connection failed"):
         load(data_dir=f"{site}/photos.zip")

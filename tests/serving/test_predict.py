@@ -170,6 +170,7 @@ print(json.dumps(["tensorflow" in sys.modules, *usual, predictor.predict("odd.we
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_an_export_answers_without_tensorflow_and_keeps_to_itself(trained):
     paths = sorted(support.write_photos("new", count=2, seed=1).glob("*/*"))

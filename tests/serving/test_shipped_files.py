@@ -72,6 +72,7 @@ def test_a_pickled_predictor_needs_neither_its_files_nor_tensorflow(decided):
     assert pickle.loads(done.stdout) == expected
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_pickled_predictor_of_your_own_model_answers_alike():
     support.write_photos("photos", count=4)

@@ -274,7 +274,8 @@ class Pipeline:
         """Tells whether the examples are files on a store that TensorFlow has no client for."""
         if self.examples.shards or not self.examples.is_encoded:
             return False
-        return not all(is_read_by_tensorflow(os.fsdecode(path)) for path in self.examples.images)
+        urls = (os.fsdecode(path) for path in self.examples.images if b"://" in path)
+        return not all(map(is_read_by_tensorflow, urls))
 
     def _with_files(self, share: Batch) -> Batch:
         """Adds the share's encoded files, which are fetched many at a time, and checked."""
