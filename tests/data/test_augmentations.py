@@ -173,6 +173,7 @@ def test_cutout_paints_a_square_of_its_size():
     assert len({image.tobytes() for image in painted}) > 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

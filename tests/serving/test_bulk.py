@@ -91,6 +91,7 @@ def test_only_added_changed_and_unreadable_files_are_scored_again(model, scored,
     assert Path("new/r.csv").read_bytes() == Path("fresh.csv").read_bytes()
 
 
+@pytest.mark.slow
 def test_another_model_is_refused_until_the_job_is_restarted(model, trained, scored, capsys):
     support.write_photos("new", count=1)
     flags = ("new", "--destination", "r.csv")

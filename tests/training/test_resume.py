@@ -46,6 +46,7 @@ def stopped(runs):
     return shutil.copytree(runs / "stopped", Path("run"))
 
 
+@pytest.mark.slow
 def test_stops_in_an_epoch_at_its_end_and_in_evaluation_change_nothing(runs, unbroken):
     class InEvaluation(tf_keras.callbacks.Callback):
         def on_test_begin(self, logs=None):

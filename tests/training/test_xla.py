@@ -76,6 +76,7 @@ def test_each_optimizer_compiles_with_every_hook(optimizer, schedule):
         assert_static(program)
 
 
+@pytest.mark.slow
 def test_the_methods_compile():
     for program in compiled_steps(
         "train={dynamics: true, pruning: {rate: 0.5}, manifold_mixup: {layers: auto}}",
