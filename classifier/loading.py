@@ -46,8 +46,7 @@ def load(
         layer = reading.file_layer(file)
         if file.name == "params.yaml" and file.with_name("run.json").exists():
             layer.values["model_dir"] = str(file.parent)  # The run may have been moved.
-        elif layer.values.get("model_dir") is None:
-            layer.values["model_dir"] = os.path.join("runs", file.stem)
+        _name_run_after(file, layer)
     layer = translate([layer, *garden_layers], model_type)
     for overrides in later:
         layer = overrides.over(layer)
@@ -57,14 +56,19 @@ def load(
     return config
 
 
+def _name_run_after(config_file: Path, layer: Layer) -> None:
+    """Gives the layer a `model_dir` with the config's name, unless it has one."""
+    if layer.values.get("model_dir") is None:
+        layer.values["model_dir"] = os.path.join("runs", config_file.stem)
+
+
 def _layer_in_bucket(path: str) -> Layer:
     """Reads a config on a store. Its only `base` can be a recipe."""
     try:
         layer = reading.text_layer(read_before_tensorflow(path), path)
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
-    if layer.values.get("model_dir") is None:
-        layer.values["model_dir"] = os.path.join("runs", Path(path).stem)
+    _name_run_after(Path(path), layer)
     base = layer.values.pop("base", None)
     if base is not None and base not in reading.recipe_names():
         raise UserError(

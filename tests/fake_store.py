@@ -11,9 +11,10 @@ import re
 import ssl
 import threading
 import urllib.parse
-from pathlib import Path
 
 import trustme
+
+from support import snapshot, write_files
 
 BUCKET = "gs://bucket"
 
@@ -50,17 +51,12 @@ class FakeStore(http.server.ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def upload(self, folder, prefix):
-        for path in filter(Path.is_file, Path(folder).rglob("*")):
-            self.objects[f"{prefix}/{path.relative_to(folder)}"] = path.read_bytes()
+        self.objects |= {f"{prefix}/{name}": data for name, data in snapshot(folder).items()}
         return f"{BUCKET}/{prefix}"
 
     def download(self, prefix, folder):
-        for key, data in self.objects.items():
-            if key.startswith(f"{prefix}/") and not key.endswith("/"):
-                path = Path(folder, key.removeprefix(f"{prefix}/"))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
-        return folder
+        keys = [key for key in self.objects if key.startswith(f"{prefix}/") and key[-1] != "/"]
+        return write_files(folder, {k.removeprefix(f"{prefix}/"): self.objects[k] for k in keys})
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

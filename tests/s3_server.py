@@ -11,7 +11,8 @@ import sys
 import threading
 import urllib.parse
 import uuid
-from pathlib import Path
+
+from support import snapshot, write_files
 
 KEY, SECRET = "AKIAMOCKMOCKMOCK1234", "mock-secret-that-must-not-be-shown"
 DROP = "drop"
@@ -90,16 +91,13 @@ class Bucket:
         return [each["Key"] for page in pages for each in page.get("Contents", [])]
 
     def upload(self, folder, prefix):
-        for path in filter(Path.is_file, Path(folder).rglob("*")):
-            self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+        for name, data in snapshot(folder).items():
+            self.put(f"{prefix}/{name}", data)
         return f"{self.url}/{prefix}"
 
     def download(self, prefix, folder):
-        for key in self.listed(f"{prefix}/"):
-            path = Path(folder, key.removeprefix(f"{prefix}/"))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(self.get(key))
-        return folder
+        keys = self.listed(f"{prefix}/")
+        return write_files(folder, {key.removeprefix(f"{prefix}/"): self.get(key) for key in keys})
 
 
 class _Proxy(http.server.BaseHTTPRequestHandler):

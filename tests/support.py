@@ -166,6 +166,15 @@ def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
+def write_files(folder, files):
+    """Writes what `snapshot` returns."""
+    for name, data in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    return folder
+
+
 def write_photos(folder, classes=("blue", "green", "red"), count=8, seed=0):
     """Noisy photos of assorted sizes, each mostly the colour that names its class."""
     random = np.random.default_rng(seed)

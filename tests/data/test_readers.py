@@ -8,7 +8,7 @@ import pytest
 import forms
 from classifier.data import manifest, samples
 from classifier.errors import UserError
-from classifier.runtime.files import LocalFiles
+from classifier.runtime.stores.disk import LocalFiles
 from damaged import DAMAGED, damage
 from packed_forms import ARRAYS, IMAGES, LABELS, PARTS, a_column_for_each_pixel, attributes
 from support import load

@@ -15,7 +15,7 @@ import support
 from classifier import cli
 from classifier.data.prepared import PreparedData
 from classifier.errors import UserError
-from classifier.runtime.files import LocalFiles
+from classifier.runtime.stores.disk import LocalFiles
 from classifier.workflows.auto.request import Request
 from classifier.workflows.label import edits, jobs
 

@@ -14,7 +14,7 @@ import support
 from classifier.errors import StorageError
 from classifier.runs import tensors
 from classifier.runs.checkpoints import Checkpoints
-from classifier.runtime.files import LocalFiles
+from classifier.runtime.stores.disk import LocalFiles
 from classifier.training import writer
 from support import EVERYTHING, outcome, saved_steps, train
 

@@ -14,7 +14,7 @@ import tf_keras
 import support
 from classifier.errors import StorageError
 from classifier.runs.directory import RunDirectory
-from classifier.runtime.files import LocalFiles
+from classifier.runtime.stores.disk import LocalFiles
 from support import outcome, train, train_until
 
 # With one checkpoint kept, nothing but the order of the writes protects the run.

@@ -20,7 +20,8 @@ import support
 from classifier import cli
 from classifier.inference.model import Model
 from classifier.runs.lock import Lock
-from classifier.runtime.files import LocalFiles, files_at
+from classifier.runtime.files import files_at
+from classifier.runtime.stores.disk import LocalFiles
 from classifier.serving.bulk import parts
 
 COLUMNS = ["path", "id", "class_name", "probability", "decision", "error"]

@@ -19,7 +19,7 @@ import classifier
 import support
 from classifier.errors import UserError
 from classifier.runs.export_folder import LITERT, SAVED_MODEL, ExportFolder
-from classifier.runtime.files import LocalFiles
+from classifier.runtime.stores.disk import LocalFiles
 
 ABOUT = {"format": 1, "class_names": ["a"], "preprocessing": {}, "versions": {}}
 # Exports the run in each line of its input, and answers with the outcome.

@@ -1,7 +1,6 @@
 """Reads each image file once before training, so that a bad file is reported at the start."""
 
 import concurrent.futures
-import errno
 import os
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from classifier.data.images.rasters import NeedsPixelOptions
 from classifier.data.sources.context import ReadContext, problem_of
 from classifier.errors import RunError, UserError
 from classifier.runtime.console import progress
-from classifier.runtime.files import Entry, files_at, is_remote
+from classifier.runtime.files import Entry, files_at, is_remote, not_found
 from classifier.runtime.hardware import usable_cpus
 from classifier.runtime.stores.base import PARALLEL_REQUESTS
 
@@ -116,7 +115,7 @@ def read_with_entry(path: str) -> tuple[bytes, Entry]:
     """Returns the result of `read_limited`, and the file's metadata from before it was read."""
     files = files_at(path)
     if (entry := files.entry(path)) is None:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        raise not_found(path)
     if entry.size > formats.MAX_FILE_BYTES:
         raise formats.NoImage(f"is over the limit of {formats.MAX_FILE_BYTES // 2**20} MiB")
     # A pipe has no size, and reading it would never end.

@@ -1,1 +1,1 @@
-"""Implements `Files` for paths with a scheme, such as `gs://` and `s3://`."""
+"""Implements `Files` for a disk, for `gs://`, and for `s3://` and the other schemes of fsspec."""

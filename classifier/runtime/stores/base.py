@@ -2,14 +2,14 @@
 
 import abc
 import concurrent.futures
-import errno
 import io
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from classifier.errors import AccessDenied, StorageError
-from classifier.runtime.files import Entry, Files
+from classifier.runtime.files import Entry, Files, not_found
+from classifier.runtime.threads import in_groups
 
 PARALLEL_REQUESTS = 64
 Item = TypeVar("Item")
@@ -20,10 +20,6 @@ def in_parallel(request: Callable[[Item], Result], items: Iterable[Item]) -> lis
     """Makes one request for each item, many at a time, and returns the results in order."""
     with concurrent.futures.ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
         return list(pool.map(request, items))
-
-
-def not_found(path: str) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
 def denied(verb: str, path: str, credentials: str) -> AccessDenied:
@@ -56,7 +52,7 @@ class ObjectFiles(Files):
         return io.BufferedReader(_RangeReader(self, path, entry.size), 2**18)
 
     def entries(self, paths: Sequence[str]) -> list[Entry | None]:
-        chunks = (paths[start : start + 4096] for start in range(0, len(paths), 4096))
+        chunks = in_groups(paths, 4096)
         return [entry for chunk in chunks for entry in in_parallel(self.entry, chunk)]
 
     def publish(self, folder: str, files: Mapping[str, bytes]) -> None:

@@ -14,14 +14,13 @@ from typing import Any
 import fsspec
 
 from classifier.errors import AccessDenied, StorageError, UserError
-from classifier.runtime.files import Entry, scheme_of
+from classifier.runtime.files import Entry, not_found, scheme_of
 from classifier.runtime.stores.base import (
     PARALLEL_REQUESTS,
     ObjectFiles,
     denied,
     failed,
     in_parallel,
-    not_found,
 )
 
 _S3_SCHEMES = ("s3", "s3a")
@@ -178,7 +177,7 @@ def _connect(scheme: str, host: str, process: int) -> Any:
     options: dict[str, Any] = {"use_listings_cache": False}
     if scheme in _S3_SCHEMES:
         stated = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        # s3fs and its client both retry, which together would take minutes to report a failure.
+        # s3fs retries too, so its client gets the mode with the fewest attempts.
         retries = {"mode": "standard"}
         client = {"max_pool_connections": PARALLEL_REQUESTS, "retries": retries} | stated
         # With one request for a file, a file that is replaced meanwhile is never read in halves.

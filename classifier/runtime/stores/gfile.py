@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 
 from classifier.errors import StorageError
-from classifier.runtime.files import Entry, partial_name, scheme_of
+from classifier.runtime.files import Entry, not_found, partial_name, scheme_of
 from classifier.runtime.hardware import local_cpu
 from classifier.runtime.startup import LazyModule, tf
-from classifier.runtime.stores.base import ObjectFiles, denied, failed, not_found
+from classifier.runtime.stores.base import ObjectFiles, denied, failed
 
 private = LazyModule("classifier.runtime.private")
 

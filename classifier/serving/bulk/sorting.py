@@ -13,7 +13,8 @@ from classifier.data.sources.layouts.tree import is_under
 from classifier.errors import UserError, argument
 from classifier.inference.decisions import VERDICTS
 from classifier.inference.model import Model
-from classifier.runtime.files import LocalFiles, is_remote
+from classifier.runtime.files import is_remote
+from classifier.runtime.stores.disk import LocalFiles
 from classifier.serving.batches import Result
 from classifier.serving.inputs import SORTED_MARKER, Input
 
